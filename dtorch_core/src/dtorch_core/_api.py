@@ -1,0 +1,96 @@
+"""The public names. The package imports this on first use, so that `dtorch --help` needs no torch."""
+
+from dtorch_core._client.call import call, register
+from dtorch_core._client.creation import (
+    arange,
+    distribute_tensor,
+    empty,
+    eye,
+    from_local_tensors,
+    full,
+    linspace,
+    ones,
+    rand,
+    randint,
+    randn,
+    zeros,
+)
+from dtorch_core._client.runtime import init, shutdown, synchronize
+from dtorch_core._client.tensor import Tensor
+from dtorch_core._client.trace import Trace, strict, trace
+from dtorch_core._errors import (
+    DeviceError,
+    DimError,
+    DTorchError,
+    InputError,
+    PlacementError,
+    PluginError,
+    WorkerError,
+)
+from dtorch_core._execution.eager import EagerGraphExecutor
+from dtorch_core._execution.executor import Batch, Executor
+from dtorch_core._execution.future import Future
+from dtorch_core._graph.graph import LogicalGraph
+from dtorch_core._graph.operand import Operand
+from dtorch_core._layout.mesh import DeviceMesh, init_device_mesh
+from dtorch_core._layout.meta import TensorMeta
+from dtorch_core._layout.placement import Partial, Placement, Replicate, Shard
+from dtorch_core._layout.ranges import Ranges
+from dtorch_core._layout.spec import ShardInfo
+from dtorch_core._operators.factory import OperatorFactory
+from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, OpParam
+from dtorch_core._operators.signature import PlacementSignature
+from dtorch_core.hookspecs import hookimpl
+
+__all__ = [
+    "Batch",
+    "Cost",
+    "DTorchError",
+    "DeviceError",
+    "DeviceMesh",
+    "DimError",
+    "EagerGraphExecutor",
+    "Executor",
+    "Future",
+    "InputError",
+    "LogicalGraph",
+    "OpParam",
+    "Operand",
+    "Operator",
+    "OperatorAssignInfo",
+    "OperatorFactory",
+    "Partial",
+    "Placement",
+    "PlacementError",
+    "PlacementSignature",
+    "PluginError",
+    "Ranges",
+    "Replicate",
+    "Shard",
+    "ShardInfo",
+    "Tensor",
+    "TensorMeta",
+    "Trace",
+    "WorkerError",
+    "arange",
+    "call",
+    "distribute_tensor",
+    "empty",
+    "eye",
+    "from_local_tensors",
+    "full",
+    "hookimpl",
+    "init",
+    "init_device_mesh",
+    "linspace",
+    "ones",
+    "rand",
+    "randint",
+    "randn",
+    "register",
+    "shutdown",
+    "strict",
+    "synchronize",
+    "trace",
+    "zeros",
+]

@@ -1,0 +1,1 @@
+"""The side that users touch: tensors, torch dispatch, tracing and the runtime."""

@@ -1,0 +1,91 @@
+"""Calling an operator by its param, and adding operators from a script."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+
+from dtorch_core._client import runtime as _runtime
+from dtorch_core._client.apply import apply
+from dtorch_core._client.controller import compute_whole
+from dtorch_core._client.dispatch import keep_composites_whole
+from dtorch_core._client.recipes import recipe_for
+from dtorch_core._client.refs import current
+from dtorch_core._client.tensor import Tensor
+from dtorch_core._execution.future import Future
+from dtorch_core._graph.site import current_site
+from dtorch_core._layout.mesh import DeviceMesh
+from dtorch_core._operators.factory import OperatorFactory, common_mesh, spec_of
+from dtorch_core._operators.operator import Operator, OpParam
+
+_OperatorType = TypeVar("_OperatorType", bound=type[Operator])
+
+
+def register(cls: _OperatorType) -> _OperatorType:
+    """Add an operator that is not in a pack. Returns the class, so it serves as a decorator."""
+    OperatorFactory.default().register(cls)
+    keep_composites_whole()
+    if (rt := _runtime.active) is not None:
+        with rt.lock:
+            rt.bindings.clear()
+            rt.recipes.clear()
+    return cls
+
+
+def call(param: OpParam, *inputs: torch.Tensor | None, device_mesh: DeviceMesh | None = None) -> Any:
+    """Run the operator whose `param_type` is `param`'s.
+
+    Returns a tensor, a tuple if there are several, or with none a Future of each device's Python value.
+    If all inputs are plain and no mesh is given, it runs at once and gives plain tensors.
+    """
+    if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs):
+        result = _Differentiable.apply(param, device_mesh, *inputs)
+    else:
+        result, _ = _call(param, device_mesh, inputs)
+    if isinstance(result, Future):
+        return result
+    return result[0] if len(result) == 1 else tuple(result)
+
+
+def _call(param: OpParam, device_mesh: DeviceMesh | None, inputs: Any) -> tuple[Any, Operator]:
+    rt, site = _runtime.runtime(), current_site()
+    cls = OperatorFactory.default().for_param(param)
+    mesh = common_mesh(inputs, device_mesh)
+    with rt.lock:
+        for x in inputs:
+            if isinstance(x, Tensor):
+                current(rt, x._ref, site)
+        on = mesh or rt.recipes.get("plain") or rt.recipes.remember("plain", DeviceMesh("cpu", [0]))
+        recipe = recipe_for(rt, cls, param, [spec_of(x, on) for x in inputs], on)
+        if mesh is not None:
+            return apply(rt, recipe, inputs, site), recipe.operator
+    operator = recipe.operator
+    result = compute_whole(
+        operator, inputs, next((x.device for x in inputs if x is not None), torch.device("cpu"))
+    )
+    if recipe.plan is not None and not operator.outputs:
+        future: Future[Any] = Future(1, list)
+        future.deliver(0, result)
+        return future, operator
+    return result, operator
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, param: OpParam, device_mesh: DeviceMesh | None, *inputs: Any) -> Any:
+        result, ctx.operator = _call(param, device_mesh, inputs)
+        if isinstance(result, Future):
+            return result
+        ctx.mark_dirty(
+            *[inputs[index] for index in ctx.operator.mutates if any(y is inputs[index] for y in result)]
+        )
+        ctx.count = len(inputs)
+        if type(ctx.operator).backward is not Operator.backward:
+            ctx.save_for_backward(*inputs, *result)
+        return tuple(result)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        saved = ctx.saved_tensors
+        return None, None, *ctx.operator.backward(grads, saved[: ctx.count], saved[ctx.count :])

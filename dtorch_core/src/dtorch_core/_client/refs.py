@@ -1,0 +1,120 @@
+"""Views and writes: keeping every alias of a storage at its newest version.
+
+A tensor's Ref points at its current Operand. A view's Ref also knows its parent and the call that made it,
+so a view that a write has outdated is simply made again. If that call had to redistribute the parent, the
+view lives in a copy, and a write through it is carried back.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dtorch_core._client.moves import convert, reduce
+from dtorch_core._client.recipes import Recipe, recipe_for
+from dtorch_core._client.runtime import Runtime
+from dtorch_core._client.trace import strictness
+from dtorch_core._errors import PlacementError
+from dtorch_core._graph.operand import Operand
+from dtorch_core._graph.site import Site
+from dtorch_core._layout.transfer import transfers
+from dtorch_core._operators.movement import Assign, Touch, write_plan
+
+
+class Ref:
+    parent: Any = None
+    writes = 0  # counted on the root
+
+    # Of a view only:
+    root: Ref
+    seen: int  # the root's writes when `operand` was made
+    recipe: Recipe
+    position: int
+    copy: Operand | None = None
+
+    def __init__(self, operand: Operand) -> None:
+        self.operand = operand
+
+
+def view_ref(parent: Ref, recipe: Recipe, position: int, operand: Operand) -> Ref:
+    ref = Ref(operand)
+    ref.parent = parent
+    ref.root = root = parent if parent.parent is None else parent.root
+    ref.seen = root.writes
+    ref.recipe = recipe
+    ref.position = position
+    return ref
+
+
+def current(rt: Runtime, ref: Ref, site: Site) -> Operand:
+    """The newest version, made again from the base if a write has outdated it."""
+    stale, link = [], ref
+    while link.parent is not None and link.seen != link.root.writes:
+        stale.append(link)
+        link = link.parent
+    for link in reversed(stale):
+        source, old = link.parent.operand, link.recipe
+        specs = [spec and source.spec for spec in old.given]
+        recipe = recipe_for(rt, type(old.operator), old.operator.param, specs, source.spec.mesh)
+        recipe.enforce(rt)
+        copy = None
+        for spec in recipe.moves.values():
+            source = copy = convert(
+                rt, source, spec, site, f"refreshing a view made by {recipe.operator.describe()}"
+            )
+        assert recipe.plan is not None
+        operand = rt.emit(recipe.plan, [source if spec else None for spec in specs], site)[link.position]
+        link.operand, link.copy, link.recipe, link.seen = operand, copy, recipe, link.root.writes
+    return ref.operand
+
+
+def settle(rt: Runtime, ref: Ref, site: Site, cause: str) -> bool:
+    """Turn a Partial base into its reduced value, for a write that cannot be done on the parts."""
+    root = ref if ref.parent is None else ref.root
+    if not root.operand.spec.partial:
+        return False
+    root.operand = reduce(rt, root.operand, site, cause)
+    root.writes += 1
+    return True
+
+
+def check_writable(ref: Ref, name: str) -> None:
+    """Raise now if `commit` could not carry a write back to the base."""
+    while ref.parent is not None:
+        base = ref.parent.operand.spec
+        if ref.copy is not None and base.meta.overlaps:
+            raise PlacementError(
+                f"{name} writes through a view that redistributed an expanded tensor, whose elements share "
+                "memory. Write to the tensor that was expanded, or clone() it first."
+            )
+        if (
+            ref.copy is not None
+            and strictness.get()
+            and any(step.bytes for step in transfers(ref.copy.spec, base))
+        ):
+            raise PlacementError(
+                f"{name} writes through a view of {base} that lies as {ref.copy.spec}. Carrying the write "
+                "back would communicate, which dt.strict() forbids. Redistribute the base before taking the view."
+            )
+        ref = ref.parent
+
+
+def assign(rt: Runtime, target: Operand, value: Operand, site: Site, cause: str) -> Operand:
+    """Overwrite `target` with `value`, from any layout, and return its new version."""
+    spec = value.spec.moved(target.spec.layout)
+    value = convert(rt, value, spec, site, cause)
+    return rt.emit(write_plan(Assign, target.spec, spec), (target, value), site)[0]
+
+
+def commit(rt: Runtime, ref: Ref, written: Operand, site: Site, cause: str) -> None:
+    """Make `written` the value of `ref`, which is current, and give each of its bases a new version."""
+    root = ref if ref.parent is None else ref.root
+    root.writes += 1
+    while ref.parent is not None:
+        ref.operand, ref.seen = written, root.writes
+        source = ref.copy or ref.parent.operand
+        (written,) = rt.emit(write_plan(Touch, source.spec, written.spec), (source, written), site)
+        if ref.copy is not None:
+            ref.copy = written
+            written = assign(rt, ref.parent.operand, written, site, cause)
+        ref = ref.parent
+    ref.operand = written

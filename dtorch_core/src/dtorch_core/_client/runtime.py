@@ -1,0 +1,187 @@
+"""The process's one runtime: starting it, recording into it, and ending it."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import inspect
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from dtorch_core._client.trace import note_collective, note_fallback, note_operator, open_traces
+from dtorch_core._errors import DTorchError, InputError, PluginError
+from dtorch_core._execution.eager import EagerGraphExecutor
+from dtorch_core._execution.executor import Executor
+from dtorch_core._graph.operand import Operand
+from dtorch_core._graph.site import Site
+from dtorch_core._layout.mesh import DeviceMesh
+from dtorch_core._layout.spec import retire_specs
+from dtorch_core._operators.plan import Plan
+from dtorch_core._plugins import plugins
+
+_CACHE_SIZE = 8192
+
+
+class Cache(dict[Any, Any]):
+    """A dict that drops its older half when full. Unlike an LRU cache, a hit costs only the lookup."""
+
+    def remember(self, key: Any, value: Any) -> Any:
+        if len(self) >= _CACHE_SIZE:
+            for old in list(self)[: _CACHE_SIZE // 2]:
+                del self[old]
+        self[key] = value
+        return value
+
+
+class Runtime:
+    def __init__(self, name: str, options: dict[str, Any], executor: Executor) -> None:
+        self.name = name
+        self.options = options
+        self.executor = executor
+        self.eager = EagerGraphExecutor(executor)
+        self.lock = self.eager.lock
+        self.bindings = Cache()  # by torch call
+        self.recipes = Cache()  # by param and specs
+        self.tape: Any = None  # takes the calls instead while a decomposition is being recorded
+        self._observer = plugins().observer("dtorch_operator_created")
+
+    def emit(
+        self,
+        plan: Plan,
+        inputs: Sequence[Operand | None],
+        site: Site,
+        payload: Any = None,
+        cause: str | None = None,
+    ) -> Sequence[Operand]:
+        """Record one node and return its outputs. The caller holds `lock`."""
+        eager = self.eager
+        if self.tape is not None:
+            return self.tape.emit(plan, inputs, payload, cause)  # type: ignore[no-any-return]
+        node = eager.graph.add(plan, inputs, site, payload)
+        outputs = node.outputs
+        if open_traces or plan.notable:
+            _note(plan, site, cause)
+        if self._observer:
+            self._observer(node=node)
+        eager.room -= plan.weight
+        if eager.room <= 0:
+            eager.flush()
+        return outputs
+
+
+def _note(plan: Plan, site: Site, cause: str | None) -> None:
+    if open_traces:
+        note_operator(plan.operator, site)
+    if plan.transfer and plan.transfer.bytes:
+        note_collective(plan.transfer.kind, plan.transfer.bytes, plan.transfer.mesh_dims, cause, site)
+    elif plan.operator.fallback:
+        note_fallback(
+            plan.operator.describe(), "it has no placement rule, so every device computes all of it", site
+        )
+
+
+active: Runtime | None = None
+start_hooks: list[Callable[[], None]] = []
+_starting = threading.RLock()
+
+
+def runtime() -> Runtime:
+    """The runtime, started with the defaults if need be."""
+    if active is None:
+        with _starting:
+            if active is None:
+                init()
+    assert active is not None
+    return active
+
+
+def _executors() -> dict[str, Callable[..., Executor]]:
+    found: dict[str, Callable[..., Executor]] = {}
+    owners: dict[str, object] = {}
+    for plugin, table in plugins().collect("dtorch_executors", dict):
+        for name, factory in table.items():
+            if owners.setdefault(name, plugin) is not plugin:
+                raise PluginError(f"the executor {name!r} is offered by both {owners[name]} and {plugin}")
+            found[name] = factory
+    return found
+
+
+def init(executor: str | None = None, **options: Any) -> None:
+    """Choose the executor: by default DTORCH_EXECUTOR, or else `auto`. The options go to its factory.
+
+    The first mesh starts the runtime anyway, so this call is optional. It can change the executor only
+    while no distributed tensor exists.
+    """
+    global active
+    with _starting:
+        factories = _executors()
+        name = executor or os.environ.get("DTORCH_EXECUTOR") or "auto"
+        if name == "auto":
+            name = "processes" if "processes" in factories and torch.cuda.device_count() > 1 else "threads"
+        if name not in factories:
+            raise InputError(
+                f"there is no executor {name!r}; the installed ones are auto, {', '.join(sorted(factories))}"
+            )
+        try:
+            inspect.signature(factories[name]).bind(**options)
+        except TypeError as error:
+            raise InputError(f"the executor {name!r} cannot take the options {options}: {error}") from None
+        if active is not None:
+            if (active.name, active.options) == (name, options):
+                return
+            active.eager.flush()
+            if active.eager.has_operands:
+                gc.collect()
+            if active.eager.has_operands:
+                raise DTorchError(
+                    f"tensors still live on the executor {active.name!r}. Call dt.init() before making any, "
+                    "or dt.shutdown() to drop them."
+                )
+            shutdown()
+        for hook in start_hooks:
+            hook()
+        active = Runtime(name, options, factories[name](**options))
+
+
+def synchronize() -> None:
+    """Wait for every call so far. Raises a worker's error that no read has raised yet."""
+    if active is not None:
+        active.eager.synchronize()
+
+
+def shutdown() -> None:
+    """Wait as `synchronize` does, then stop the workers and drop all data. A new runtime may follow."""
+    with _starting:
+        try:
+            synchronize()
+        finally:
+            _abandon()
+
+
+def _abandon() -> None:
+    ending = active
+    _forget()
+    if ending is not None:
+        ending.eager.close()
+
+
+def _forget() -> None:
+    global active
+    active = None
+    retire_specs()
+
+
+def _check_present(mesh: DeviceMesh) -> None:
+    runtime().executor.check_mesh(mesh)
+
+
+DeviceMesh._check_present = _check_present
+atexit.register(_abandon)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        after_in_child=_forget
+    )  # the child has no workers, so its tensors must raise, not hang

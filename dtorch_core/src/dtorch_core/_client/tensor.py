@@ -1,0 +1,233 @@
+"""The distributed tensor."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dtorch_core import _compat
+from dtorch_core._client import moves
+from dtorch_core._client.refs import Ref, current
+from dtorch_core._client.runtime import Runtime, runtime
+from dtorch_core._errors import DTorchError, PlacementError
+from dtorch_core._execution.future import Future
+from dtorch_core._graph.site import current_site
+from dtorch_core._layout.layout import Layout, check_placements
+from dtorch_core._layout.mesh import DeviceMesh
+from dtorch_core._layout.meta import TensorMeta
+from dtorch_core._layout.placement import Placement, placement_key
+from dtorch_core._layout.spec import Spec
+
+_make_wrapper, _forbid_data_ptr = _compat.make_wrapper, _compat.forbid_data_ptr
+
+
+class Tensor(torch.Tensor):
+    """A torch.Tensor whose elements lie on a mesh of devices. Its shape and values are the global ones.
+
+    Make one with `distribute_tensor`, `from_local_tensors` or a factory such as `dt.zeros`.
+    """
+
+    _ref: Ref
+    __torch_function__ = _compat.disabled_torch_function
+    # dispatch.py adds __torch_dispatch__.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Tensor:
+        raise DTorchError("make a dt.Tensor with dt.distribute_tensor, dt.from_local_tensors or a factory")
+
+    @property
+    def _spec(self) -> Spec:
+        ref = self._ref
+        if ref.parent is not None and ref.seen != ref.root.writes and ref.operand.spec.partial:
+            rt = runtime()
+            with rt.lock:  # a write may have reduced the base, and with it this view
+                current(rt, ref, current_site())
+        return ref.operand.spec
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self._ref.operand.spec.mesh
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return self._spec.placements
+
+    def redistribute(
+        self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
+    ) -> Tensor:
+        """The same value on another mesh or layout: a copy, or this tensor itself if nothing changes.
+
+        By default the mesh stays and the result is replicated.
+        """
+        rt, source = runtime(), self._spec
+        mesh = source.mesh if device_mesh is None else device_mesh
+        if placements is not None:
+            check_placements(placements, mesh, len(source.meta.shape))
+        key = ("redistribute", source, mesh, tuple([placement_key(p) for p in placements or ()]))
+        target = rt.recipes.get(key)
+        if target is None:
+            source.check_live()
+            if not isinstance(mesh, DeviceMesh):
+                raise PlacementError(
+                    f"expected a dt.DeviceMesh, not {mesh!r}; pass placements as placements="
+                )
+            rt.executor.check_mesh(mesh)
+            layout = Layout.of(placements, mesh, source.meta.shape)
+            same = mesh == source.mesh and layout == source.layout
+            with rt.lock:
+                target = rt.recipes.remember(
+                    key, source if same else Spec.of(source.meta.compact(), mesh, layout)
+                )
+        if target is source:
+            return self
+        if self.requires_grad and torch.is_grad_enabled():
+            return _Redistribute.apply(self, target)  # type: ignore[no-any-return]
+        return self._copy_to(target)
+
+    def _copy_to(self, spec: Spec) -> Tensor:
+        rt, site = runtime(), current_site()
+        with rt.lock:
+            return wrap(rt, Ref(moves.copy_to(rt, current(rt, self._ref, site), spec, site)))
+
+    def full_tensor(self) -> torch.Tensor:
+        """Wait for the global value, and return it as a new plain tensor. Gradients flow through it."""
+        if self.requires_grad and torch.is_grad_enabled():
+            return _Gather.apply(self)  # type: ignore[no-any-return]
+        return self._read()
+
+    def full_tensor_async(self) -> Future[torch.Tensor]:
+        """Start reading the value that the tensor has now. The result is detached."""
+        rt, site = runtime(), current_site()
+        with rt.lock:
+            return moves.read(rt, current(rt, self._ref, site), site)
+
+    def _read(self) -> torch.Tensor:
+        return self.full_tensor_async().result()
+
+    def local_tensors(self) -> list[torch.Tensor]:
+        """A copy of each device's shard, in the mesh's row-major order."""
+        rt, site = runtime(), current_site()
+        with rt.lock:
+            future = moves.read_shards(rt, current(rt, self._ref, site), site)
+        return future.result()
+
+    # What follows would otherwise look for data in the wrapper, which has none.
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if not isinstance(value, Tensor):
+            spec = self._spec
+            layout = spec.layout.reduced() if value.shape == self.shape else None
+            value = lift(value, Spec.of(TensorMeta.of(value).compact(), spec.mesh, layout))
+        _compat.set_data(self, value)
+        self._ref = value._ref
+
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy of the global value. Unlike a plain tensor's array, it does not see later writes."""
+        return self._read().requires_grad_(self.requires_grad and torch.is_grad_enabled()).numpy(force=force)
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._read().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._read(), format_spec) if format_spec or not self.ndim else repr(self)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        spec = self._spec
+        if spec.retired or not runtime().executor.holds_values:
+            value = f"tensor(..., size={tuple(self.shape)}, dtype={self.dtype})"
+        else:
+            value = repr(self._read().requires_grad_(self.requires_grad))
+        value = value.removeprefix("tensor(")[:-1].replace("\n ", "\n    ")
+        return f"dt.Tensor({value}, placements={spec.placements}, device_mesh={spec.mesh})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle the global value, so that the file opens anywhere, without DTorch."""
+        value = self._read().requires_grad_(self.requires_grad)
+        if _compat.is_parameter(self):
+            value = torch.nn.Parameter(value, self.requires_grad)
+        return value.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        if not self.is_leaf:
+            raise DTorchError("only tensors that are graph leaves support deepcopy: detach() it first")
+        spec = self._spec
+        spec.check_live()
+        result = memo[id(self)] = self._copy_to(Spec.of(spec.meta.compact(), spec.mesh, spec.layout))
+        result.requires_grad_(self.requires_grad)
+        result.grad = copy.deepcopy(self.grad, memo)
+        result.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_ref"}, memo))
+        return result
+
+
+def wrap(rt: Runtime, ref: Ref) -> Tensor:
+    spec = ref.operand.spec
+    arguments = spec.wrapper_args
+    if arguments is None:
+        meta, device = spec.meta, rt.executor.controller_device(spec.mesh)
+        arguments = spec.wrapper_args = (
+            Tensor,
+            *_compat.wrapper_args(meta.shape, meta.stride, meta.dtype, device),
+        )
+    tensor: Tensor = _make_wrapper(*arguments)
+    _forbid_data_ptr(tensor)
+    tensor._ref = ref
+    return tensor
+
+
+def wrap_view(rt: Runtime, ref: Ref, base: torch.Tensor) -> Tensor:
+    """torch ties a view's version counter to its base's, so both must be of one inference mode."""
+    inference = base.is_inference()
+    if inference == torch.is_inference_mode_enabled():
+        return wrap(rt, ref)
+    with torch.inference_mode(inference):
+        return wrap(rt, ref)
+
+
+def lift(value: torch.Tensor, spec: Spec) -> Tensor:
+    """Distribute a plain tensor at the user's request."""
+    rt, site = runtime(), current_site()
+    rt.executor.check_mesh(spec.mesh)
+    with rt.lock:
+        tensor = wrap(rt, Ref(moves.upload(rt, value, spec, site)))
+    moves.note_shards("scatter", spec, None, site)
+    return tensor
+
+
+def _as_gradient(grad: torch.Tensor, like: Spec) -> Tensor:
+    """Values are global, so moving a tensor has the identity as its derivative."""
+    spec = Spec.of(like.meta.compact(), like.mesh, like.layout.reduced())
+    if isinstance(grad, Tensor):
+        return grad.redistribute(spec.mesh, spec.placements)
+    return lift(grad, spec)
+
+
+class _Redistribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, target: Spec) -> Tensor:
+        ctx.source = tensor._spec
+        return tensor._copy_to(target)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return _as_gradient(grads[0], ctx.source), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> torch.Tensor:
+        ctx.source = tensor._spec
+        return tensor._read()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return _as_gradient(grads[0], ctx.source)

@@ -1,0 +1,112 @@
+"""Seeing and forbidding costs: the records of `trace`, the log, and the switch behind `strict`."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from dtorch_core._graph.site import Site, describe_site
+from dtorch_core._operators.operator import Operator
+
+log = logging.getLogger("dtorch")
+
+
+@dataclass(frozen=True)
+class OperatorRecord:
+    """One call. `location` is the user's file and line."""
+
+    op_type: str
+    name: str
+    location: str
+    operator: Operator = field(repr=False)
+
+
+@dataclass(frozen=True)
+class CollectiveRecord:
+    """One exchange of data. `bytes` is summed over all devices.
+
+    `kind` is all_gather, all_reduce, reduce_scatter, all_to_all or send between devices, and scatter or
+    gather between the controller and shards. `cause` names the call that made an implicit one, or is None.
+    """
+
+    kind: str
+    bytes: int
+    mesh_dims: tuple[int, ...]
+    cause: str | None
+    location: str
+
+    @property
+    def implicit(self) -> bool:
+        return self.cause is not None
+
+
+@dataclass(frozen=True)
+class FallbackRecord:
+    """One call that ran on whole tensors."""
+
+    name: str
+    reason: str
+    location: str
+
+
+@dataclass(eq=False)
+class Trace:
+    """What was recorded inside `with dt.trace()`, in program order."""
+
+    operators: list[OperatorRecord] = field(default_factory=list)
+    collectives: list[CollectiveRecord] = field(default_factory=list)
+    fallbacks: list[FallbackRecord] = field(default_factory=list)
+
+
+open_traces: list[Trace] = []
+strictness: ContextVar[str | None] = ContextVar("dtorch_strict", default=None)
+
+
+@contextmanager
+def trace() -> Iterator[Trace]:
+    """List the operators, collectives and fallbacks of the calls made inside, from any thread."""
+    opened = Trace()
+    open_traces.append(opened)
+    try:
+        yield opened
+    finally:
+        open_traces.remove(opened)
+
+
+@contextmanager
+def strict(*, fallbacks: bool = True) -> Iterator[None]:
+    """Raise PlacementError for any call, in this thread or task, that would communicate implicitly.
+
+    With `fallbacks=False`, a fallback raises even if its inputs are replicated and nothing would move.
+    """
+    token = strictness.set("communication" if fallbacks else "fallbacks")
+    try:
+        yield
+    finally:
+        strictness.reset(token)
+
+
+def note_operator(operator: Operator, site: Site) -> None:
+    record = OperatorRecord(operator.op_type, operator.describe(), describe_site(site), operator)
+    for opened in open_traces:
+        opened.operators.append(record)
+
+
+def note_collective(kind: str, size: int, mesh_dims: tuple[int, ...], cause: str | None, site: Site) -> None:
+    if open_traces or (cause and log.isEnabledFor(logging.INFO)):
+        record = CollectiveRecord(kind, size, mesh_dims, cause, describe_site(site))
+        if cause:
+            log.info("implicit %s of %d bytes for %s at %s", kind, size, cause, record.location)
+        for opened in open_traces:
+            opened.collectives.append(record)
+
+
+def note_fallback(name: str, reason: str, site: Site) -> None:
+    if open_traces or log.isEnabledFor(logging.INFO):
+        record = FallbackRecord(name, reason, describe_site(site))
+        log.info("fallback for %s at %s: %s", name, record.location, reason)
+        for opened in open_traces:
+            opened.fallbacks.append(record)

@@ -1,0 +1,96 @@
+"""Every private name of torch that the core uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+_C: Any = torch._C
+
+OpOverload = torch._ops.OpOverload
+LOCAL_SCALAR_DENSE = torch.ops.aten._local_scalar_dense.default
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+forbid_data_ptr: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
+disabled_torch_function = _C._disabled_torch_function_impl
+set_data: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
+
+# A dispatch key that torch reserves but does not use, above autograd and autocast. Only dt.Tensors carry
+# it, so a kernel there sees `linear` before torch takes it apart, and costs plain tensors nothing.
+_SPARE = "DeferredInit"
+_SPARE_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_SPARE))
+_libraries = {"_": torch.library.Library("_", "IMPL")}
+_libraries["_"].fallback(torch.library.fallthrough_kernel, _SPARE)
+_kept_whole: set[Any] = set()
+
+
+def wrapper_args(
+    shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """The arguments of `make_wrapper` after the class. Positional ones parse faster than keywords."""
+    return shape, stride, 0, None, dtype, torch.strided, device, False, False, None, False, False, _SPARE_KEYS
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Whether torch defines `op` only in terms of other operators."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"))
+
+
+def run_composite(op: Any, args: Any, kwargs: Any) -> Any:
+    """Run torch's own C++ definition, not a Python one that the compiler may have registered over it."""
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def keep_whole(op: Any, serve: Callable[..., Any]) -> None:
+    """Send calls of a composite `op` to `serve` in one piece, unless a layer of torch must see them first."""
+    if op in _kept_whole:
+        return
+    _kept_whole.add(op)
+    grad_enabled, needs_grad = torch.is_grad_enabled, _C._any_requires_grad
+    autocast, modes, functorch = (
+        _C._is_any_autocast_enabled,
+        _C._len_torch_dispatch_stack,
+        _C._are_functorch_transforms_active,
+    )
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        tangents = forward_ad._current_level >= 0
+        if (
+            (grad_enabled() and needs_grad(*args, **kwargs))
+            or tangents
+            or autocast()
+            or modes()
+            or functorch()
+        ):
+            return op.redispatch(keys - _SPARE_KEYS, *args, **kwargs)
+        return serve(None, op, (), args, kwargs)
+
+    if op.namespace not in _libraries:
+        _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
+    _libraries[op.namespace].impl(op, kernel, _SPARE, with_keyset=True)
+
+
+_DEFAULT_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect) | _C.DispatchKeySet(
+    _C.DispatchKey.ADInplaceOrView
+)
+_AUTOCAST_KEYS = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU) | _C.DispatchKeySet(
+    _C.DispatchKey.AutocastCUDA
+)
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Run calls as a new thread would: free of modes, autocast, and the keys that dispatch switches off."""
+    with _C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS), _C.DisableTorchFunction(), torch.no_grad():
+        yield
+
+
+def is_parameter(tensor: torch.Tensor) -> bool:
+    return bool(getattr(tensor, "_is_param", False))

@@ -1,0 +1,1 @@
+"""Running recorded calls on devices."""

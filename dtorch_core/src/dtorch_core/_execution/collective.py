@@ -1,0 +1,73 @@
+"""One transfer on one device: whom it sends to, and how it builds its new shard from what arrives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from dtorch_core._layout.mesh import Device
+from dtorch_core._layout.ranges import put, region_shape, take
+from dtorch_core._layout.spec import allocate
+from dtorch_core._layout.transfer import Transfer
+
+_COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+class Collective:
+    def __init__(self, transfer: Transfer, device: Device, torch_device: torch.device) -> None:
+        sources, targets = transfer.source.mesh.devices, transfer.target.mesh.devices
+        self.is_source = device in sources
+        self.is_target = device in targets
+        self.receivers: list[Device] = []
+        self.senders: list[Device] = []
+        if self.is_source:
+            own = sources.index(device)
+            self.receivers = [
+                target
+                for k, target in enumerate(targets)
+                if any(own in route.senders for route in transfer.routes(k))
+            ]
+        if not self.is_target:
+            return
+        index = targets.index(device)
+        self._device = torch_device
+        self._meta = transfer.target.local_meta(index)
+        self._zeroed = bool(transfer.spread)
+        self._combine = _COMBINE[transfer.source.layout.reduce_op or "sum"]
+        dtype = self._meta.dtype
+        self._wide = torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else None
+        # A region is None where it is the whole shard, which saves the common all-reduce all slicing.
+        self._routes = [
+            (
+                [sources[sender] for sender in senders],
+                None if region_shape(source) == transfer.source.local_shape(senders[0]) else source,
+                None if region_shape(target) == self._meta.shape else target,
+            )
+            for senders, source, target in transfer.routes(index)
+        ]
+        self.senders = list(dict.fromkeys(sender for senders, _, _ in self._routes for sender in senders))
+
+    def assemble(self, shards: Mapping[Device, torch.Tensor]) -> torch.Tensor:
+        result = allocate(self._meta, self._device)
+        if self._zeroed:
+            result.zero_()
+        for senders, source, target in self._routes:
+            parts = [shards[sender] if source is None else take(shards[sender], source) for sender in senders]
+            if target is not None:
+                put(result, target, self._reduce(parts))
+            elif len(parts) == 2 and not result.is_cuda and not parts[0].is_cuda:
+                self._combine(parts[0], parts[1], out=result)
+            else:
+                result.copy_(self._reduce(parts))
+        return result
+
+    def _reduce(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Fold from the left, so that every device, in every run, gets the same bits."""
+        if len(parts) == 1:
+            return parts[0]
+        total: torch.Tensor = parts[0].to(self._device, self._wide, copy=True)
+        for part in parts[1:]:
+            self._combine(total, part.to(self._device, self._wide), out=total)
+        return total.to(self._meta.dtype)

@@ -1,0 +1,101 @@
+"""The executors that need no worker threads, and what all in-process executors share."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from dtorch_core import _compat
+from dtorch_core._errors import DeviceError, DTorchError
+from dtorch_core._execution.executor import Batch, Executor
+from dtorch_core._execution.network import Network
+from dtorch_core._execution.runner import DeviceRunner
+from dtorch_core._layout.mesh import Device, DeviceMesh
+
+
+class LocalExecutor(Executor):
+    """Runs on this process's devices. With `fold`, CUDA device n is GPU n modulo the number present."""
+
+    def __init__(self, *, fold: bool | None = None) -> None:
+        self._fold = os.environ.get("DTORCH_FOLD", "0") not in ("", "0") if fold is None else fold
+        self._network = Network()
+
+    def check_mesh(self, mesh: DeviceMesh) -> None:
+        if mesh.device_type != "cuda":
+            return
+        present, highest = torch.cuda.device_count(), max(mesh.devices)
+        if not present:
+            raise DeviceError(
+                f"the mesh asks for {highest}, but torch sees no GPU. "
+                "Use a 'cpu' mesh, or dt.init(executor='meta') to infer without running."
+            )
+        if highest.id >= present and not self._fold:
+            raise DeviceError(
+                f"the mesh asks for {highest}, but torch sees {present} GPU(s). "
+                "To put several devices on one GPU, call dt.init(fold=True) or set DTORCH_FOLD=1."
+            )
+
+    def controller_device(self, mesh: DeviceMesh) -> torch.device:
+        return self._torch_device(mesh.devices[0])
+
+    def _torch_device(self, device: Device) -> torch.device:
+        if device.type == "cpu":
+            return torch.device("cpu")
+        return torch.device("cuda", device.id % torch.cuda.device_count())
+
+
+class InlineExecutor(LocalExecutor):
+    """Runs each call at once on the caller's thread, one device after another. For debugging."""
+
+    batch_weight = 1
+
+    def __init__(self, *, fold: bool | None = None) -> None:
+        super().__init__(fold=fold)
+        self._runners: dict[Device, DeviceRunner] = {}
+
+    def submit(self, batch: Batch) -> None:
+        for device in batch.devices - self._runners.keys():
+            self._runners[device] = DeviceRunner(device, self._torch_device(device), self._network, side=None)
+        runners = [self._runners[device] for device in sorted(batch.devices)]
+        for runner in runners:
+            runner.free(batch.frees)
+        try:
+            with _compat.plain_torch(), torch.inference_mode():
+                for instruction in batch.instructions:
+                    for runner in runners:
+                        runner.send(instruction, runner.task(instruction.plan))
+                    for runner in runners:
+                        runner.finish(instruction, runner.task(instruction.plan))
+                        runner.free(instruction.frees)
+        except BaseException:  # Ctrl-C: the halves of a collective must not meet those of the next
+            self._network.reset_channels()
+            for runner in runners:
+                runner.forget_loans()
+            raise
+
+    def synchronize(self) -> None:
+        for runner in list(self._runners.values()):
+            runner.drain()
+        self._network.raise_unseen()
+
+    def close(self) -> None:
+        self._runners.clear()
+
+
+class MetaExecutor(Executor):
+    """Infers and runs nothing, so any devices will do."""
+
+    holds_values = False
+
+    def submit(self, batch: Batch) -> None:
+        for instruction in batch.instructions:
+            if not instruction.plan.operator.outputs:
+                error = DTorchError(
+                    "tensors have no values under the 'meta' executor: use 'threads' to read one"
+                )
+                for index in range(instruction.plan.mesh.size()):
+                    instruction.payload.deliver(index, error=error)
+
+    def synchronize(self) -> None:
+        """Nothing is ever in flight."""

@@ -1,0 +1,44 @@
+"""The line of the user's program that made a call."""
+
+import os
+import sys
+from types import CodeType, FrameType
+
+import torch
+
+Site = tuple[CodeType, int] | None
+"""A code object and a bytecode offset. Finding the line number is slow, so it waits until it is needed."""
+
+_library_folders = {
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+}
+_is_library: dict[str, bool] = {}
+
+
+def hide_folder(folder: str) -> None:
+    """Never report a line in this folder: calls that a pack makes belong to the pack's caller."""
+    _library_folders.add(folder + os.sep)
+    _is_library.clear()
+
+
+def current_site() -> Site:
+    """The innermost frame outside torch, the core and the packs."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        code = frame.f_code
+        hidden = _is_library.get(code.co_filename)
+        if hidden is None:
+            hidden = _is_library[code.co_filename] = code.co_filename.startswith(tuple(_library_folders))
+        if not hidden:
+            return code, frame.f_lasti
+        frame = frame.f_back
+    return None
+
+
+def describe_site(site: Site) -> str:
+    if site is None:
+        return "an unknown line"
+    code, offset = site
+    line = next((line for start, stop, line in code.co_lines() if start <= offset < stop), None)
+    return f"{code.co_filename}:{line or code.co_firstlineno}"

@@ -1,0 +1,137 @@
+"""Devices arranged in a grid."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from dtorch_core._errors import InputError
+
+_DEVICE_TYPES = ("cpu", "cuda")
+
+
+class Device(NamedTuple):
+    """One device of a mesh. CPU devices are numbered too, and each has a worker of its own."""
+
+    type: str
+    id: int
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.id}"
+
+
+class DeviceMesh:
+    """An N-D grid of devices. `mesh` holds their numbers, as nested lists or a tensor."""
+
+    # The runtime sets this, since which devices exist depends on the executor.
+    _check_present: ClassVar[Callable[[DeviceMesh], None]]
+
+    def __init__(
+        self,
+        device_type: str,
+        mesh: Sequence[Any] | torch.Tensor,
+        *,
+        mesh_dim_names: Sequence[str] | None = None,
+    ) -> None:
+        if device_type not in _DEVICE_TYPES:
+            raise InputError(f"device_type must be 'cpu' or 'cuda', not {device_type!r}")
+        try:
+            grid = torch.as_tensor(mesh, device="cpu")
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"a mesh is a rectangular grid of device numbers, not {mesh!r}") from error
+        ids = grid.flatten().tolist()
+        if (
+            not grid.ndim
+            or not ids
+            or any(type(i) is not int or i < 0 for i in ids)
+            or len(set(ids)) < len(ids)
+        ):
+            raise InputError(f"a mesh needs one or more distinct device numbers from 0 up, not {mesh!r}")
+        names = None if mesh_dim_names is None else tuple(mesh_dim_names)
+        if names is not None and (
+            isinstance(mesh_dim_names, str) or not len(set(names)) == len(names) == grid.ndim
+        ):
+            raise InputError(
+                f"a mesh of {grid.ndim} dims needs as many distinct names, not {mesh_dim_names!r}"
+            )
+        self.device_type = device_type
+        self.shape = tuple(grid.shape)
+        self.mesh_dim_names = names
+        self.devices = tuple(Device(device_type, i) for i in ids)
+        self.coordinates = tuple(product(*map(range, self.shape)))
+        self._key = (device_type, self.shape, tuple(ids), names)
+        self._hash = hash((self.shape, tuple(ids)))
+        DeviceMesh._check_present(self)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def mesh(self) -> torch.Tensor:
+        """The device numbers, in the mesh's shape."""
+        return torch.tensor([device.id for device in self.devices], device="cpu").reshape(self.shape)
+
+    def size(self, mesh_dim: int | str | None = None) -> int:
+        """The number of devices, in all or along one dim."""
+        return len(self.devices) if mesh_dim is None else self.shape[self._dim(mesh_dim)]
+
+    def unbind(self, mesh_dim: int | str = 0) -> tuple[DeviceMesh, ...]:
+        """The sub-meshes left by removing a dim, one for each of its positions.
+
+        A 1-D mesh gives meshes of one device.
+        """
+        dim = self._dim(mesh_dim)
+        if self.ndim == 1:
+            return tuple(DeviceMesh(self.device_type, [device.id]) for device in self.devices)
+        names = self.mesh_dim_names and self.mesh_dim_names[:dim] + self.mesh_dim_names[dim + 1 :]
+        return tuple(
+            DeviceMesh(self.device_type, part, mesh_dim_names=names) for part in self.mesh.unbind(dim)
+        )
+
+    def __getitem__(self, names: str | tuple[str, ...]) -> DeviceMesh:
+        """The sub-mesh with just these dims, in this order, that holds the first device."""
+        kept = [self._dim(name) for name in (names if isinstance(names, tuple) else (names,))]
+        if len(set(kept)) < len(kept):
+            raise InputError(f"{names!r} names a mesh dim twice")
+        others = [dim for dim in range(self.ndim) if dim not in kept]
+        grid = self.mesh.permute(others + kept)[(0,) * len(others)]
+        kept_names = self.mesh_dim_names and [self.mesh_dim_names[dim] for dim in kept]
+        return DeviceMesh(self.device_type, grid, mesh_dim_names=kept_names)
+
+    def _dim(self, mesh_dim: int | str) -> int:
+        if isinstance(mesh_dim, int) and -self.ndim <= mesh_dim < self.ndim:
+            return mesh_dim % self.ndim
+        if self.mesh_dim_names and mesh_dim in self.mesh_dim_names:
+            return self.mesh_dim_names.index(mesh_dim)
+        raise InputError(f"{self} has no dim {mesh_dim!r}")
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, DeviceMesh) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        names = f", mesh_dim_names={self.mesh_dim_names}" if self.mesh_dim_names else ""
+        return f"DeviceMesh({self.device_type!r}, {self.mesh.tolist()}{names})"
+
+
+def init_device_mesh(
+    device_type: str, mesh_shape: Sequence[int], *, mesh_dim_names: Sequence[str] | None = None
+) -> DeviceMesh:
+    """A mesh of this shape over devices 0, 1, 2 and so on, in row-major order."""
+    if (
+        not isinstance(mesh_shape, Sequence)
+        or not mesh_shape
+        or any(type(n) is not int or n < 1 for n in mesh_shape)
+    ):
+        raise InputError(
+            f"mesh_shape must be a tuple of positive integers, such as (2, 4), not {mesh_shape!r}"
+        )
+    grid = torch.arange(math.prod(mesh_shape), device="cpu").reshape(tuple(mesh_shape))
+    return DeviceMesh(device_type, grid, mesh_dim_names=mesh_dim_names)

@@ -1,0 +1,114 @@
+"""Everything that inference knows of a distributed tensor, interned so that it hashes by identity."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+
+from dtorch_core._errors import DTorchError, PlacementError
+from dtorch_core._layout.layout import Layout
+from dtorch_core._layout.mesh import DeviceMesh
+from dtorch_core._layout.meta import TensorMeta, dense_stride, dim_order
+from dtorch_core._layout.placement import Placement
+from dtorch_core._layout.ranges import Region, region_shape
+
+_interned: WeakValueDictionary[tuple[TensorMeta, DeviceMesh, Layout], Spec] = WeakValueDictionary()
+
+
+class Spec:
+    """A tensor's meta, mesh and layout. Make one with `Spec.of`."""
+
+    def __init__(self, meta: TensorMeta, mesh: DeviceMesh, layout: Layout) -> None:
+        self.meta = meta
+        self.mesh = mesh
+        self.layout = layout
+        self.partial = layout.reduce_op is not None
+        self.large = meta.nbytes >= 1 << 20
+        self.retired = False
+        self.wrapper_args: tuple[Any, ...] | None = None  # kept here to save the hot path a lookup
+        self._regions: dict[int, Region] = {}
+
+    @staticmethod
+    def of(meta: TensorMeta, mesh: DeviceMesh, layout: Layout | None = None) -> Spec:
+        key = (meta, mesh, layout or Layout.replicated(mesh, meta.ndim))
+        spec = _interned.get(key)
+        if spec is None:
+            if key[2].reduce_op in ("max", "min") and meta.dtype.is_complex:
+                raise PlacementError(f"complex numbers have no order, so no Partial({key[2].reduce_op!r})")
+            spec = _interned.setdefault(key, Spec(*key))
+        return spec
+
+    def moved(self, layout: Layout, mesh: DeviceMesh | None = None) -> Spec:
+        return Spec.of(self.meta, mesh or self.mesh, layout)
+
+    def check_live(self) -> None:
+        if self.retired:
+            raise DTorchError("this tensor was made before dt.shutdown(), and its data is gone")
+
+    @cached_property
+    def placements(self) -> tuple[Placement, ...]:
+        return self.layout.placements(self.mesh)
+
+    @cached_property
+    def whole(self) -> bool:
+        """Whether every device holds the whole value."""
+        return all(kind is None or n == 1 for kind, n in zip(self.layout.kinds, self.mesh.shape, strict=True))
+
+    def region(self, index: int) -> Region:
+        """The indices that the mesh's device number `index`, in row-major order, holds."""
+        region = self._regions.get(index)
+        if region is None:
+            region = self.layout.region(self.mesh, self.meta.shape, self.mesh.coordinates[index])
+            self._regions[index] = region
+        return region
+
+    def local_shape(self, index: int) -> tuple[int, ...]:
+        return region_shape(self.region(index))
+
+    def local_meta(self, index: int) -> TensorMeta:
+        """A fresh shard keeps the global order of dims, so a view that is legal globally is legal on it."""
+        shape = self.local_shape(index)
+        return TensorMeta(shape, dense_stride(shape, dim_order(self.meta.stride)), self.meta.dtype)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spec.of, (self.meta, self.mesh, self.layout)
+
+    def __repr__(self) -> str:
+        return f"{str(self.meta.dtype).removeprefix('torch.')}{list(self.meta.shape)} {list(self.placements)}"
+
+
+def retire_specs() -> None:
+    """Mark the specs of all present tensors as dead. They then miss every cache, and a miss checks them."""
+    for spec in list(_interned.values()):
+        spec.retired = True
+    _interned.clear()
+
+
+def allocate(meta: TensorMeta, device: torch.device) -> torch.Tensor:
+    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=device)
+
+
+@dataclass(frozen=True)
+class ShardInfo:
+    """What `compute` may know of the device that it runs on.
+
+    `input_ranges[i][d]` are the global indices of dim `d` that this device's shard of input `i` holds.
+    The entries of an absent optional input are None.
+    """
+
+    device: torch.device
+    coordinate: tuple[int, ...]
+    input_ranges: tuple[Any, ...]
+    output_ranges: tuple[Region, ...]
+
+    @cached_property
+    def input_shapes(self) -> tuple[Any, ...]:
+        return tuple(None if region is None else region_shape(region) for region in self.input_ranges)
+
+    @cached_property
+    def output_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(region_shape(region) for region in self.output_ranges)

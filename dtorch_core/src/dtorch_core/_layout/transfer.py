@@ -1,0 +1,146 @@
+"""Getting from any layout to any other: which collectives, and which device sends what to which."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property, lru_cache
+from itertools import product
+from typing import NamedTuple
+
+from dtorch_core._layout.layout import Layout
+from dtorch_core._layout.ranges import Ranges, Region, region_shape
+from dtorch_core._layout.spec import Spec
+
+
+class Route(NamedTuple):
+    """One part of a new shard: where it lies in the senders' shards, and where it goes.
+
+    Several senders are reduced, in this order on every device and in every run.
+    """
+
+    senders: tuple[int, ...]
+    source: Region
+    target: Region
+
+
+class Transfer:
+    """One collective. Devices are known by their row-major position in their mesh."""
+
+    def __init__(self, source: Spec, target: Spec) -> None:
+        self.source = source
+        self.target = target
+        self.same_mesh = source.mesh == target.mesh
+        before, after = source.layout.kinds, target.layout.kinds
+        self.reduced = tuple(
+            dim
+            for dim, kind in enumerate(before)
+            if isinstance(kind, str) and not (self.same_mesh and after[dim] == kind)
+        )
+        # Where a sum begins, each element goes to one device and the others hold zero.
+        self.spread = tuple(
+            dim
+            for dim, kind in enumerate(after)
+            if kind == "sum" and not (self.same_mesh and before[dim] == kind)
+        )
+        self._routes: dict[int, list[Route]] = {}
+
+    def routes(self, index: int) -> list[Route]:
+        """The parts of the new shard of device `index`. Whatever they leave out is zero."""
+        if index not in self._routes:
+            self._routes[index] = self._find_routes(index)
+        return self._routes[index]
+
+    def _find_routes(self, index: int) -> list[Route]:
+        source, shape = self.source, self.source.mesh.shape
+        coordinate = self.target.mesh.coordinates[index]
+        if any(coordinate[dim] and not (self.same_mesh and self._shards(dim)) for dim in self.spread):
+            return []
+        device, senders = self.target.mesh.devices[index], source.mesh.devices
+        # Of several replicas read the nearest; on another mesh, share the load between them.
+        near = source.mesh.coordinates[senders.index(device) if device in senders else index % len(senders)]
+        fetched = [
+            self._shards(dim) and not (self.same_mesh and dim in self.spread) for dim in range(len(shape))
+        ]
+        wanted, routes = self.target.region(index), []
+        for owner in product(*(range(n) if fetched[dim] else (near[dim],) for dim, n in enumerate(shape))):
+            group = product(
+                *(range(n) if dim in self.reduced else (owner[dim],) for dim, n in enumerate(shape))
+            )
+            positions = tuple([_position(member, shape) for member in group])
+            held = source.region(positions[0])
+            common = [a & b for a, b in zip(held, wanted, strict=True)]
+            if all(common):
+                routes.append(Route(positions, _locate(held, common), _locate(wanted, common)))
+        return routes
+
+    def _shards(self, mesh_dim: int) -> bool:
+        return isinstance(self.source.layout.kinds[mesh_dim], int)
+
+    @cached_property
+    def _traffic(self) -> tuple[int, tuple[int, ...]]:
+        source, target = self.source.mesh, self.target.mesh
+        elements, crossed = 0, set[int]()
+        for index, device in enumerate(target.devices):
+            for route in self.routes(index):
+                remote = [sender for sender in route.senders if source.devices[sender] != device]
+                elements += len(remote) * math.prod(region_shape(route.source))
+                for sender in remote if self.same_mesh else ():
+                    pairs = zip(source.coordinates[sender], target.coordinates[index], strict=True)
+                    crossed.update(dim for dim, (a, b) in enumerate(pairs) if a != b)
+        return elements * self.source.meta.dtype.itemsize, tuple(sorted(crossed))
+
+    @property
+    def bytes(self) -> int:
+        """The bytes that pass between devices, over all devices."""
+        return self._traffic[0]
+
+    @property
+    def mesh_dims(self) -> tuple[int, ...]:
+        """The mesh dims along which they pass. Empty for a send between meshes."""
+        return self._traffic[1]
+
+    @cached_property
+    def kind(self) -> str:
+        if not self.bytes:
+            return "local_slice"
+        if not self.same_mesh:
+            return "send"
+        sharded = any(isinstance(self.target.layout.kinds[dim], int) for dim in self.mesh_dims)
+        if self.reduced:
+            return "reduce_scatter" if sharded else "all_reduce"
+        return "all_to_all" if sharded else "all_gather"
+
+
+def _position(coordinate: tuple[int, ...], shape: tuple[int, ...]) -> int:
+    position = 0
+    for at, count in zip(coordinate, shape, strict=True):
+        position = position * count + at
+    return position
+
+
+def _locate(shard: Region, part: list[Ranges]) -> Region:
+    return tuple([ranges.locate(inside) for ranges, inside in zip(shard, part, strict=True)])
+
+
+@lru_cache(maxsize=2048)
+def transfers(source: Spec, target: Spec) -> tuple[Transfer, ...]:
+    """The collectives that turn `source` into `target`: at most a reduction and then a move."""
+    direct = Transfer(source, target)
+    if not direct.reduced:
+        return (direct,)
+    if direct.same_mesh and not direct.spread and _reduces_in_place(source, target, direct.reduced):
+        return (direct,)
+    kinds = tuple(None if dim in direct.reduced else kind for dim, kind in enumerate(source.layout.kinds))
+    middle = Spec.of(target.meta, source.mesh, Layout(kinds, source.layout.pieces))
+    return Transfer(source, middle), Transfer(middle, target)
+
+
+def _reduces_in_place(source: Spec, target: Spec, reduced: tuple[int, ...]) -> bool:
+    """Whether every device wants only elements that its own reduction group holds."""
+    if any(isinstance(target.layout.kinds[dim], str) for dim in reduced):
+        return False
+    return all(
+        not all(wanted := target.region(index))
+        or all(a & b == b for a, b in zip(source.region(index), wanted, strict=True))
+        for index in range(source.mesh.size())
+    )

@@ -1,0 +1,1 @@
+"""What an operator declares, and how a call on given placements becomes a plan."""

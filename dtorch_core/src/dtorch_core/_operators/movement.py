@@ -1,0 +1,144 @@
+"""The core's own operators. They move data and compute nothing, so their specs are given, not inferred."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from dtorch_core._errors import PluginError
+from dtorch_core._graph.operand import Operand
+from dtorch_core._layout.meta import TensorMeta
+from dtorch_core._layout.spec import ShardInfo, Spec, allocate
+from dtorch_core._layout.transfer import Transfer, transfers
+from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, OpParam, StreamKind
+from dtorch_core._operators.plan import Plan
+
+# A smaller collective ends sooner than another thread could be woken to run it.
+_OVERLAP_BYTES = 256 * 1024
+
+
+class _Movement(Operator):
+    param_type = OpParam
+
+    def infer_output_meta(self) -> Sequence[TensorMeta]:
+        return self.output_metas
+
+    @classmethod
+    def plan(
+        cls,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        param: Any = None,
+        stream: StreamKind = "compute",
+    ) -> Plan:
+        operator = cls(param, [Operand(spec) for spec in inputs], (outputs or inputs)[0].mesh)
+        operator.outputs = [Operand(spec) for spec in outputs]
+        operator.output_metas = [spec.meta for spec in outputs]
+        operator.assign_info = OperatorAssignInfo.on(operator.device_mesh, stream)
+        return Plan(operator, param if isinstance(param, Transfer) else None)
+
+
+class Redistribute(_Movement):
+    """One collective or local slice. Executors run it from its Transfer, which is its param."""
+
+    op_type = "dtorch::redistribute"
+
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+        raise PluginError("an executor must run a redistribution from plan.transfer")
+
+    def describe(self) -> str:
+        return f"{self.op_type} ({self.param.kind})"
+
+
+class Upload(_Movement):
+    """Takes each device's piece of a plain tensor from the node's payload. The param says if it is shared."""
+
+    op_type = "dtorch::upload"
+
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+        return [inputs[0].to(shard.device, copy=self.param)]
+
+
+class Read(_Movement):
+    """Copies shards out for the controller: all, or with a false param one of each set of replicas."""
+
+    op_type = "dtorch::read"
+
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+        kinds = self.inputs[0].spec.layout.kinds
+        spare = any(kind is None and at for kind, at in zip(kinds, shard.coordinate, strict=True))
+        return None if spare and not self.param else inputs[0].clone()
+
+
+class Fill(_Movement):
+    """A constant, or uninitialised memory if the param is None."""
+
+    op_type = "dtorch::fill"
+
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+        spec = self.outputs[0].spec
+        local = allocate(spec.local_meta(spec.mesh.coordinates.index(shard.coordinate)), shard.device)
+        if self.param is not None:
+            spare = any(
+                kind == "sum" and at for kind, at in zip(spec.layout.kinds, shard.coordinate, strict=True)
+            )
+            local.fill_(0 if spare else self.param)
+        return [local]
+
+
+class Assign(_Movement):
+    """Overwrites its first input with its second, which has the same layout."""
+
+    op_type = "dtorch::assign"
+    mutates: Sequence[int] = (0,)
+    aliases: Mapping[int, int] = {0: 0}
+
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+        return [inputs[0].copy_(inputs[1])]
+
+
+class Touch(Assign):
+    """The new version of a base whose view, the second input, was written. The memory is already right."""
+
+    op_type = "dtorch::touch"
+
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+        return inputs[:1]
+
+    def cost(self) -> Cost:
+        return Cost(0, 0)
+
+
+@lru_cache(maxsize=2048)
+def redistribution_plans(source: Spec, target: Spec) -> tuple[Plan, ...]:
+    def stream(step: Transfer) -> StreamKind:
+        return "communicate" if step.bytes >= _OVERLAP_BYTES * step.target.mesh.size() else "compute"
+
+    return tuple(Redistribute.plan([s.source], [s.target], s, stream(s)) for s in transfers(source, target))
+
+
+@lru_cache(maxsize=2048)
+def write_plan(kind: type[Assign], target: Spec, source: Spec) -> Plan:
+    return kind.plan([target, source], [target])
+
+
+@lru_cache(maxsize=2048)
+def upload_plan(spec: Spec) -> Plan:
+    shared = len({spec.region(index) for index in range(spec.mesh.size())}) < spec.mesh.size()
+    return Upload.plan([], [spec], shared)
+
+
+@lru_cache(maxsize=2048)
+def read_plan(spec: Spec, replicas: bool) -> Plan:
+    return Read.plan([spec], [], replicas)
+
+
+def fill_plan(spec: Spec, value: complex | None) -> Plan:
+    if value is not None:
+        torch.empty((), dtype=spec.meta.dtype, device="cpu").fill_(
+            value
+        )  # so that an overflow raises at the call
+    return Fill.plan([], [spec], value)

@@ -1,0 +1,205 @@
+"""The base class of every operator."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, final
+
+import torch
+
+from dtorch_core._errors import PluginError
+from dtorch_core._graph.operand import Operand, next_id
+from dtorch_core._layout.mesh import Device, DeviceMesh
+from dtorch_core._layout.meta import TensorMeta
+from dtorch_core._layout.spec import ShardInfo, Spec
+from dtorch_core._operators.matching import Match, match
+from dtorch_core._operators.signature import PlacementSignature, Row
+
+StreamKind = Literal["compute", "communicate"]
+
+
+@dataclass(frozen=True)
+class OpParam:
+    """The arguments of one operator type that are not tensors. Subclass it as a frozen dataclass."""
+
+
+class Stream(NamedTuple):
+    """An ordered lane of work on a device."""
+
+    device: Device
+    kind: StreamKind
+
+
+@dataclass(frozen=True)
+class OperatorAssignInfo:
+    """The streams that an operator runs on: one on each device, all of one kind."""
+
+    streams: tuple[Stream, ...]
+
+    @classmethod
+    def on(cls, mesh: DeviceMesh, kind: StreamKind = "compute") -> OperatorAssignInfo:
+        return cls(tuple([Stream(device, kind) for device in mesh.devices]))
+
+
+class Cost(NamedTuple):
+    """The work of one call, over the whole tensors."""
+
+    flops: int
+    bytes: int
+
+
+class Operator(ABC):
+    """One operation on tensors of known shapes and placements.
+
+    A subclass sets `op_type` and `param_type`, and writes `infer_output_meta` and `compute`. An instance
+    serves every call with the same param and input specs, on all devices at once: it must keep no state
+    between calls of `compute`.
+
+    `inputs` are Operands (None for an absent optional one) and `outputs` are filled in by `infer`.
+    """
+
+    op_type: ClassVar[str]
+    param_type: ClassVar[type[OpParam]]
+
+    torch_ops: ClassVar[Sequence[Any]] = ()
+    """The ATen or `torch.library` overloads that this operator serves, through `from_torch`."""
+
+    overrides: ClassVar[bool] = False
+    """Whether it takes the place of another pack's operator with the same `op_type` or torch overloads."""
+
+    def __init__(self, param: Any, inputs: Sequence[Operand | None], device_mesh: DeviceMesh) -> None:
+        self.id = next_id()
+        self.param = param
+        self.inputs: Sequence[Any] = tuple(inputs)
+        self.outputs: Sequence[Operand] = ()
+        self.device_mesh = device_mesh
+        self.assign_info = OperatorAssignInfo(())
+        self.output_metas: Sequence[TensorMeta] = ()
+        self.rows: Sequence[Row] = ()
+
+    # The declarations below are plain class attributes in most operators, and properties where they
+    # depend on the param.
+
+    @property
+    def mutates(self) -> Sequence[int]:
+        """The inputs that `compute` writes to."""
+        return ()
+
+    @property
+    def aliases(self) -> Mapping[int, int]:
+        """Outputs that share memory with an input, as {output: input}: views, or a mutated input itself."""
+        return {}
+
+    @property
+    def random(self) -> bool:
+        """Whether it draws from torch's generator. It then runs once, on whole tensors, at the call."""
+        return False
+
+    @property
+    def data_dependent(self) -> bool:
+        """Whether output shapes depend on values. It then runs like a random operator, with no inference."""
+        return False
+
+    @property
+    def side_effects(self) -> bool:
+        """Whether it must run, in order, even if its outputs are empty or unused."""
+        return False
+
+    @property
+    def fallback(self) -> bool:
+        """Whether it stands in for a missing rule. Traces list such calls under `fallbacks`."""
+        return False
+
+    @property
+    def name(self) -> str:
+        return f"{self.op_type}#{self.id}"
+
+    @final
+    def infer(self) -> Match:
+        """Run the lifecycle: check, infer meta, match placements, assign streams."""
+        self.check_input()
+        self.output_metas = metas = tuple(self.infer_output_meta())
+        if len(metas) != self.infer_output_size() or not all(isinstance(meta, TensorMeta) for meta in metas):
+            raise PluginError(
+                f"{self.op_type}.infer_output_meta must return {self.infer_output_size()} dt.TensorMeta, "
+                f"as infer_output_size says, not {metas}"
+            )
+        specs = [x and x.spec for x in self.inputs]
+        self.rows = self.placement_signature().rows([spec and spec.meta for spec in specs], metas)
+        found = match(self.rows, specs, metas, self.device_mesh, self.mutates)
+        self.outputs = [
+            Operand(Spec.of(m, self.device_mesh, y)) for m, y in zip(metas, found.outputs, strict=True)
+        ]
+        self.assign_info = self.infer_assign_info()
+        return found
+
+    def check_input(self) -> None:  # noqa: B027
+        """Raise `dt.InputError` for inputs that the kernel would refuse."""
+
+    def infer_output_size(self) -> int:
+        """The number of output tensors."""
+        return 1
+
+    @abstractmethod
+    def infer_output_meta(self) -> Sequence[TensorMeta]:
+        """The global shape, strides and dtype of each output."""
+
+    def placement_signature(self) -> PlacementSignature:
+        """The placements that `compute` is right on. By default only Replicate."""
+        return PlacementSignature()
+
+    def infer_assign_info(self) -> OperatorAssignInfo:
+        return OperatorAssignInfo.on(self.device_mesh)
+
+    @abstractmethod
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+        """Return one device's output shards from its input shards, without communicating.
+
+        It is skipped on a device where all outputs are empty. An operator with no output tensor returns
+        any Python value, which the caller gets through a future.
+        """
+
+    def decompose(self, inputs: Sequence[Any]) -> Any:
+        """Build the result from other operators and `redistribute` calls on these dt.Tensors, or return None.
+
+        It is tried when no row matches the placements. The calls that it makes are recorded once and
+        replayed, so it cannot read values, draw random numbers or use plain tensors.
+        """
+        return None
+
+    def backward(self, grads: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any]) -> Sequence[Any]:
+        """The gradient of each input, or None, for a call made with `dt.call`."""
+        raise PluginError(f"cannot differentiate through {self.op_type}: it defines no backward()")
+
+    def cost(self) -> Cost:
+        """By default no FLOPs, and the bytes of the inputs and outputs."""
+        metas = [x.meta for x in self.inputs if x is not None] + list(self.output_metas)
+        return Cost(flops=0, bytes=sum(meta.nbytes for meta in metas))
+
+    def describe(self) -> str:
+        """How traces and errors name this call."""
+        return self.op_type
+
+    @classmethod
+    def from_torch(
+        cls, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[OpParam, Sequence[Operand | None]] | None:
+        """Turn a call of one of `torch_ops`, with Operands for tensors, into a param and inputs.
+
+        Return None to leave this call to torch's decomposition or the fallback.
+        """
+        raise PluginError(f"{cls.op_type} lists torch_ops but defines no from_torch()")
+
+    @classmethod
+    def to_torch(
+        cls, param: Any, inputs: Sequence[Any]
+    ) -> tuple[Any, Sequence[Any], Mapping[str, Any]] | None:
+        """The inverse of `from_torch`: the overload, args and kwargs that this call must equal. For tests."""
+        return None
+
+    @classmethod
+    def examples(cls) -> Iterable[tuple[OpParam, Sequence[torch.Tensor | None]]]:
+        """Params and plain inputs that the operator accepts, as seeds for tests."""
+        return ()

@@ -1,0 +1,121 @@
+"""The `dtorch` command. It imports torch, and other packs' commands, only to run them."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import sys
+from collections.abc import Sequence
+
+import click
+import importlib_metadata
+
+from dtorch_core._errors import DTorchError
+
+__all__ = ["main"]
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _command_points() -> dict[str, importlib_metadata.EntryPoint]:
+    return {point.name: point for point in importlib_metadata.entry_points(group="dtorch.commands")}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *_command_points()})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        point = _command_points().get(cmd_name)
+        if cmd_name in self.commands or point is None:
+            return self.commands.get(cmd_name)
+        owner = point.dist.name if point.dist else point.value
+        try:
+            command = point.load()
+        except Exception as error:
+            raise click.ClickException(
+                f"the command {cmd_name} of {owner} failed to load: {error}"
+            ) from error
+        if not isinstance(command, click.Command):
+            raise click.ClickException(f"the command {cmd_name} of {owner} is not a click command")
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        # Loading a command for its help could import anything, so its distribution's summary stands in.
+        rows = {
+            name: (p.dist and p.dist.metadata and p.dist.metadata.get("Summary")) or ""
+            for name, p in _command_points().items()
+        }
+        rows |= {name: command.get_short_help_str(80) for name, command in self.commands.items()}
+        with formatter.section("Commands"):
+            formatter.write_dl(sorted(rows.items()))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="dtorch-core", prog_name="dtorch")
+def _dtorch() -> None:
+    """PyTorch across many devices from one Python process."""
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+@_dtorch.command("plugins")
+@_json_option
+def _list_plugins(as_json: bool) -> None:
+    """List the installed packs, and whether each loaded."""
+    from dtorch_core._api import OperatorFactory
+    from dtorch_core._plugins import plugins
+
+    try:
+        OperatorFactory.default()  # a pack can also fail when asked for its operators
+    except DTorchError as error:
+        click.echo(f"Warning: {error}", err=True)
+    found = plugins().found
+    if as_json:
+        click.echo(json.dumps([dataclasses.asdict(plugin) for plugin in found], indent=2))
+        return
+    rows = [
+        (p.name, p.distribution, p.version, f"{p.status}: {p.error}" if p.error else p.status) for p in found
+    ]
+    _print_table([("NAME", "DISTRIBUTION", "VERSION", "STATUS"), *rows])
+
+
+@_dtorch.command("ops")
+@_json_option
+def _list_operators(as_json: bool) -> None:
+    """List the operators, their packs and the torch overloads they serve."""
+    from dtorch_core._api import OperatorFactory
+
+    factory = OperatorFactory.default()
+    found = [
+        (cls.op_type, factory.plugin_of(cls), sorted(map(str, cls.torch_ops))) for cls in factory.operators()
+    ]
+    if as_json:
+        entries = [{"op_type": op_type, "plugin": plugin, "torch_ops": ops} for op_type, plugin, ops in found]
+        click.echo(json.dumps(entries, indent=2))
+        return
+    rows = [
+        (op_type, plugin, ", ".join(ops[:3]) + (f" and {len(ops) - 3} more" if ops[3:] else ""))
+        for op_type, plugin, ops in found
+    ]
+    _print_table([("OPERATOR", "PLUGIN", "SERVES"), *rows])
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run the command. An error that the user can mend is one line, with no traceback."""
+    try:
+        status = _dtorch.main(args, "dtorch", standalone_mode=False)
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        status = error.exit_code
+    except (click.ClickException, DTorchError) as error:
+        message = error.format_message() if isinstance(error, click.ClickException) else str(error)
+        click.echo(f"Error: {' '.join(message.split())}", err=True)
+        status = getattr(error, "exit_code", 1)
+    except click.Abort:
+        status = 130
+    sys.exit(status if isinstance(status, int) else 0)

@@ -1,0 +1,75 @@
+"""Every hook that a pack can implement. A pack is a module named in the entry-point group `dtorch`."""
+
+# mypy: disable-error-code="empty-body"
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from dtorch_core._execution.executor import Batch, Executor
+    from dtorch_core._graph.graph import LogicalGraph, Node
+    from dtorch_core._operators.operator import Operator, Stream
+
+__all__ = ["hookimpl"]
+
+_hookspec = pluggy.HookspecMarker("dtorch")
+hookimpl = pluggy.HookimplMarker("dtorch")
+
+
+@_hookspec
+def dtorch_operators() -> Iterable[type[Operator]]:
+    """Return the pack's Operator classes."""
+
+
+@_hookspec
+def dtorch_decompositions() -> Mapping[str, Callable[[Operator, Sequence[Any]], Any]]:
+    """Return decompositions for other packs' operators, by `op_type`.
+
+    Each takes the operator and its inputs, and acts as `Operator.decompose` does. They are tried before
+    the operator's own.
+    """
+
+
+@_hookspec(firstresult=True)
+def dtorch_fallback(op: Any) -> Callable[..., Any] | None:
+    """Say how to serve a torch overload that no operator takes and that torch cannot decompose.
+
+    Return an Operator class, whose `from_torch` then gets the call; a function, which gets the call's own
+    arguments; or None. It is asked once for each overload.
+    """
+
+
+@_hookspec
+def dtorch_rewrites() -> Iterable[Callable[[LogicalGraph], None]]:
+    """Return functions that edit `graph.nodes` before each batch goes to the workers.
+
+    A rewrite must keep every value that a tensor can still read.
+    """
+
+
+@_hookspec
+def dtorch_executors() -> Mapping[str, Callable[..., Executor]]:
+    """Return executor factories by name. A factory gets the keyword options of `dt.init`."""
+
+
+@_hookspec
+def dtorch_operator_created(node: Node) -> None:
+    """Observe a call as it enters the graph, on the caller's thread. Do not keep `node`'s operands."""
+
+
+@_hookspec
+def dtorch_batch_submitted(batch: Batch) -> None:
+    """Observe a batch that has gone to the executor."""
+
+
+@_hookspec
+def dtorch_before_compute(operator: Operator, stream: Stream) -> None:
+    """Observe a kernel or collective about to run, on its worker's thread."""
+
+
+@_hookspec
+def dtorch_after_compute(operator: Operator, stream: Stream) -> None:
+    """Observe that it has ended, well or not. On CUDA that means launched, not finished."""
