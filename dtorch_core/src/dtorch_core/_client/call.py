@@ -40,7 +40,7 @@ def call(param: OpParam, *inputs: torch.Tensor | None, device_mesh: DeviceMesh |
     If all inputs are plain and no mesh is given, it runs at once and gives plain tensors.
     """
     if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs):
-        result = _Differentiable.apply(param, device_mesh, *inputs)
+        result = _Differentiable.apply(param, device_mesh, *inputs)  # type: ignore[no-untyped-call]
     else:
         result, _ = _call(param, device_mesh, inputs)
     if isinstance(result, Future):

@@ -108,7 +108,7 @@ class Recipe:
         lines = [f"{operator.describe()} would have to communicate, which dt.strict() forbids.", "Given:"]
         lines += [f"  input {index}: {spec}" for index, spec in enumerate(self.given) if spec]
         lines.append("Legal rows, for each mesh dim:")
-        lines += [f"  {row}" for row in [*operator.rows] or ["Replicate() for every input"]]
+        lines += [f"  {row}" for row in operator.rows] or ["  Replicate() for every input"]
         lines.append("To make it explicit:")
         fixes = self.moves or {
             k: Spec.of(s.meta, s.mesh) for k, s in enumerate(self.given) if s and not s.whole

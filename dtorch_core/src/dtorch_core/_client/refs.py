@@ -93,7 +93,7 @@ def check_writable(ref: Ref, name: str) -> None:
         ):
             raise PlacementError(
                 f"{name} writes through a view of {base} that lies as {ref.copy.spec}. Carrying the write "
-                "back would communicate, which dt.strict() forbids. Redistribute the base before taking the view."
+                "back would communicate, which dt.strict() forbids. Redistribute the base first."
             )
         ref = ref.parent
 

@@ -7,7 +7,8 @@ import gc
 import inspect
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -147,6 +148,25 @@ def init(executor: str | None = None, **options: Any) -> None:
         active = Runtime(name, options, factories[name](**options))
 
 
+@contextmanager
+def scratch_runtime(executor: str, **options: Any) -> Iterator[None]:
+    """For tests: run the body on a new runtime, then drop that and go back to the one before, untouched.
+
+    Meanwhile no thread may use tensors of the outer runtime, and those made inside must not be used after.
+    """
+    global active
+    with _starting:
+        outer, active = active, None
+    try:
+        init(executor, **options)
+        yield
+    finally:
+        with _starting:
+            inner, active = active, outer
+        if inner is not None:
+            inner.eager.close()
+
+
 def synchronize() -> None:
     """Wait for every call so far. Raises a worker's error that no read has raised yet."""
     if active is not None:
@@ -175,11 +195,7 @@ def _forget() -> None:
     retire_specs()
 
 
-def _check_present(mesh: DeviceMesh) -> None:
-    runtime().executor.check_mesh(mesh)
-
-
-DeviceMesh._check_present = _check_present
+DeviceMesh._executor = lambda: runtime().executor
 atexit.register(_abandon)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(

@@ -54,6 +54,12 @@ class Tensor(torch.Tensor):
     def placements(self) -> tuple[Placement, ...]:
         return self._spec.placements
 
+    @property
+    def local_shapes(self) -> list[tuple[int, ...]]:
+        """The shape of each device's shard, in the mesh's row-major order."""
+        spec = self._spec
+        return [spec.local_shape(index) for index in range(spec.mesh.size())]
+
     def redistribute(
         self, device_mesh: DeviceMesh | None = None, placements: Sequence[Placement] | None = None
     ) -> Tensor:
@@ -83,7 +89,7 @@ class Tensor(torch.Tensor):
         if target is source:
             return self
         if self.requires_grad and torch.is_grad_enabled():
-            return _Redistribute.apply(self, target)  # type: ignore[no-any-return]
+            return _Redistribute.apply(self, target)  # type: ignore[no-any-return,no-untyped-call]
         return self._copy_to(target)
 
     def _copy_to(self, spec: Spec) -> Tensor:
@@ -94,7 +100,7 @@ class Tensor(torch.Tensor):
     def full_tensor(self) -> torch.Tensor:
         """Wait for the global value, and return it as a new plain tensor. Gradients flow through it."""
         if self.requires_grad and torch.is_grad_enabled():
-            return _Gather.apply(self)  # type: ignore[no-any-return]
+            return _Gather.apply(self)  # type: ignore[no-any-return,no-untyped-call]
         return self._read()
 
     def full_tensor_async(self) -> Future[torch.Tensor]:

@@ -28,7 +28,7 @@ class DeviceMesh:
     """An N-D grid of devices. `mesh` holds their numbers, as nested lists or a tensor."""
 
     # The runtime sets this, since which devices exist depends on the executor.
-    _check_present: ClassVar[Callable[[DeviceMesh], None]]
+    _executor: ClassVar[Callable[[], Any]]
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class DeviceMesh:
         self.coordinates = tuple(product(*map(range, self.shape)))
         self._key = (device_type, self.shape, tuple(ids), names)
         self._hash = hash((self.shape, tuple(ids)))
-        DeviceMesh._check_present(self)
+        DeviceMesh._executor().check_mesh(self)
 
     @property
     def ndim(self) -> int:
@@ -75,6 +75,12 @@ class DeviceMesh:
     def mesh(self) -> torch.Tensor:
         """The device numbers, in the mesh's shape."""
         return torch.tensor([device.id for device in self.devices], device="cpu").reshape(self.shape)
+
+    @property
+    def controller_device(self) -> torch.device:
+        """What `tensor.device` is on this mesh: a device that this process can allocate on."""
+        device: torch.device = DeviceMesh._executor().controller_device(self)
+        return device
 
     def size(self, mesh_dim: int | str | None = None) -> int:
         """The number of devices, in all or along one dim."""

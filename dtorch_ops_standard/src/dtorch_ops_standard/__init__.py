@@ -1,0 +1,49 @@
+"""The torch-backed operators of DTorch, and the fallback for the rest of torch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import dtorch_core as dt
+from dtorch_ops_standard._attention import Attention
+from dtorch_ops_standard._contractions import Linear, Matmul
+from dtorch_ops_standard._copies import Constant, Copy
+from dtorch_ops_standard._fallback import fallback_for
+from dtorch_ops_standard._lookups import Embedding, IsIn
+from dtorch_ops_standard._norms import Norm
+from dtorch_ops_standard._pointwise import Pointwise
+from dtorch_ops_standard._reductions import ArgExtreme, FirstMatch, Reduce
+from dtorch_ops_standard._slicing import Cat, Select, Slice
+from dtorch_ops_standard._softmax import Softmax
+from dtorch_ops_standard._views import Expand, Permute, Reshape
+
+__all__ = ["dtorch_fallback", "dtorch_operators"]
+
+
+@dt.hookimpl
+def dtorch_operators() -> list[type[dt.Operator]]:
+    return [
+        ArgExtreme,
+        Attention,
+        Cat,
+        Constant,
+        Copy,
+        Embedding,
+        Expand,
+        FirstMatch,
+        IsIn,
+        Linear,
+        Matmul,
+        Norm,
+        Permute,
+        Pointwise,
+        Reduce,
+        Reshape,
+        Select,
+        Slice,
+        Softmax,
+    ]
+
+
+@dt.hookimpl
+def dtorch_fallback(op: Any) -> Callable[..., Any]:
+    return fallback_for(op)

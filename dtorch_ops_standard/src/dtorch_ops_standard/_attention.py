@@ -1,0 +1,112 @@
+"""Scaled dot-product attention, sharded by batch, by whole groups of heads, or by query."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+import dtorch_core as dt
+from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._shapes import along, broadcast_shapes, formatted_meta, is_half
+
+# What torch calls instead on the CPU when a gradient is needed. It also returns each row's log-sum-exp.
+_FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+class Attention(TorchOperator):
+    op_type = "standard::attention"
+    torch_ops = overloads(f"scaled_dot_product_attention {_FLASH}")
+
+    @classmethod
+    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+        """Only the regular case. Torch decomposes the rest: dropout, and inputs that broadcast."""
+        q, k, v, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
+        if (
+            arguments["dropout_p"]
+            or q.ndim < 3
+            or not q.ndim == k.ndim == v.ndim
+            or (mask is not None and mask.ndim < 2)
+        ):
+            return False
+        grouped = arguments.get("enable_gqa", True) and k.shape[-3] and q.shape[-3] % k.shape[-3] == 0
+        same_heads = q.shape[-3] == k.shape[-3]
+        return bool(q.shape[:-3] == k.shape[:-3] and k.shape[:-1] == v.shape[:-1] and (grouped or same_heads))
+
+    def check_input(self) -> None:
+        q, k, _, *masks = self.inputs
+        if q.shape[-1] != k.shape[-1]:
+            raise dt.InputError(f"query and key must have one head size, not {q.shape} and {k.shape}")
+        scores = (*q.shape[:-1], k.shape[-2])
+        if broadcast_shapes([scores, *(mask.shape for mask in masks)]) != scores:
+            raise dt.InputError(f"a mask of {masks[0].shape} does not fit attention scores of {scores}")
+
+    def infer_output_size(self) -> int:
+        return 2 if self.op_name == _FLASH else 1
+
+    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
+        q, k, v, *masks = self.inputs
+        fused = self.op_name == _FLASH or (
+            q.ndim == 4
+            and q.shape[-1] == v.shape[-1]
+            and all(x.stride[-1] == 1 and x.shape[-2] for x in (q, k, v))
+            and all(mask.ndim in (2, 4) for mask in masks)
+        )
+        # The tiny tensors must reach the same kernel, since the others refuse different things.
+        self.probe([[1] * x.ndim if fused else [1] * min(x.ndim, 3) for x in self.inputs])
+        if not fused:
+            return [dt.TensorMeta.contiguous((*q.shape[:-1], v.shape[-1]), q.dtype)]
+        sums = dt.TensorMeta.dense(q.shape[:-1], torch.float32 if is_half(q.dtype) else q.dtype, (0, 2, 1))
+        return [formatted_meta(q, q.dtype, None), sums][: self.infer_output_size()]
+
+    def placement_signature(self) -> dt.PlacementSignature:
+        (q, k, _, *masks), rules = self.inputs, dt.PlacementSignature.builder()
+
+        def add(dim: int, keys: dt.Placement, block: int = 1) -> None:
+            queries = dt.Shard(dim, block=block)
+            masked = [along(mask, dim - q.ndim, q.shape[dim]) for mask in masks]
+            masked = [dt.Shard(dim - q.ndim, block=block) if p.is_shard() else p for p in masked]
+            rules.add([queries, keys, keys, *masked], [queries] * self.infer_output_size(), any_split=True)
+
+        heads = q.ndim - 3
+        for dim in range(heads):
+            add(dim, dt.Shard(dim))
+        if q.shape[heads] and k.shape[heads]:
+            add(heads, dt.Shard(heads), block=q.shape[heads] // k.shape[heads])
+        if k.shape[heads] == 1 < q.shape[heads]:
+            add(heads, dt.Replicate())
+        if not self.options["is_causal"]:  # the causal mask counts positions from the start of the shard
+            add(heads + 1, dt.Replicate())
+        return rules.finish()
+
+    def function(self) -> Callable[..., Any]:
+        if self.op_name == _FLASH:
+            return super().function()
+        return torch.nn.functional.scaled_dot_product_attention
+
+    def cost(self) -> dt.Cost:
+        q, k, v, *_ = self.inputs
+        return (
+            super()
+            .cost()
+            ._replace(flops=2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1]))
+        )
+
+    @classmethod
+    def examples(cls) -> Iterator[Example]:
+        def qkv(heads: int, kv_heads: int, width: int = 8) -> list[torch.Tensor]:
+            return [
+                torch.randn(2, heads, 5, 8),
+                torch.randn(2, kv_heads, 7, 8),
+                torch.randn(2, kv_heads, 7, width),
+            ]
+
+        op = aten.scaled_dot_product_attention.default
+        yield cls.example(op, *qkv(4, 4, width=3))
+        yield cls.example(op, *qkv(4, 4), None, 0.0, True, scale=0.5)
+        yield cls.example(op, *qkv(9, 3), torch.randn(2, 9, 5, 7), enable_gqa=True)
+        yield cls.example(op, *qkv(4, 1), torch.rand(2, 1, 5, 7) > 0.3, enable_gqa=True)
+        if not torch.cuda.is_available():  # this overload has no CUDA kernel
+            yield cls.example(getattr(aten, _FLASH).default, *qkv(6, 3), attn_mask=torch.randn(2, 1, 5, 7))

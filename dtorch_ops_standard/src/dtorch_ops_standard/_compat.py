@@ -1,0 +1,29 @@
+"""Every private name of torch that this pack uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+_C: Any = torch._C
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def kernel(op: Any) -> Callable[..., Any]:
+    """The overload's C++ entry, without the Python frame around it."""
+    function: Callable[..., Any] = op._op
+    return function
+
+
+def has_own_kernel(op: Any) -> bool:
+    """False for a composite that torch takes apart, and for TorchScript's overloads on plain numbers."""
+    name = op.name()
+    return bool(
+        _C._dispatch_has_kernel(name)
+        and not _C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+    )

@@ -1,0 +1,163 @@
+"""Operators that work element by element on broadcast inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+import dtorch_core as dt
+from dtorch_ops_standard import _compat
+from dtorch_ops_standard._base import Example, Slot, TorchOperator, aten, parameters
+from dtorch_ops_standard._shapes import along, broadcast_shapes, partials, pointwise_meta
+
+# One more member is one more name. Its overloads and its in-place form come with it.
+_MATHS = """
+    abs acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh ceil clamp clamp_max clamp_min
+    conj_physical copysign cos cosh deg2rad digamma div erf erfc erfinv exp exp2 expm1 floor floor_divide fmax
+    fmin fmod frac heaviside hypot i0 igamma igammac lerp lgamma log log10 log1p log2 logaddexp logaddexp2
+    logit maximum minimum mul nan_to_num neg nextafter pow rad2deg reciprocal remainder round rsqrt rsub sgn
+    sign signbit sin sinc sinh sqrt sub tan tanh trunc xlogy
+"""
+_ACTIVATIONS = """
+    celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish relu sigmoid silu softplus
+    softshrink threshold
+"""
+_TESTS = """
+    eq ge gt le lt ne isinf isnan isneginf isposinf logical_and logical_not logical_or logical_xor
+"""
+_BITS = "bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor gcd lcm"
+_SELECTIONS = "where masked_fill copy fill zero"
+
+# Their Python bindings take the overloads' own arguments, and cost a third less.
+_BOUND = frozenset(["add", "sub", "mul", "div", "neg", "pow", "rsqrt", "tanh", "cos", "sin"])
+
+
+def _members(names: str) -> list[Any]:
+    packets = [getattr(aten, name + suffix, None) for name in names.split() for suffix in ("", "_")]
+    found = [
+        getattr(packet, variant)
+        for packet in packets
+        if packet
+        for variant in packet.overloads()
+        if "out" not in variant
+    ]
+    return [
+        op
+        for op in found
+        if _compat.has_own_kernel(op) and "out" not in parameters(op) and op is not aten.copy.default
+    ]
+
+
+class Pointwise(TorchOperator):
+    op_type = "standard::pointwise"
+    torch_ops = _members(_MATHS + _ACTIVATIONS + _TESTS + f"{_BITS} {_SELECTIONS}")
+
+    @property
+    def mutates(self) -> Sequence[int]:
+        return (0,) if self.op_name.endswith("_") else ()
+
+    @property
+    def aliases(self) -> Mapping[int, int]:
+        return {0: 0} if self.mutates else {}
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        dtype: torch.dtype = self.probe([[1] * min(x.ndim, 1) for x in self.inputs]).dtype
+        return dtype
+
+    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
+        first, shape = self.inputs[0], broadcast_shapes(x.shape for x in self.inputs)
+        if self.mutates and shape != first.shape:
+            raise dt.InputError(
+                f"output with shape {list(first.shape)} doesn't match the broadcast shape {list(shape)}"
+            )
+        dtype = self._dtype
+        self._cast = self._implied_dtype()
+        if self.mutates:
+            return [first.meta]
+        if self.op_name == "masked_fill":
+            return [dt.TensorMeta.contiguous(shape, dtype)]
+        return [pointwise_meta(shape, dtype, self.inputs[::-1] if self.op_name == "rsub" else self.inputs)]
+
+    def _implied_dtype(self) -> torch.dtype | None:
+        """The dtype that integers are computed in, if it comes from a default that may change before then."""
+        if self.mutates or any(x.dtype.is_floating_point or x.dtype.is_complex for x in self.inputs):
+            return None
+        if self._dtype.is_floating_point or self._dtype.is_complex:
+            return self._dtype
+        compares = self.op_name in _TESTS.split() and isinstance(self.options.get("other"), float)
+        return torch.get_default_dtype() if compares else None
+
+    def placement_signature(self) -> dt.PlacementSignature:
+        rules, shape = dt.PlacementSignature.builder(), self.output_metas[0].shape
+        for dim in range(-len(shape), 0):
+            rules.add([along(x, dim, shape[dim]) for x in self.inputs], [dt.Shard(dim)], any_split=True)
+        for partial, carriers in self._pending():
+            if all(self.inputs[index].dtype == self._dtype for index in carriers):
+                rules.add(
+                    [partial if k in carriers else dt.Replicate() for k in range(len(self.inputs))], [partial]
+                )
+        return rules.finish()
+
+    def _pending(self) -> Iterator[tuple[dt.Partial, Sequence[int]]]:
+        """Each reduction that commutes with this call, and the inputs that must all carry it."""
+        name, count, total = self.op_name.removesuffix("_"), len(self.inputs), dt.Partial()
+        if (name == "copy" and count == 2) or name == "zero":
+            yield from ((partial, range(count)) for partial in partials(self._dtype))
+        elif name in ("maximum", "minimum"):
+            yield dt.Partial(name[:3]), (0, 1)
+        elif self._dtype == torch.bool:
+            return
+        elif name == "neg" or (name in ("add", "sub", "rsub") and count == 2):
+            yield total, range(count)
+        elif name == "mul":
+            yield from ((total, (index,)) for index in range(1 if self.mutates else count))
+        elif name == "div" and self.options.get("rounding_mode") is None and self.options["self"] == Slot(0):
+            yield total, (0,)
+        elif name == "where":
+            yield total, (1, 2)
+
+    def function(self) -> Callable[..., Any]:
+        bound = self.op_name in _BOUND and len(self.param.args) <= 2
+        function: Callable[..., Any] = getattr(torch, self.op_name) if bound else super().function()
+        return function
+
+    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+        if self._cast is not None:
+            inputs = [x.to(self._cast) for x in inputs]
+        return [self.call(inputs)]
+
+    @classmethod
+    def examples(cls) -> Iterator[Example]:
+        integral = {name + suffix for name in _BITS.split() for suffix in ("", "_")}
+        for op in cls.torch_ops:
+            name, whole = op.__name__.split(".")[0], op.__name__.split(".")[0] in integral
+            shapes = iter([(4, 6), (6,), (4, 1)])
+            args, kwargs = [], {}
+            for argument in _compat.schema(op).arguments:
+                kind, needed = str(argument.type), not argument.has_default_value()
+                value: Any
+                if "Tensor" in kind:
+                    shape = () if argument.name == "value" else next(shapes)
+                    value = torch.randint(1, 5, shape) if whole else torch.randn(shape)
+                    value = value > 0 if argument.name in ("mask", "condition") else value
+                elif argument.name == "rounding_mode":
+                    value = "floor"
+                elif needed or name.startswith("clamp"):
+                    value = 2 if whole or kind == "int" else 0.5
+                else:
+                    continue
+                if argument.kwarg_only:
+                    kwargs[argument.name] = value
+                else:
+                    args.append(value)
+            yield cls.example(op, *args, **kwargs)
+        yield cls.example(aten.add.Tensor, torch.randint(-9, 9, (4, 6)), 0.5)
+        yield cls.example(aten.sub.Tensor, torch.randn(2, 4, 6), torch.randint(-9, 9, (4, 6)), alpha=3)
+        yield cls.example(aten.mul.Tensor, torch.randn(4, 6, dtype=torch.complex64), torch.randn(()))
+        yield cls.example(aten.div.Tensor, torch.randint(-9, 9, (4, 6)), 4)
+        yield cls.example(aten.lt.Scalar, torch.randint(-9, 9, (4, 6)), 0.5)
+        yield cls.example(aten.add.Tensor, torch.rand(4, 6) > 0.5, torch.rand(6) > 0.5)

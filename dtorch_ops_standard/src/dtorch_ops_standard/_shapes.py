@@ -1,0 +1,128 @@
+"""Arithmetic on dims, shapes and strides, as torch does it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+import dtorch_core as dt
+
+PARTIALS = (dt.Partial("sum"), dt.Partial("max"), dt.Partial("min"))
+
+
+def wrap_dim(dim: int, ndim: int) -> int:
+    """A dim counted from 0. A 0-d tensor takes 0 and -1, as in torch."""
+    count = max(ndim, 1)
+    if not -count <= dim < count:
+        raise dt.DimError(
+            f"Dimension out of range (expected to be in range of [{-count}, {count - 1}], but got {dim})"
+        )
+    return dim % count
+
+
+def broadcast_shapes(shapes: Iterable[Sequence[int]]) -> tuple[int, ...]:
+    result: list[int] = []
+    for shape in shapes:
+        result = [1] * (len(shape) - len(result)) + result
+        for dim, length in enumerate(shape, len(result) - len(shape)):
+            if length != 1 and result[dim] not in (1, length):
+                raise dt.InputError(
+                    f"The size of tensor a ({result[dim]}) must match the size of tensor b ({length}) "
+                    f"at non-singleton dimension {dim}"
+                )
+            result[dim] = result[dim] if length == 1 else length
+    return tuple(result)
+
+
+def along(operand: Any, dim: int, length: int) -> dt.Placement:
+    """The placement of an operand that broadcasts to a result sharded on `dim`, counted from the right."""
+    return dt.Shard(dim) if operand.ndim >= -dim and operand.shape[dim] == length else dt.Replicate()
+
+
+def partials(dtype: torch.dtype) -> Sequence[dt.Partial]:
+    """The Partials that pass through an operator which only moves elements of this dtype."""
+    return PARTIALS[:1] if dtype.is_complex else PARTIALS
+
+
+def pointwise_meta(shape: Sequence[int], dtype: torch.dtype, operands: Sequence[Any]) -> dt.TensorMeta:
+    """A new result whose dims lie in the order that its operands agree on, the earlier deciding first."""
+    ndim = len(shape)
+    if all(x.shape == tuple(shape) and x.meta.has_order(range(ndim)) for x in operands):
+        return dt.TensorMeta.contiguous(shape, dtype)
+    strides = [
+        [0] * (ndim - x.ndim)
+        + [
+            step if own == length else 0
+            for step, own, length in zip(x.stride, x.shape, shape[ndim - x.ndim :], strict=True)
+        ]
+        for x in operands
+    ]
+
+    def is_outer(a: int, b: int) -> bool | None:
+        for stride in strides:
+            if stride[a] and stride[b] and (stride[a] != stride[b] or shape[a] > shape[b]):
+                return stride[a] >= stride[b]
+        return None
+
+    # An insertion sort from the innermost dim, which steps over pairs that no operand orders.
+    order = list(reversed(range(ndim)))
+    for start in range(1, ndim):
+        moving = start
+        for other in reversed(range(start)):
+            verdict = is_outer(order[other], order[moving])
+            if verdict:
+                order[other], order[moving], moving = order[moving], order[other], other
+            elif verdict is not None:
+                break
+    return dt.TensorMeta.dense(shape, dtype, order[::-1])
+
+
+def _channels_last(ndim: int) -> list[int]:
+    return [0, *range(2, ndim), 1]
+
+
+def looks_channels_last(x: Any) -> bool:
+    """Whether torch's kernels would keep a channels-last layout for this operand."""
+    if x.ndim not in (4, 5) or not x.stride[1] or 0 in x.shape:
+        return False
+    least = x.stride[1]
+    for dim in reversed(_channels_last(x.ndim)):
+        if x.stride[dim] < least or (dim == 0 and least == x.stride[1]):
+            return False
+        least = x.stride[dim] * x.shape[dim]
+    return True
+
+
+def suggested_meta(shape: Sequence[int], dtype: torch.dtype, operands: Sequence[Any]) -> dt.TensorMeta:
+    """A new result that is channels-last if all of `operands` are, and otherwise contiguous."""
+    last = all(looks_channels_last(x) for x in operands)
+    return dt.TensorMeta.dense(shape, dtype, _channels_last(len(shape)) if last else range(len(shape)))
+
+
+def formatted_meta(x: Any, dtype: torch.dtype, memory_format: torch.memory_format | None) -> dt.TensorMeta:
+    """A new tensor like `x`, in a memory format that has been checked against its rank."""
+    if memory_format == torch.contiguous_format:
+        return dt.TensorMeta.contiguous(x.shape, dtype)
+    if memory_format in (torch.channels_last, torch.channels_last_3d):
+        return dt.TensorMeta.dense(x.shape, dtype, _channels_last(x.ndim))
+    if x.meta.compact() is x.meta:
+        return dt.TensorMeta(x.shape, x.stride, dtype)
+    return pointwise_meta(x.shape, dtype, [x])
+
+
+def is_sharded(tensor: Any, dims: Iterable[int]) -> bool:
+    wanted = set(dims)
+    return any(isinstance(p, dt.Shard) and p.dim in wanted for p in tensor.placements)
+
+
+def reduced(tensor: Any) -> Any:
+    """Do a tensor's pending reduction now. In a decomposition this is explicit, so `strict` allows it."""
+    return tensor.redistribute(
+        placements=[dt.Replicate() if p.is_partial() else p for p in tensor.placements]
+    )
+
+
+def is_half(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)

@@ -1,0 +1,46 @@
+"""The arguments of `dtorch generate`. They are checked before torch is imported."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import click
+
+
+def _parse_mesh(ctx: click.Context, parameter: click.Parameter, text: str) -> dict[str, int]:
+    found = [re.fullmatch(r"\s*(dp|tp)\s*=\s*([1-9][0-9]{0,3})\s*", part) for part in text.lower().split(",")]
+    sizes = {match[1]: int(match[2]) for match in found if match}
+    if len(sizes) < len(found):
+        raise click.BadParameter(
+            f"expected dp and tp, once each, with sizes from 1, as in dp=2,tp=4; got {text!r}"
+        )
+    return sizes
+
+
+@click.command("generate")
+@click.argument("model")
+@click.option("--prompt", required=True, help="The text to answer or continue.")
+@click.option(
+    "--mesh", default="tp=1", show_default=True, callback=_parse_mesh, help="Such as tp=2 or dp=2,tp=4."
+)
+@click.option("--max-new-tokens", type=click.IntRange(min=1), default=128, show_default=True)
+@click.option(
+    "--temperature",
+    type=click.FloatRange(min=0),
+    default=0.0,
+    help="Sample at this temperature; 0 is greedy.",
+)
+@click.option("--seed", type=click.IntRange(0, 2**64 - 1), help="The seed for sampling.")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), help="By default GPUs, if there are enough.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "bfloat16", "float16"]),
+    help="By default float32 on CPUs, and the checkpoint's own on GPUs.",
+)
+@click.option("--executor", help="By default DTORCH_EXECUTOR, or else auto.")
+def command(**options: Any) -> None:
+    """Generate text with MODEL, a hub name or a folder, split over a mesh of devices."""
+    from dtorch_models._generation import Request, generate
+
+    generate(Request(**options))
