@@ -1,0 +1,101 @@
+"""`dtorch check`."""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import click
+from hypothesis.configuration import set_hypothesis_home_dir
+
+from dtorch_testing._checks import checks
+from dtorch_testing._report import Report
+from dtorch_testing._suggest import Suggestion, suggest_rows
+
+
+@click.command()
+@click.argument("targets", metavar="[PLUGIN_OR_OP]...", nargs=-1)
+@click.option(
+    "--device", type=click.Choice(["cpu", "cuda"]), help="Default: cpu, and cuda if there is a GPU."
+)
+@click.option(
+    "--examples",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Varied cases for each operator. Default: 100, or one for each of its examples if that is more.",
+)
+@click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same cases.")
+@click.option("--suggest", is_flag=True, help="Also search for sound rows that an operator lacks.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(
+    targets: Sequence[str], device: str | None, examples: int | None, seed: int, suggest: bool, as_json: bool
+) -> int:
+    """Check that operators give on any placements what they give on one device.
+
+    Name plugins or op_types; by default all operators are checked. Exits with 1 on a failure.
+    """
+    todo = checks(*targets, device=device, examples=examples, seed=seed)
+    if not todo:
+        raise click.ClickException("no operator is installed, so there is nothing to check")
+    reports: list[Report] = []
+    suggestions: dict[str, list[Suggestion]] = {}
+    bar = click.progressbar(
+        todo,
+        file=sys.stderr,
+        show_pos=True,
+        item_show_func=lambda check: check and str(check),
+        hidden=not sys.stderr.isatty(),
+    )
+    with tempfile.TemporaryDirectory() as scratch, bar:
+        set_hypothesis_home_dir(scratch)  # or it leaves a folder in the user's
+        for check in bar:
+            reports.append(report := check.run())
+            if suggest and report.status == "passed" and report.op_type not in suggestions:
+                suggestions[report.op_type] = suggest_rows(check.operator, device=check.device, seed=seed)
+    if as_json:
+        found = {op_type: [asdict(each) for each in rows] for op_type, rows in suggestions.items()}
+        result = {"seed": seed, "reports": [report.to_json() for report in reports]}
+        click.echo(json.dumps(result | ({"suggestions": found} if suggest else {}), indent=2))
+    else:
+        _print(reports, suggestions, seed)
+    return int(any(report.failures for report in reports))
+
+
+def _print(reports: Sequence[Report], suggestions: dict[str, list[Suggestion]], seed: int) -> None:
+    ran = [report for report in reports if not report.skipped]
+    table = [("OPERATOR", "DEVICE", "CASES", "DISCARDED", "ROWS", "SECONDS", "RESULT")] + [
+        (
+            r.op_type,
+            r.device,
+            str(r.cases),
+            str(r.discarded),
+            f"{r.rows_reached}/{r.rows}",
+            f"{r.seconds:.1f}",
+            r.status,
+        )
+        for r in ran
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    for report in ran:
+        if report.failures or report.notes:
+            click.echo(f"\n{report}")
+    for op_type, found in suggestions.items():
+        click.echo(f"\nRows that {op_type} lacks:" if found else f"\nFound no row that {op_type} lacks.")
+        for suggestion in found:
+            click.echo(textwrap.indent(str(suggestion), "    "))
+    counts = Counter(report.status for report in reports)
+    skipped = "".join(
+        {f", {counts['skipped']} skipped on {r.device} ({r.skipped})" for r in reports if r.skipped}
+    )
+    click.echo(
+        f"\n{counts['passed']} passed, {counts['failed']} failed{skipped}: "
+        f"{sum(r.cases for r in ran)} cases, "
+        f"{sum(r.rows_reached for r in ran)} of {sum(r.rows for r in ran)} rows, seed {seed}"
+    )

@@ -1,0 +1,77 @@
+"""What every entry to the kit needs: its operators, their examples, and a runtime of its own."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+
+import dtorch_core as dt
+from dtorch_testing._case import Case, Fault, blame
+
+Target = str | type[dt.Operator]
+NO_GPU = "torch sees no GPU"
+
+
+def select(targets: Sequence[Target]) -> list[type[dt.Operator]]:
+    """The operators that are named by class, `op_type` or plugin. With no target, all of them."""
+    factory = dt.OperatorFactory.default()
+    known = factory.operators()
+    found = [] if targets else known
+    for target in targets:
+        matches = [cls for cls in known if target in (cls, cls.op_type, factory.plugin_of(cls))]
+        if not matches and not isinstance(target, str):
+            raise dt.InputError(f"{target!r} is not a registered operator: pass it to dt.register first")
+        if not matches:
+            plugins = sorted({factory.plugin_of(cls) for cls in known})
+            close = get_close_matches(str(target), [*plugins, *(cls.op_type for cls in known)], 1)
+            hint = f"Did you mean {close[0]!r}?" if close else "See `dtorch plugins` and `dtorch ops`."
+            raise dt.InputError(f"no operator has the op_type or plugin {target!r}. {hint}")
+        found += matches
+    return list(dict.fromkeys(found))
+
+
+def check_device(device: str) -> None:
+    if device not in ("cpu", "cuda"):
+        raise dt.InputError(f"device must be 'cpu' or 'cuda', not {device!r}")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise dt.DeviceError(f"cannot check on cuda: {NO_GPU}")
+
+
+@contextmanager
+def session(device: str) -> Iterator[None]:
+    """Leave the caller's runtime and generators as they are. Meshes are folded onto the GPUs present."""
+    check_device(device)
+    gpus = [0] if device == "cuda" else []
+    tf32 = torch.backends.cudnn.allow_tf32  # with it, a float32 convolution is only as exact as float16
+    with dt.scratch_runtime("inline", fold=True), torch.random.fork_rng(gpus), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # torch warns of many odd cases that the kit makes on purpose
+        torch.backends.cudnn.allow_tf32 = False
+        try:
+            yield
+        finally:
+            torch.backends.cudnn.allow_tf32 = tf32
+
+
+def as_case(cls: type[dt.Operator], pair: Any, device: str, example: int | None = None) -> Case:
+    """The case of a `(param, inputs)` that a pack gave."""
+    if not (
+        isinstance(pair, list | tuple)
+        and len(pair) == 2
+        and isinstance(pair[1], list | tuple)
+        and all(x is None or (isinstance(x, torch.Tensor) and not isinstance(x, dt.Tensor)) for x in pair[1])
+    ):
+        raise Fault("contract", f"an example is a param and a list of plain tensors or None, not {pair!r}")
+    inputs = [None if x is None else x.detach().cpu().resolve_conj().resolve_neg() for x in pair[1]]
+    return Case(cls, pair[0], inputs, device, example=example)
+
+
+def examples_of(cls: type[dt.Operator], device: str) -> list[Case]:
+    """The examples, which are the same every time even if they draw random values."""
+    with torch.random.fork_rng([]), blame("contract", "examples()"):
+        torch.default_generator.manual_seed(0)
+        return [as_case(cls, pair, device, index) for index, pair in enumerate(cls.examples())]
