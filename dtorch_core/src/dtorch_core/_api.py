@@ -15,7 +15,7 @@ from dtorch_core._client.creation import (
     randn,
     zeros,
 )
-from dtorch_core._client.runtime import init, shutdown, synchronize
+from dtorch_core._client.runtime import init, scratch_runtime, shutdown, synchronize
 from dtorch_core._client.tensor import Tensor
 from dtorch_core._client.trace import Trace, strict, trace
 from dtorch_core._errors import (
@@ -38,12 +38,14 @@ from dtorch_core._layout.placement import Partial, Placement, Replicate, Shard
 from dtorch_core._layout.ranges import Ranges
 from dtorch_core._layout.spec import ShardInfo
 from dtorch_core._operators.factory import OperatorFactory
-from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, OpParam
+from dtorch_core._operators.library import LibraryOperator
+from dtorch_core._operators.operator import CheckHints, Cost, Operator, OperatorAssignInfo, OpParam
 from dtorch_core._operators.signature import PlacementSignature
 from dtorch_core.hookspecs import hookimpl
 
 __all__ = [
     "Batch",
+    "CheckHints",
     "Cost",
     "DTorchError",
     "DeviceError",
@@ -53,6 +55,7 @@ __all__ = [
     "Executor",
     "Future",
     "InputError",
+    "LibraryOperator",
     "LogicalGraph",
     "OpParam",
     "Operand",
@@ -88,6 +91,7 @@ __all__ = [
     "randint",
     "randn",
     "register",
+    "scratch_runtime",
     "shutdown",
     "strict",
     "synchronize",

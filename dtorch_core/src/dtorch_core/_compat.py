@@ -38,6 +38,13 @@ def schema(op: Any) -> Any:
     return op._schema
 
 
+def overload_of(op: Any) -> Any:
+    """The overload behind what `torch.library.custom_op` returns, or a packet's default one."""
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return op.default if "default" in op.overloads() else op
+    return getattr(op, "_opoverload", op)
+
+
 def is_composite(op: Any) -> bool:
     """Whether torch defines `op` only in terms of other operators."""
     return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"))

@@ -56,6 +56,14 @@ def dtorch_executors() -> Mapping[str, Callable[..., Executor]]:
 
 
 @_hookspec
+def dtorch_test_strategies(operator: type[Operator]) -> Any:
+    """Return a hypothesis strategy of `(param, inputs)` for an operator of any pack, or None.
+
+    The conformance kit draws from it as well as from `examples()`. Import hypothesis inside the hook.
+    """
+
+
+@_hookspec
 def dtorch_operator_created(node: Node) -> None:
     """Observe a call as it enters the graph, on the caller's thread. Do not keep `node`'s operands."""
 

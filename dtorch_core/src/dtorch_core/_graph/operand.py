@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import count
 from typing import TYPE_CHECKING
 
 import torch
 
+from dtorch_core._layout.layout import Layout
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Placement
+from dtorch_core._layout.ranges import Region
 from dtorch_core._layout.spec import Spec
 
 if TYPE_CHECKING:
@@ -38,6 +41,15 @@ class Operand:
     def __init__(self, spec: Spec) -> None:
         self.id = next_id()
         self.spec = spec
+
+    @classmethod
+    def of(cls, meta: TensorMeta, mesh: DeviceMesh, placements: Sequence[Placement] | None = None) -> Operand:
+        """A stand-in outside any graph, to run inference on. By default it is replicated."""
+        return cls(Spec.of(meta, mesh, Layout.of(placements, mesh, meta.shape)))
+
+    def ranges(self, device: int) -> Region:
+        """The indices of each dim that the mesh's device number `device`, in row-major order, holds."""
+        return self.spec.region(device)
 
     @property
     def storage(self) -> int:

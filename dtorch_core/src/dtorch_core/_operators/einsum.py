@@ -53,10 +53,11 @@ class Equation:
     def expand(
         self, inputs: Sequence[TensorMeta | None], outputs: Sequence[TensorMeta]
     ) -> Iterator[tuple[tuple[Placement, ...], tuple[Placement, ...]]]:
-        if len(inputs) > len(self.inputs) or len(outputs) != len(self.outputs):
+        results = () if not outputs and self.outputs == ((),) else self.outputs  # "a ->" may have no output
+        if len(inputs) > len(self.inputs) or len(outputs) != len(results):
             raise PluginError(f"{self.text!r} does not cover {len(inputs)} inputs and {len(outputs)} outputs")
         count = len(inputs)
-        terms = zip((*self.inputs[:count], *self.outputs), (*inputs, *outputs), strict=True)
+        terms = zip((*self.inputs[:count], *results), (*inputs, *outputs), strict=True)
         operands = [self._bind(term, meta) if meta else [] for term, meta in terms]
         letters = dict.fromkeys(factors[0] for dims in operands[:count] for factors, _ in dims)
         for letter in letters:

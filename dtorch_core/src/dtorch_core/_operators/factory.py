@@ -107,6 +107,10 @@ class OperatorFactory:
         own = [cls.decompose] if cls.decompose is not Operator.decompose else []
         return [*self._decompositions.get(cls.op_type, ()), *own]
 
+    def test_strategies(self, cls: type[Operator]) -> list[Any]:
+        """The hypothesis strategies that the packs offer for an operator."""
+        return list(plugins().manager.hook.dtorch_test_strategies(operator=cls))
+
     def new_operator(
         self, param: OpParam, inputs: Sequence[Any], device_mesh: DeviceMesh | None = None
     ) -> Operator:

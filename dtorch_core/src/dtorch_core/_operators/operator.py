@@ -50,6 +50,24 @@ class Cost(NamedTuple):
     bytes: int
 
 
+@dataclass(frozen=True)
+class CheckHints:
+    """What the conformance kit cannot find out about an operator by running it.
+
+    `uninitialized`: the outputs' values are arbitrary, as with `empty_like`.
+    `keep_values`: these inputs have a precondition that no kernel checks, such as being sorted or unique.
+    `keep_layouts`: the kernel relies, without checking, on these inputs lying in memory as in the example.
+    `late_errors`: inference cannot tell all shapes and dtypes that the kernel refuses.
+    `tolerance`: a factor on the tolerance for floats, for an ill-conditioned function.
+    """
+
+    uninitialized: bool = False
+    keep_values: Sequence[int] = ()
+    keep_layouts: Sequence[int] = ()
+    late_errors: bool = False
+    tolerance: float = 1.0
+
+
 class Operator(ABC):
     """One operation on tensors of known shapes and placements.
 
@@ -133,7 +151,14 @@ class Operator(ABC):
             Operand(Spec.of(m, self.device_mesh, y)) for m, y in zip(metas, found.outputs, strict=True)
         ]
         self.assign_info = self.infer_assign_info()
+        self._match = found
         return found
+
+    @final
+    def matched_inputs(self) -> list[Operand | None]:
+        """After `infer`: the inputs as `compute` gets them. One that needs no redistribution is itself."""
+        pairs: Any = zip(self.inputs, self._match.inputs, strict=True)
+        return [x if x is None or to == x.spec.layout else Operand(x.spec.moved(to)) for x, to in pairs]
 
     def check_input(self) -> None:  # noqa: B027
         """Raise `dt.InputError` for inputs that the kernel would refuse."""
@@ -203,3 +228,8 @@ class Operator(ABC):
     def examples(cls) -> Iterable[tuple[OpParam, Sequence[torch.Tensor | None]]]:
         """Params and plain inputs that the operator accepts, as seeds for tests."""
         return ()
+
+    @classmethod
+    def check_hints(cls, param: Any) -> CheckHints:
+        """What the conformance kit must know to check calls with this param."""
+        return CheckHints()
