@@ -13,9 +13,10 @@ from dtorch_testing._case import Fault, Inputs, Placements, Refused, about
 from dtorch_testing._contract import check_param
 from dtorch_testing._placed import check_rows_refuse, place
 from dtorch_testing._report import ConformanceError, Report
-from dtorch_testing._runner import check_operator, check_placed
+from dtorch_testing._runner import check_operator
 from dtorch_testing._session import NO_GPU, Target, as_case, check_device, examples_of, select, session
 from dtorch_testing._snippet import failure_of
+from dtorch_testing._tally import check_placed
 from dtorch_testing._whole import BadValues, run_whole
 
 

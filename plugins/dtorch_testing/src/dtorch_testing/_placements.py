@@ -14,7 +14,7 @@ from dtorch_testing._case import Case
 from dtorch_testing._choices import Choices
 
 MESHES = ((2,), (3,), (4,), (2, 2), (1, 2), (3, 2), (2, 3), (2, 1, 2), (2, 2, 2))
-_CUTS = ("chunk", "uneven", "hole", "block", "grouped")
+_CUTS = ("chunk", "uneven", "hole", "block", "grouped", "periodic")
 
 
 def _sizes(choices: Choices, length: int, count: int) -> list[int]:
@@ -40,6 +40,9 @@ def _cut(choices: Choices, style: str, length: int, count: int) -> dict[str, Any
         if length < 4 or choices.one_in(2):  # each group is cut differently, so even 3 units can interleave
             return {"groups": groups, "sizes": [_sizes(choices, n, count) for n in groups]}
         return {"groups": groups}
+    if style == "periodic" and (counts := [n for n in range(2, length // 2 + 1) if length % n == 0]):
+        period = length // choices.pick(counts)
+        return {"groups": [period] * (length // period), "sizes": _sizes(choices, period, count)}
     return {}
 
 
@@ -72,7 +75,7 @@ def on_rows(
             for x, p, own in entries
         )
         nested = any(q.is_shard(p.dim) for _, p, own in entries if isinstance(p, dt.Shard) for q in own)
-        styles = ("chunk", "block") if nested else _CUTS if row.any_split else _CUTS[:-1]
+        styles = ("chunk", "block") if nested else _CUTS if row.any_split else _CUTS[:-2]
         chosen = style or choices.pick(styles)
         cuts: dict[int, dict[str, Any]] = {}
         for x, p, own in entries:

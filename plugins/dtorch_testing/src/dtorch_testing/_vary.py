@@ -73,7 +73,7 @@ class Variations:
                     Change("dtype", (choices.pick(group),), choices.pick(dtypes_like(dtype, device)))
                 )
         for index, x in self._present():
-            if x.ndim and choices.one_in(2):
+            if x.ndim and index not in self.example.hints.keep_layouts and choices.one_in(2):
                 layouts = [
                     n for n in LAYOUTS if n != "broadcast" or index not in self.example.hints.keep_values
                 ]
