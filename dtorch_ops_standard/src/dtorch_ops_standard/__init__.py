@@ -10,11 +10,12 @@ from dtorch_ops_standard._copies import Constant, Copy
 from dtorch_ops_standard._fallback import fallback_for
 from dtorch_ops_standard._lookups import Embedding, IsIn
 from dtorch_ops_standard._norms import Norm
-from dtorch_ops_standard._pointwise import Pointwise
+from dtorch_ops_standard._pointwise import Frexp, Pointwise
 from dtorch_ops_standard._reductions import ArgExtreme, FirstMatch, Reduce
 from dtorch_ops_standard._slicing import Cat, Select, Slice
 from dtorch_ops_standard._softmax import Softmax
 from dtorch_ops_standard._views import Expand, Permute, Reshape
+from dtorch_ops_standard._windows import WindowBackward, WindowScatter
 
 __all__ = ["dtorch_fallback", "dtorch_operators"]
 
@@ -30,6 +31,7 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         Embedding,
         Expand,
         FirstMatch,
+        Frexp,
         IsIn,
         Linear,
         Matmul,
@@ -41,6 +43,8 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         Select,
         Slice,
         Softmax,
+        WindowBackward,
+        WindowScatter,
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -84,6 +84,7 @@ class TorchOperator(dt.Operator):
     """
 
     param: TorchCall
+    probe_value: ClassVar[int] = 1
 
     def __init_subclass__(cls) -> None:
         names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.param_type"}
@@ -165,13 +166,13 @@ class TorchOperator(dt.Operator):
         return [result] if type(result) is torch.Tensor else result
 
     def probe(self, shapes: Iterable[Sequence[int]] | None = None, **changes: Any) -> Any:
-        """Make the call on tiny CPU tensors of ones, which quickly gives torch's own dtypes and refusals.
+        """Make the call on tiny CPU tensors, which quickly gives torch's own dtypes and refusals.
 
-        By default every dim longer than 1 shrinks to 1.
+        They are full of `probe_value`. By default every dim longer than 1 shrinks to 1.
         """
         shapes = shapes or [[min(length, 1) for length in x.shape] for x in self.inputs]
         tiny = [
-            torch.ones(tuple(shape), dtype=x.dtype, device="cpu")
+            torch.full(tuple(shape), self.probe_value, dtype=x.dtype, device="cpu")
             for shape, x in zip(shapes, self.inputs, strict=True)
         ]
         with refusals():
@@ -187,3 +188,15 @@ class TorchOperator(dt.Operator):
 
     def describe(self) -> str:
         return self.param.op
+
+
+class Updating(TorchOperator):
+    """A family that serves its in-place overloads too, which write their first input and return it."""
+
+    @cached_property
+    def mutates(self) -> Sequence[int]:
+        return (0,) if _compat.schema(self.op).is_mutable else ()
+
+    @property
+    def aliases(self) -> Mapping[int, int]:
+        return {0: 0} if self.mutates else {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,8 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard import _compat
-from dtorch_ops_standard._base import Example, Slot, TorchOperator, aten, parameters
-from dtorch_ops_standard._shapes import along, broadcast_shapes, partials, pointwise_meta
+from dtorch_ops_standard._base import Example, Slot, TorchOperator, Updating, aten, overloads
+from dtorch_ops_standard._shapes import along, broadcast_shapes, formatted_meta, partials, pointwise_meta
 
 # One more member is one more name. Its overloads and its in-place form come with it.
 _MATHS = """
@@ -20,23 +20,42 @@ _MATHS = """
     fmin fmod frac heaviside hypot i0 igamma igammac lerp lgamma log log10 log1p log2 logaddexp logaddexp2
     logit maximum minimum mul nan_to_num neg nextafter pow rad2deg reciprocal remainder round rsqrt rsub sgn
     sign signbit sin sinc sinh sqrt sub tan tanh trunc xlogy
+    _conj_physical complex ldexp mvlgamma polar polygamma
+"""
+_SPECIAL = """
+    airy_ai bessel_j0 bessel_j1 bessel_y0 bessel_y1 chebyshev_polynomial_t chebyshev_polynomial_u
+    chebyshev_polynomial_v chebyshev_polynomial_w entr erfcx hermite_polynomial_h hermite_polynomial_he i0e i1
+    i1e laguerre_polynomial_l legendre_polynomial_p log_ndtr modified_bessel_i0 modified_bessel_i1
+    modified_bessel_k0 modified_bessel_k1 ndtri scaled_modified_bessel_k0 scaled_modified_bessel_k1
+    shifted_chebyshev_polynomial_t shifted_chebyshev_polynomial_u shifted_chebyshev_polynomial_v
+    shifted_chebyshev_polynomial_w spherical_bessel_j0 xlog1py zeta
 """
 _ACTIVATIONS = """
     celu elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu mish relu sigmoid silu softplus
     softshrink threshold
 """
+# Each has a `_backward` that is linear in its first argument, the gradient.
+_DIFFERENTIATED = """
+    elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logit mish native_dropout sigmoid silu
+    softplus softshrink tanh threshold
+"""
 _TESTS = """
     eq ge gt le lt ne isinf isnan isneginf isposinf logical_and logical_not logical_or logical_xor
 """
-_BITS = "bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor gcd lcm"
+_BITS = """
+    bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor gcd lcm
+    __lshift__ __rshift__ __ilshift__ __irshift__
+"""
 _SELECTIONS = "where masked_fill copy fill zero"
 
 # Their Python bindings take the overloads' own arguments, and cost a third less.
 _BOUND = frozenset(["add", "sub", "mul", "div", "neg", "pow", "rsqrt", "tanh", "cos", "sin"])
 
 
-def _members(names: str) -> list[Any]:
-    packets = [getattr(aten, name + suffix, None) for name in names.split() for suffix in ("", "_")]
+def _members() -> list[Any]:
+    names = f"{_MATHS} {_ACTIVATIONS} {_TESTS} {_BITS} {_SELECTIONS}".split()
+    names += [f"special_{name}" for name in _SPECIAL.split()]
+    packets = [getattr(aten, name + suffix, None) for name in names for suffix in ("", "_")]
     found = [
         getattr(packet, variant)
         for packet in packets
@@ -44,24 +63,19 @@ def _members(names: str) -> list[Any]:
         for variant in packet.overloads()
         if "out" not in variant
     ]
+    found += overloads(" ".join(f"{name}_backward" for name in _DIFFERENTIATED.split()))
     return [
         op
         for op in found
-        if _compat.has_own_kernel(op) and "out" not in parameters(op) and op is not aten.copy.default
+        if (_compat.has_own_kernel(op) or op.__name__.endswith("_backward.default"))
+        and not any(argument.is_out for argument in _compat.schema(op).arguments)
+        and op is not aten.copy.default
     ]
 
 
-class Pointwise(TorchOperator):
+class Pointwise(Updating):
     op_type = "standard::pointwise"
-    torch_ops = _members(_MATHS + _ACTIVATIONS + _TESTS + f"{_BITS} {_SELECTIONS}")
-
-    @property
-    def mutates(self) -> Sequence[int]:
-        return (0,) if self.op_name.endswith("_") else ()
-
-    @property
-    def aliases(self) -> Mapping[int, int]:
-        return {0: 0} if self.mutates else {}
+    torch_ops = _members()
 
     @cached_property
     def _dtype(self) -> torch.dtype:
@@ -119,6 +133,8 @@ class Pointwise(TorchOperator):
             yield total, (0,)
         elif name == "where":
             yield total, (1, 2)
+        elif name.endswith("_backward"):
+            yield total, (0,)
 
     def function(self) -> Callable[..., Any]:
         bound = self.op_name in _BOUND and len(self.param.args) <= 2
@@ -146,6 +162,8 @@ class Pointwise(TorchOperator):
                     value = value > 0 if argument.name in ("mask", "condition") else value
                 elif argument.name == "rounding_mode":
                     value = "floor"
+                elif kind == "bool" and needed:
+                    value = False
                 elif needed or name.startswith("clamp"):
                     value = 2 if whole or kind == "int" else 0.5
                 else:
@@ -161,3 +179,21 @@ class Pointwise(TorchOperator):
         yield cls.example(aten.div.Tensor, torch.randint(-9, 9, (4, 6)), 4)
         yield cls.example(aten.lt.Scalar, torch.randint(-9, 9, (4, 6)), 0.5)
         yield cls.example(aten.add.Tensor, torch.rand(4, 6) > 0.5, torch.rand(6) > 0.5)
+
+
+class Frexp(TorchOperator):
+    op_type = "standard::frexp"
+    torch_ops = overloads("frexp.Tensor")
+
+    def infer_output_size(self) -> int:
+        return 2
+
+    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
+        return [formatted_meta(self.inputs[0], y.dtype, None) for y in self.probe()]
+
+    def placement_signature(self) -> dt.PlacementSignature:
+        return dt.PlacementSignature.builder().einsum("... -> ..., ...", any_split=True).finish()
+
+    @classmethod
+    def examples(cls) -> Iterator[Example]:
+        yield cls.example(aten.frexp.Tensor, torch.randn(4, 6))

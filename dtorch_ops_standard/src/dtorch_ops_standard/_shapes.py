@@ -41,6 +41,11 @@ def along(operand: Any, dim: int, length: int) -> dt.Placement:
     return dt.Shard(dim) if operand.ndim >= -dim and operand.shape[dim] == length else dt.Replicate()
 
 
+def count_before(held: dt.Ranges, index: int) -> int:
+    """How many of a shard's indices come before a global one."""
+    return sum([min(stop, index) - start for start, stop in held if start < index])
+
+
 def partials(dtype: torch.dtype) -> Sequence[dt.Partial]:
     """The Partials that pass through an operator which only moves elements of this dtype."""
     return PARTIALS[:1] if dtype.is_complex else PARTIALS

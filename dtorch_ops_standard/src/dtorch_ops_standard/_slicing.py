@@ -11,13 +11,8 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads
-from dtorch_ops_standard._shapes import partials, suggested_meta, wrap_dim
+from dtorch_ops_standard._shapes import count_before, partials, suggested_meta, wrap_dim
 from dtorch_ops_standard._views import View
-
-
-def _before(held: dt.Ranges, index: int) -> int:
-    """How many of a shard's indices come before a global one."""
-    return sum([min(stop, index) - start for start, stop in held if start < index])
 
 
 class Slice(View):
@@ -58,7 +53,7 @@ class Slice(View):
             return [self.call(inputs)]
         dim, held = self._dim, shard.input_ranges[0][self._dim]
         parts = zip(self._windows, shard.output_shapes)  # noqa: B905 (the keyword is slow)
-        return [inputs[0].narrow(dim, _before(held, start), shape[dim]) for (start, _), shape in parts]
+        return [inputs[0].narrow(dim, count_before(held, start), shape[dim]) for (start, _), shape in parts]
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
@@ -109,7 +104,7 @@ class Select(View):
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         x, held = inputs[0], shard.input_ranges[0][self._dim]
         return [
-            x.as_strided(shape, [1] * len(shape)) if 0 in shape else x.select(self._dim, _before(held, index))
+            x.as_strided(shape, [1] * len(shape)) if 0 in shape else x.select(self._dim, count_before(held, index))
             for index, shape in zip(self._indices, shard.output_shapes, strict=True)
         ]
 
