@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -76,6 +76,13 @@ def _members() -> list[Any]:
 class Pointwise(Updating):
     op_type = "standard::pointwise"
     torch_ops = _members()
+
+    @classmethod
+    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+        """Whether this one broadcasts depends on the library that torch was built with."""
+        return (
+            op is not aten.gelu_backward.default or arguments["self"].shape == arguments["grad_output"].shape
+        )
 
     @cached_property
     def _dtype(self) -> torch.dtype:
@@ -151,7 +158,7 @@ class Pointwise(Updating):
         integral = {name + suffix for name in _BITS.split() for suffix in ("", "_")}
         for op in cls.torch_ops:
             name, whole = op.__name__.split(".")[0], op.__name__.split(".")[0] in integral
-            shapes = iter([(4, 6), (6,), (4, 1)])
+            shapes = iter([(4, 6), (4, 6) if name == "gelu_backward" else (6,), (4, 1)])
             args, kwargs = [], {}
             for argument in _compat.schema(op).arguments:
                 kind, needed = str(argument.type), not argument.has_default_value()

@@ -15,7 +15,7 @@ from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads
 from dtorch_ops_standard._shapes import is_half, is_sharded, reduced, wrap_dim
 
 _COMBINED_BY = {
-    "sum": "sum", "mean": "sum",
+    "sum": "sum", "mean": "sum", "nansum": "sum", "count_nonzero": "sum",
     "amax": "max", "max": "max", "any": "max",
     "amin": "min", "min": "min", "all": "min",
 }  # fmt: skip
@@ -74,6 +74,7 @@ class Reduce(Reduction):
     op_type = "standard::reduce"
     torch_ops = overloads("""
         sum sum.dim_IntList mean mean.dim amax amin max min any any.dim any.dims all all.dim all.dims
+        nansum count_nonzero count_nonzero.dim_IntList
     """)
 
     def placement_signature(self) -> dt.PlacementSignature:
@@ -83,7 +84,8 @@ class Reduce(Reduction):
         if self._count and not (pending.reduce_op == "sum" and is_half(dtype)):
             for dim in self.dims:
                 rules.add([dt.Shard(dim)], [pending], any_split=True)
-        if x.dtype == dtype and (self.op_name not in ("any", "all") or dtype == torch.bool):
+        tests = self.op_name in ("any", "all") and dtype != torch.bool
+        if x.dtype == dtype and not tests and self.op_name not in ("nansum", "count_nonzero"):
             rules.add([pending], [pending])
         signature: dt.PlacementSignature = rules.finish()
         return signature
@@ -99,7 +101,7 @@ class Reduce(Reduction):
         ):
             return None
         function = getattr(torch, self.op_name)
-        source = x.to(dtype) if self.op_name == "sum" else x
+        source = x if self.op_name == "mean" else x.to(dtype)
         return reduced(
             function(source, self.dims, bool(self.options.get("keepdim")), dtype=torch.float32)
         ).to(dtype)
@@ -111,19 +113,19 @@ class Reduce(Reduction):
             return [self.call(inputs)]
         if self.op_name == "mean":
             return [x.sum(self.dims, bool(self.options.get("keepdim")), dtype=dtype).div_(self._count)]
-        if count or self.op_name in ("sum", "any", "all"):
+        if count or self.op_name not in ("amax", "amin", "max", "min"):
             return [self.call(inputs)]
         neutral = extreme(dtype, largest=_COMBINED_BY[self.op_name] == "min")
         return [x.new_full(shard.output_shapes[0], neutral)]
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
-        for op in overloads("sum mean max min"):
+        for op in overloads("sum mean max min nansum count_nonzero"):
             yield cls.example(op, torch.randn(4, 6))
-        for op in overloads("sum.dim_IntList mean.dim amax amin"):
+        for op in overloads("sum.dim_IntList mean.dim amax amin nansum"):
             yield cls.example(op, torch.randn(3, 4, 6), [0, -1])
             yield cls.example(op, torch.randn(4, 6), [1], True)
-        for op in overloads("sum.dim_IntList amax any.dims all.dims"):
+        for op in overloads("sum.dim_IntList amax any.dims all.dims count_nonzero.dim_IntList"):
             yield cls.example(op, torch.randint(-2, 3, (4, 6)), [0])
             yield cls.example(op, torch.rand(4, 6) > 0.5, [1])
         for op in overloads("any all"):
@@ -135,20 +137,23 @@ class Reduce(Reduction):
 
 class ArgExtreme(Reduction):
     op_type = "standard::arg_extreme"
-    torch_ops = overloads("argmax argmin")
+    torch_ops = overloads("argmax argmin max.dim min.dim")
 
     def decompose(self, inputs: Sequence[Any]) -> Any:
         """Agree on the extreme value, then on the first place that holds it."""
         (x,) = inputs
         if not is_sharded(x, self.dims) or not x.numel():
             return None
-        best = reduced((torch.amax if self.op_name == "argmax" else torch.amin)(x, self.dims, keepdim=True))
-        return reduced(dt.call(FirstMatchParam(tuple(self.dims)), x, best)).view(self.output_metas[0].shape)
+        x, shape = reduced(x), self.output_metas[0].shape
+        best = reduced((torch.amax if "max" in self.op_name else torch.amin)(x, self.dims, keepdim=True))
+        place = reduced(dt.call(FirstMatchParam(tuple(self.dims)), x, best)).view(shape)
+        return place if self.op_name.startswith("arg") else (best.view(shape), place)
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
-        for op in cls.torch_ops:
+        for op in overloads("argmax argmin"):
             yield cls.example(op, torch.randn(4, 6))
+        for op in cls.torch_ops:
             yield cls.example(op, torch.randint(0, 3, (3, 4, 6)), 1)
             yield cls.example(op, torch.randn(4, 6), -1, True)
 

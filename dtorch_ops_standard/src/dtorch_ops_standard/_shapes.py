@@ -129,5 +129,20 @@ def reduced(tensor: Any) -> Any:
     )
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def accumulator(dtype: torch.dtype, mesh: dt.DeviceMesh) -> torch.dtype:
+    """The dtype in which torch's kernels for variances and scans keep their running values."""
+    if is_half(dtype):
+        return torch.float32
+    return (
+        torch.promote_types(dtype, torch.float64)
+        if is_inexact(dtype) and mesh.device_type == "cpu"
+        else dtype
+    )
+
+
 def is_half(dtype: torch.dtype) -> bool:
     return dtype in (torch.float16, torch.bfloat16)

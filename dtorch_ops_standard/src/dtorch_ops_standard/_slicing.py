@@ -104,7 +104,9 @@ class Select(View):
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         x, held = inputs[0], shard.input_ranges[0][self._dim]
         return [
-            x.as_strided(shape, [1] * len(shape)) if 0 in shape else x.select(self._dim, count_before(held, index))
+            x.as_strided(shape, [1] * len(shape))
+            if 0 in shape
+            else x.select(self._dim, count_before(held, index))
             for index, shape in zip(self._indices, shard.output_shapes, strict=True)
         ]
 

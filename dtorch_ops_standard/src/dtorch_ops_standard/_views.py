@@ -156,3 +156,45 @@ class Expand(View):
     @classmethod
     def examples(cls) -> Iterator[Example]:
         yield cls.example(aten.expand.default, torch.randn(4, 1, 6), [2, -1, 3, -1])
+
+
+class Restride(View):
+    """Views that rework one or two dims, which must be whole, and leave the others alone."""
+
+    op_type = "standard::restride"
+    torch_ops = overloads("diagonal unfold view.dtype view_as_real view_as_complex")
+
+    def _kept(self) -> Iterator[tuple[int, int]]:
+        """Each untouched dim, and where it lies in the result."""
+        x, options = self.inputs[0], self.options
+        touched = [
+            wrap_dim(options[name], x.ndim) for name in ("dim1", "dim2", "dimension") if name in options
+        ]
+        if self.op_name == "diagonal":
+            return ((dim, at) for at, dim in enumerate(dim for dim in range(x.ndim) if dim not in touched))
+        if self._metas[0].dtype.itemsize != x.dtype.itemsize and self.op_name != "view_as_real":
+            touched = [x.ndim - 1]
+        return ((dim, dim) for dim in range(x.ndim) if dim not in touched)
+
+    def placement_signature(self) -> dt.PlacementSignature:
+        rules, dtype = dt.PlacementSignature.builder(), self.inputs[0].dtype
+        for dim, at in self._kept():
+            rules.add([dt.Shard(dim)], [dt.Shard(at)], any_split=True)
+        if self.op_name != "view":
+            for pending in partials(dtype) if self._metas[0].dtype == dtype else [dt.Partial()]:
+                rules.add([pending], [pending])
+        return rules.finish()
+
+    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+        if not inputs[0].numel():  # an empty shard's strides may not pass torch's checks
+            return [inputs[0].new_empty(shard.output_shapes[0], dtype=self._metas[0].dtype)]
+        return [self.call(inputs)]
+
+    @classmethod
+    def examples(cls) -> Iterator[Example]:
+        yield cls.example(aten.diagonal.default, torch.randn(4, 3, 6), 1, 0, -1)
+        yield cls.example(aten.unfold.default, torch.randn(4, 7), 1, 3, 2)
+        yield cls.example(aten.view.dtype, torch.randint(0, 99, (4, 6), dtype=torch.int32), torch.uint8)
+        yield cls.example(aten.view.dtype, torch.randn(4, 6), torch.int32)
+        yield cls.example(aten.view_as_real.default, torch.randn(4, 6, dtype=torch.complex64))
+        yield cls.example(aten.view_as_complex.default, torch.randn(4, 6, 2))

@@ -65,7 +65,7 @@ class WindowScatter(_Window):
                 f"expected src to have a size equal to the slice of self. src size = {list(source.shape)}, "
                 f"slice size = {list(window)}"
             )
-        return [formatted_meta(x, x.dtype, None)]
+        return [formatted_meta(x, x.dtype, None) if x.meta.overlaps else x.meta]
 
     def placement_signature(self) -> dt.PlacementSignature:
         (x, source), rules, own = self.inputs, dt.PlacementSignature.builder(), dt.Shard(self._dim)
@@ -115,7 +115,9 @@ class WindowBackward(_Window):
         def widen(held: dt.Ranges) -> list[dt.Ranges]:
             pairs = held.shift(picked.start)
             return [
-                dt.Ranges((0 if a == picked.start else a, length if b == picked.stop else b) for a, b in pairs)
+                dt.Ranges(
+                    (0 if a == picked.start else a, length if b == picked.stop else b) for a, b in pairs
+                )
             ]
 
         if grad.shape == self._window:
