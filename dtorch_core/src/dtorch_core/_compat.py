@@ -13,16 +13,22 @@ _C: Any = torch._C
 
 OpOverload = torch._ops.OpOverload
 LOCAL_SCALAR_DENSE = torch.ops.aten._local_scalar_dense.default
+CONJ_VIEW = torch.ops.aten._conj.default
+NEG_VIEW = torch.ops.aten._neg_view.default
+CAN_SHARE_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
+PAD_PACKED_SEQUENCE = torch.ops.aten._pad_packed_sequence.default
+PARAMETER_FLAG = "_is_param"
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 forbid_data_ptr: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
 disabled_torch_function = _C._disabled_torch_function_impl
+get_data: Callable[[torch.Tensor], torch.Tensor] = _C.TensorBase.data.__get__
 set_data: Callable[[torch.Tensor, torch.Tensor], None] = _C.TensorBase.data.__set__
 
 # A dispatch key that torch reserves but does not use, above autograd and autocast. Only dt.Tensors carry
 # it, so a kernel there sees `linear` before torch takes it apart, and costs plain tensors nothing.
 _SPARE = "DeferredInit"
 _SPARE_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_SPARE))
-_libraries = {"_": torch.library.Library("_", "IMPL")}
+_libraries = {name: torch.library.Library(name, "IMPL") for name in ("_", "aten")}
 _libraries["_"].fallback(torch.library.fallthrough_kernel, _SPARE)
 _kept_whole: set[Any] = set()
 
@@ -32,6 +38,24 @@ def wrapper_args(
 ) -> Any:
     """The arguments of `make_wrapper` after the class. Positional ones parse faster than keywords."""
     return shape, stride, 0, None, dtype, torch.strided, device, False, False, None, False, False, _SPARE_KEYS
+
+
+def set_flags(wrapper: torch.Tensor, conj: bool, neg: bool) -> None:
+    _C._set_conj(wrapper, conj)
+    _C._set_neg(wrapper, neg)
+
+
+def set_offset(wrapper: torch.Tensor, offset: int) -> None:
+    """Change the storage offset that torch's C++ code sees."""
+    if _C.TensorBase.storage_offset(wrapper) == offset:
+        return
+    shape, stride, _, *rest = wrapper_args(wrapper.shape, wrapper.stride(), wrapper.dtype, wrapper.device)
+    with torch.inference_mode(wrapper.is_inference()):
+        moved = make_wrapper(type(wrapper), shape, stride, offset, *rest)
+    forbid_data_ptr(moved)
+    set_flags(moved, wrapper.is_conj(), wrapper.is_neg())
+    moved.__dict__.update(wrapper.__dict__)
+    set_data(wrapper, moved)
 
 
 def schema(op: Any) -> Any:
@@ -55,33 +79,43 @@ def run_composite(op: Any, args: Any, kwargs: Any) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+_grad_enabled, _needs_grad = torch.is_grad_enabled, _C._any_requires_grad
+_autocast, _functorch = _C._is_any_autocast_enabled, _C._are_functorch_transforms_active
+_dispatch_modes, function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
+
+
+def bypassable(args: Any, kwargs: Any) -> bool:
+    """Whether no layer of torch, such as autograd, autocast or a mode, would act on a call with these."""
+    if _grad_enabled() and _needs_grad(*args, **kwargs):
+        return False
+    return not (forward_ad._current_level >= 0 or _autocast() or _dispatch_modes() or _functorch())
+
+
 def keep_whole(op: Any, serve: Callable[..., Any]) -> None:
     """Send calls of a composite `op` to `serve` in one piece, unless a layer of torch must see them first."""
     if op in _kept_whole:
         return
     _kept_whole.add(op)
-    grad_enabled, needs_grad = torch.is_grad_enabled, _C._any_requires_grad
-    autocast, modes, functorch = (
-        _C._is_any_autocast_enabled,
-        _C._len_torch_dispatch_stack,
-        _C._are_functorch_transforms_active,
-    )
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        tangents = forward_ad._current_level >= 0
-        if (
-            (grad_enabled() and needs_grad(*args, **kwargs))
-            or tangents
-            or autocast()
-            or modes()
-            or functorch()
-        ):
+        if not bypassable(args, kwargs):
             return op.redispatch(keys - _SPARE_KEYS, *args, **kwargs)
         return serve(None, op, (), args, kwargs)
 
     if op.namespace not in _libraries:
         _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
     _libraries[op.namespace].impl(op, kernel, _SPARE, with_keyset=True)
+
+
+def intercept(op: Any, function: Callable[..., Any]) -> None:
+    """Send calls of `op` on dt.Tensors to `function(proceed, *args, **kwargs)` before autograd sees them."""
+
+    def proceed(*args: Any, **kwargs: Any) -> Any:
+        with _C._ExcludeDispatchKeyGuard(_SPARE_KEYS):
+            return op(*args, **kwargs)
+
+    _kept_whole.add(op)
+    _libraries["aten"].impl(op, lambda *args, **kwargs: function(proceed, *args, **kwargs), _SPARE)
 
 
 _DEFAULT_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect) | _C.DispatchKeySet(
@@ -100,4 +134,4 @@ def plain_torch() -> Iterator[None]:
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:
-    return bool(getattr(tensor, "_is_param", False))
+    return bool(getattr(tensor, PARAMETER_FLAG, False))

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard import _compat
-from dtorch_ops_standard._base import aten
+from dtorch_ops_standard import _compat, _random, _strided
+from dtorch_ops_standard._base import aten, refusals
+from dtorch_ops_standard._pointwise import FILLS
+
+# With no `dtype`, these compute in that of the tensor they write to.
+_ACCUMULATES_IN_TARGET = frozenset(["sum", "nansum", "mean", "prod", "cumsum", "cumprod"])
 
 
 def _is_out(argument: Any) -> bool:
@@ -29,11 +35,59 @@ def _functional(op: Any, name: str) -> Any:
     return next(matching, None)
 
 
-def _store(target: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
-    if not torch.can_cast(result.dtype, target.dtype):
-        raise dt.InputError(
-            f"result type {result.dtype} can't be cast to the desired output type {target.dtype}"
-        )
+def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _map(function, item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_map(function, item) for item in value]
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def _tensors(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    _map(found.append, value)
+    return found
+
+
+def _check_dtypes(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mapping[str, Any]) -> None:
+    """Ask torch's own kernel whether it takes targets of these dtypes. Operators differ in that."""
+    for longest in (1, sys.maxsize):  # tiny tensors will do, unless an argument such as `k` needs the shapes
+
+        def zeros(x: torch.Tensor, longest: int = longest) -> torch.Tensor:
+            return torch.zeros([min(length, longest) for length in x.shape], dtype=x.dtype, device="cpu")
+
+        plain_args, plain_kwargs = _map(zeros, (args, kwargs))
+        try:
+            functional(*plain_args, **plain_kwargs)
+        except (RuntimeError, IndexError):
+            continue
+        with refusals():
+            op(
+                *plain_args,
+                **plain_kwargs,
+                **_map(lambda x: torch.empty(0, dtype=x.dtype, device="cpu"), outs),
+            )
+        return
+
+
+def _results(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """What the functional overload gives for the targets: `outs`, or if there are none the first argument."""
+    targets, options = _tensors(outs or args[0]), dict(kwargs)
+    if str(functional).split(".")[1] in _ACCUMULATES_IN_TARGET and options.get("dtype") is None:
+        options["dtype"] = targets[0].dtype
+    results = _tensors(functional(*args, **options))
+    if len(results) != len(targets):
+        raise dt.InputError(f"{op} gives {len(results)} tensors, but got {len(targets)} to write them to")
+    if any(
+        target.dtype != result.dtype for target, result in zip(targets, results, strict=True)
+    ) or options.get("dtype") not in (kwargs.get("dtype"), args[0].dtype if "dtype" in options else None):
+        _check_dtypes(op, functional, args, kwargs, outs)
+    return results
+
+
+def _in_place(op: Any, functional: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    target: torch.Tensor = args[0]
+    (result,) = _results(op, functional, args, kwargs, {})
     if result.shape != target.shape:
         raise dt.InputError(
             f"output with shape {list(target.shape)} doesn't match the result's {list(result.shape)}"
@@ -41,25 +95,51 @@ def _store(target: torch.Tensor, result: torch.Tensor) -> torch.Tensor:
     return target.copy_(result)
 
 
-def _in_place(functional: Any, target: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
-    return _store(target, functional(target, *args, **kwargs))
-
-
 def _in_place_view(functional: Any, target: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     target.data = functional(target, *args, **kwargs)
     return target
 
 
-def _into(functional: Any, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
-    targets = [kwargs.pop(name) for name in names]
-    results = functional(*args, **kwargs)
-    for target, result in zip(targets, [results] if len(names) == 1 else results, strict=True):
-        if target.shape != result.shape and isinstance(target, dt.Tensor):
-            target.data = torch.empty_like(result, dtype=target.dtype)
-        elif target.shape != result.shape:
-            target.resize_(result.shape)
-        _store(target, result)
-    return targets[0] if len(names) == 1 else tuple(targets)
+def _store(op: Any, outs: Mapping[str, Any], results: Sequence[torch.Tensor]) -> Any:
+    for target, result in zip(_tensors(outs), results, strict=True):
+        if target.shape != result.shape:
+            target.resize_as_(result, memory_format=torch.preserve_format)  # type: ignore[call-arg]
+        target.copy_(result)
+    returned = tuple(outs.values())[: len(_compat.schema(op).returns)]
+    return returned if len(returned) > 1 else next(iter(returned), None)
+
+
+def _into(op: Any, functional: Any, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
+    outs = {name: kwargs.pop(name) for name in names}
+    if functional is None or not any(isinstance(x, dt.Tensor) for x in _tensors((args, kwargs))):
+        stand_ins = _map(_plain_like, outs)
+        op(*args, **kwargs, **stand_ins)
+        return _store(op, outs, _tensors(stand_ins))
+    results = _results(op, functional, args, kwargs, outs)
+    for target, result in zip(_tensors(outs), results, strict=True):
+        if target.numel() and target.shape != result.shape:
+            warnings.warn(
+                f"An output with one or more elements was resized since it had shape {list(target.shape)}, "
+                f"which does not match the required output shape {list(result.shape)}.",
+                stacklevel=1,
+            )
+    return _store(op, outs, results)
+
+
+def _plain_like(x: torch.Tensor) -> torch.Tensor:
+    """Strides are kept, since they decide the order in which a random kernel fills its output."""
+    if not isinstance(x, dt.Tensor):
+        return x
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+
+def _fill_expanded(op: Any, target: torch.Tensor, /, *args: Any) -> torch.Tensor:
+    """Elements that share memory get the same value, so it is enough to write the first of them."""
+    once = target
+    for dim, step in enumerate(target.stride()):
+        once = once if step else once.narrow(dim, 0, 1)
+    op(once, *args)
+    return target
 
 
 def _stack(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
@@ -75,6 +155,9 @@ _COMPOSED: dict[Any, Callable[..., Any]] = {
     aten.is_same_size.default: lambda a, b: a.shape == b.shape,
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
     aten.lift_fresh.default: lambda x: x,
+    **{op: partial(_fill_expanded, op) for op in FILLS},
+    **_random.COMPOSED,
+    **_strided.COMPOSED,
 }
 
 
@@ -83,13 +166,16 @@ def derive(op: Any) -> Callable[..., Any] | None:
     if op in _COMPOSED:
         return _COMPOSED[op]
     name, arguments = str(op).split(".")[1], _compat.schema(op).arguments
-    outs = [argument for argument in arguments if _is_out(argument)]
-    if outs and all(str(argument.type) == "Tensor" for argument in outs):
-        functional = _functional(op, name)
-        return functional and partial(_into, functional, [argument.name for argument in outs])
-    functional = _functional(op, name[:-1]) if name.endswith("_") else None
+    random = torch.Tag.nondeterministic_seeded in op.tags
+    if outs := [argument.name for argument in arguments if _is_out(argument)]:
+        return partial(_into, op, None if random else _functional(op, name), outs)
+    functional = _functional(op, name[:-1]) if name.endswith("_") and not random else None
     if functional and torch.Tag.inplace_view in op.tags and _compat.schema(functional).returns[0].alias_info:
         return partial(_in_place_view, functional)
-    if functional and dt.OperatorFactory.default().for_torch(functional):
-        return partial(_in_place, functional)
+    if (
+        functional
+        and dt.OperatorFactory.default().for_torch(functional)
+        and str(arguments[0].type) == "Tensor"
+    ):
+        return partial(_in_place, op, functional)
     return None

@@ -101,14 +101,8 @@ def _on_values(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
-def _refuse_strided(*args: Any, **kwargs: Any) -> Any:
-    raise dt.InputError("as_strided addresses a storage, and a distributed tensor has no single one")
-
-
 def fallback_for(op: Any) -> Callable[..., Any]:
-    name, returns = str(op).split(".")[1], _compat.schema(op).returns
-    if name.startswith("as_strided"):
-        return _refuse_strided
+    returns = _compat.schema(op).returns
     if function := _derived.derive(op):
         return function
     kinds = [str(result.type) for result in returns]

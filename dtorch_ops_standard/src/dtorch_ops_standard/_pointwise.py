@@ -48,6 +48,9 @@ _BITS = """
 """
 _SELECTIONS = "where masked_fill copy fill zero"
 
+# The only writes that torch allows to an expanded tensor. They are derived from a write to a part of it.
+FILLS = overloads("fill_.Scalar fill_.Tensor zero_")
+
 # Their Python bindings take the overloads' own arguments, and cost a third less.
 _BOUND = frozenset(["add", "sub", "mul", "div", "neg", "pow", "rsqrt", "tanh", "cos", "sin"])
 
@@ -79,7 +82,9 @@ class Pointwise(Updating):
 
     @classmethod
     def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
-        """Whether this one broadcasts depends on the library that torch was built with."""
+        if op in FILLS and isinstance(arguments["self"], dt.Operand) and arguments["self"].meta.overlaps:
+            return False
+        # Whether this one broadcasts depends on the library that torch was built with.
         return (
             op is not aten.gelu_backward.default or arguments["self"].shape == arguments["grad_output"].shape
         )
@@ -152,6 +157,9 @@ class Pointwise(Updating):
         if self._cast is not None:
             inputs = [x.to(self._cast) for x in inputs]
         return [self.call(inputs)]
+
+    def specialize(self, shard: dt.ShardInfo) -> Any:
+        return self.direct if self._cast is None else None
 
     @classmethod
     def examples(cls) -> Iterator[Example]:

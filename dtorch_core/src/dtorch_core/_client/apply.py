@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from dtorch_core._client import decomposition, moves, refs
-from dtorch_core._client.controller import run_on_controller
+from dtorch_core._client import decomposition, moves, overlap, refs
 from dtorch_core._client.recipes import Recipe, recipe_for
 from dtorch_core._client.refs import Ref
 from dtorch_core._client.runtime import Runtime
@@ -14,13 +14,13 @@ from dtorch_core._client.tensor import Tensor, wrap, wrap_view
 from dtorch_core._errors import InputError
 from dtorch_core._execution.future import Future
 from dtorch_core._graph.site import Site
+from dtorch_core._operators.plan import Plan
 
 
 def apply(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site: Site) -> list[Any] | Future[Any]:
     """Record a call. `tensors` are distributed, plain or None, and have the recipe's specs."""
     plan = recipe.plan
-    if plan is None or any(not isinstance(tensors[index], Tensor) for index in plan.written):
-        return run_on_controller(rt, recipe, tensors, site)
+    assert plan is not None  # the others run on the controller
     if plan.views and not any(isinstance(x, Tensor) for x in tensors):
         raise InputError(
             f"{recipe.operator.describe()} returns a view, and a plain tensor has no distributed views"
@@ -42,6 +42,7 @@ def apply(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site: Site) -> li
     recipe.enforce(rt)
     for index in plan.written:
         refs.check_writable(tensors[index]._ref, recipe.operator.describe())
+    aside = overlap.check(recipe, tensors) if plan.written and len(tensors) > 1 else ()
     for index in plan.written:
         if index in recipe.moves and refs.settle(rt, tensors[index]._ref, site, recipe.operator.describe()):
             specs = [
@@ -49,6 +50,8 @@ def apply(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site: Site) -> li
                 for x, given in zip(tensors, recipe.given, strict=True)
             ]
             return apply(rt, _again(rt, recipe, specs), tensors, site)
+    if aside:
+        overlap.set_aside(rt, operands, aside, site)
     return _record(rt, recipe, tensors, operands, site)
 
 
@@ -76,6 +79,16 @@ def _upload_plain(
             operands[index] = moves.upload(rt, tensors[index], spec, site)
 
 
+def _detach_writes(
+    rt: Runtime, plan: Plan, tensors: Sequence[Any], outputs: Sequence[Any], site: Site
+) -> dict[int, Any]:
+    """Copy the results that are views of one storage: carrying one back to the base could undo another."""
+    roots = {position: refs.root_of(tensors[index]._ref) for index, position in plan.written.items()}
+    counts = Counter(roots.values())
+    shared = [position for position, root in roots.items() if counts[root] > 1]
+    return {k: moves.copy_to(rt, outputs[k], outputs[k].spec, site) for k in shared}
+
+
 def _record(
     rt: Runtime, recipe: Recipe, tensors: Sequence[Any], operands: list[Any], site: Site
 ) -> list[Any] | Future[Any]:
@@ -94,13 +107,11 @@ def _record(
         future, outputs = moves.ask(rt, plan, operands, site, list)
 
     results: list[Any] = [None] * len(outputs)
+    detached = _detach_writes(rt, plan, tensors, outputs, site) if len(plan.written) > 1 else {}
     for index, position in plan.written.items():
-        ref, written = tensors[index]._ref, outputs[position]
-        before = ref.operand
-        if len(plan.written) > 1:  # an earlier commit may have outdated this view of the same base
-            refs.current(rt, ref, site)
-        if index in recipe.moves or ref.operand is not before:
-            written = refs.assign(rt, ref.operand, written, site, name)
+        ref, written = tensors[index]._ref, detached.get(position) or outputs[position]
+        if index in recipe.moves or position in detached:
+            written = refs.assign(rt, refs.current(rt, ref, site), written, site, name)
         refs.commit(rt, ref, written, site, name)
         results[position] = tensors[index]
     for position, index in plan.views.items():

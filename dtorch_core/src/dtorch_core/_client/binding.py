@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._client import controller
+from dtorch_core._client import controller, flagged, storage
+from dtorch_core._client.arguments import map_tensors, written_tensors
 from dtorch_core._client.recipes import Recipe, recipe_for
 from dtorch_core._client.runtime import Runtime, runtime
 from dtorch_core._client.tensor import Tensor, wrap_view
@@ -32,6 +33,9 @@ _BUILT_IN: dict[Any, Callable[..., Any]] = {
     _aten.detach.default: _detach,
     _aten.alias.default: _detach,
     _compat.LOCAL_SCALAR_DENSE: lambda tensor: tensor._read().item(),
+    _compat.CAN_SHARE_DATA: lambda a, b: isinstance(a, Tensor) and isinstance(b, Tensor),
+    **storage.CALLS,
+    **flagged.FLIPS,
 }
 
 
@@ -48,20 +52,8 @@ class Binding:
     recipe: Recipe
     plan: Any = None
     positions: list[int | None]
-    padding: Sequence[None] = ()  # absent optional inputs after the tensors
     package: Callable[[list[Any]], Any]
     fresh = view = False
-
-
-def map_tensors(
-    function: Callable[[Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Any, Any]:
-    def visit(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [visit(item) for item in value]
-        return function(value) if isinstance(value, torch.Tensor) else value
-
-    return visit(args), {name: visit(value) for name, value in kwargs.items()}
 
 
 def bind(
@@ -72,6 +64,8 @@ def bind(
     assert mesh is not None
     operands = [Operand(spec) for spec in (spec_of(tensor, mesh) for tensor in tensors) if spec]
     binding.function = _BUILT_IN.get(op)
+    if op is not _compat.CAN_SHARE_DATA and any(isinstance(x, flagged.FlaggedTensor) for x in tensors):
+        binding.function = partial(flagged.serve, op)
     if binding.function is None and _writes_plain(op, args, kwargs):
         binding.function = partial(_write_plain, op)
     if binding.function is not None:
@@ -101,14 +95,28 @@ def bind(
     binding.recipe = recipe = recipe_for(rt, cls, param, [x and x.spec for x in inputs], mesh)
     binding.positions = [x and operands.index(x) for x in inputs]
     binding.package = _packager(op)
+    if cls.to_results is not Operator.to_results:
+        binding.package = lambda outputs: _packager(op)(list(recipe.operator.to_results(outputs)))
+    if controller.needs_controller(recipe, [None if k is None else tensors[k] for k in binding.positions]):
+        binding.function = partial(_on_controller, recipe, binding.positions, binding.package)
+        return binding
     binding.plan = plan = recipe.plan
-    binding.padding = [None] * (len(inputs) - len(tensors))
-    in_order = binding.positions == [*range(len(tensors)), *binding.padding]
+    padding = [None] * (len(inputs) - len(tensors))
+    in_order = binding.positions == [*range(len(tensors)), *padding]
     placed = all(isinstance(x, Tensor) for x in tensors) and not recipe.moves and not recipe.partial
     if plan and in_order and placed and binding.package is _single and len(plan.outputs) == 1:
         simple = not plan.written and not recipe.operator.fallback
         binding.view, binding.fresh = simple and bool(plan.views), simple and not plan.views
     return binding
+
+
+def _on_controller(
+    recipe: Recipe, positions: list[int | None], package: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    tensors: list[Any] = []
+    map_tensors(tensors.append, args, kwargs)
+    inputs = [None if k is None else tensors[k] for k in positions]
+    return package(controller.run_on_controller(runtime(), recipe, inputs, current_site()))
 
 
 @cache
@@ -140,16 +148,12 @@ def _packager(op: Any) -> Callable[[list[Any]], Any]:
 
 
 def _writes_plain(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    targets: list[Any] = []
-    for index, argument in enumerate(_compat.schema(op).arguments):
-        if argument.alias_info is not None and argument.alias_info.is_write:
-            map_tensors(targets.append, [args[index] if index < len(args) else kwargs.get(argument.name)], {})
+    targets = written_tensors(op, args, kwargs)
     return bool(targets) and not any(isinstance(target, Tensor) for target in targets)
 
 
 def _write_plain(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     rt, site = runtime(), current_site()
     controller.check_plain_write(str(op), site)
-    with rt.lock:
-        args, kwargs = map_tensors(lambda x: controller.gather(rt, [x], site, str(op))[0], args, kwargs)
+    args, kwargs = map_tensors(lambda x: controller.gather(rt, [x], site, str(op))[0], args, kwargs)
     return op(*args, **kwargs)

@@ -8,11 +8,14 @@ import torch
 
 from dtorch_core._client import runtime as _runtime
 from dtorch_core._client.apply import apply
-from dtorch_core._client.controller import compute_whole
+from dtorch_core._client.controller import needs_controller, run_on_controller
 from dtorch_core._client.dispatch import keep_composites_whole
+from dtorch_core._client.gradients import keep_plain
 from dtorch_core._client.recipes import recipe_for
 from dtorch_core._client.refs import current
 from dtorch_core._client.tensor import Tensor
+from dtorch_core._client.whole import compute_whole
+from dtorch_core._errors import InputError
 from dtorch_core._execution.future import Future
 from dtorch_core._graph.site import current_site
 from dtorch_core._layout.mesh import DeviceMesh
@@ -40,6 +43,9 @@ def call(param: OpParam, *inputs: torch.Tensor | None, device_mesh: DeviceMesh |
     If all inputs are plain and no mesh is given, it runs at once and gives plain tensors.
     """
     if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs):
+        for x in inputs if common_mesh(inputs, device_mesh) else ():
+            if x is not None and not isinstance(x, Tensor) and x.requires_grad:
+                keep_plain(x)
         result = _Differentiable.apply(param, device_mesh, *inputs)  # type: ignore[no-untyped-call]
     else:
         result, _ = _call(param, device_mesh, inputs)
@@ -51,16 +57,23 @@ def call(param: OpParam, *inputs: torch.Tensor | None, device_mesh: DeviceMesh |
 def _call(param: OpParam, device_mesh: DeviceMesh | None, inputs: Any) -> tuple[Any, Operator]:
     rt, site = _runtime.runtime(), current_site()
     cls = OperatorFactory.default().for_param(param)
-    mesh = common_mesh(inputs, device_mesh)
+    mesh, given = common_mesh(inputs, device_mesh), inputs
+    inputs = [x._resolved() if isinstance(x, Tensor) else x for x in given]
     with rt.lock:
         for x in inputs:
             if isinstance(x, Tensor):
                 current(rt, x._ref, site)
         on = mesh or rt.recipes.get("plain") or rt.recipes.remember("plain", DeviceMesh("cpu", [0]))
         recipe = recipe_for(rt, cls, param, [spec_of(x, on) for x in inputs], on)
-        if mesh is not None:
-            return apply(rt, recipe, inputs, site), recipe.operator
-    operator = recipe.operator
+        operator = recipe.operator
+        if any(inputs[k] is not given[k] for k in (*operator.mutates, *operator.aliases.values())):
+            raise InputError(
+                f"{operator.describe()} cannot write to, or return a view of, a conjugate or negative view"
+            )
+        if mesh is not None and not needs_controller(recipe, inputs):
+            return apply(rt, recipe, inputs, site), operator
+    if mesh is not None:
+        return run_on_controller(rt, recipe, inputs, site), operator
     result = compute_whole(
         operator, inputs, next((x.device for x in inputs if x is not None), torch.device("cpu"))
     )

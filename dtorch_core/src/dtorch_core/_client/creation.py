@@ -20,7 +20,8 @@ from dtorch_core._layout.placement import Placement, Shard
 from dtorch_core._layout.ranges import consecutive
 from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.factory import dense_meta
-from dtorch_core._operators.movement import fill_plan
+from dtorch_core._operators.movement import Arange, fill_plan
+from dtorch_core._operators.plan import Plan
 
 _Placements = Sequence[Placement] | None
 
@@ -138,9 +139,13 @@ def _fill(
     if not isinstance(size, Sequence) or any(type(n) is not int or n < 0 for n in size):
         raise InputError(f"a size is a sequence of integers from 0 up, not {size!r}")
     spec = _spec(TensorMeta.contiguous(size, dtype or torch.get_default_dtype()), mesh, placements)
+    return _emit(fill_plan(spec, value), grad)
+
+
+def _emit(plan: Plan, grad: bool) -> Tensor:
     rt = runtime()
     with rt.lock:
-        tensor = wrap(rt, Ref(rt.emit(fill_plan(spec, value), (), current_site())[0]))
+        tensor = wrap(rt, Ref(rt.emit(plan, (), current_site())[0]))
     tensor.requires_grad = grad
     return tensor
 
@@ -175,12 +180,58 @@ def _scattered(name: str) -> Callable[..., Tensor]:
     return factory
 
 
+def _random(name: str, fill: str) -> Callable[..., Tensor]:
+    scattered = _scattered(name)
+
+    def factory(*args: Any, generator: torch.Generator | None = None, **kwargs: Any) -> Tensor:
+        if runtime().rng != "sharded":
+            return scattered(*args, generator=generator, **kwargs)
+        bounds: Sequence[int] = ()
+        if name == "randint":
+            args += tuple(kwargs.pop(key) for key in ("low", "high", "size") if key in kwargs)
+            if len(args) not in (2, 3):
+                raise InputError(f"randint takes (high, size) or (low, high, size), not {args}")
+            bounds, args, kwargs["dtype"] = args[:-1], args[-1:], kwargs.get("dtype") or torch.int64
+        elif "size" in kwargs:
+            args += (kwargs.pop("size"),)
+        tensor = empty(*args, **kwargs)
+        getattr(tensor.data, fill)(*bounds, generator=generator)
+        return tensor
+
+    factory.__name__ = factory.__qualname__ = name
+    factory.__doc__ = f"Like `torch.{name}`, and the same on every layout. See `rng` in `dt.init`."
+    return factory
+
+
+def _counts_exactly(values: range, dtype: torch.dtype) -> bool:
+    """Whether no way of computing these values in `dtype` can round or overflow."""
+    ends = (values.start, values.stop, values.stop - values.start)
+    if dtype.is_floating_point:
+        return all(abs(end) <= 2 / torch.finfo(dtype).eps for end in ends)
+    if dtype.is_complex or dtype == torch.bool:
+        return False
+    return all(torch.iinfo(dtype).min <= end <= min(torch.iinfo(dtype).max, 1 << 53) for end in ends)
+
+
+def arange(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, **kwargs: Any) -> Tensor:
+    """Like `torch.arange`. Each device counts its own shard, unless rounding could change a value."""
+    dtype = kwargs.get("dtype") or torch.int64
+    simple = 1 <= len(args) <= 3 and kwargs.keys() <= {"dtype", "requires_grad"}
+    if simple and all(type(n) is int and abs(n) < 1 << 53 for n in args) and 0 not in args[2:]:
+        values = range(*args)
+        if values and _counts_exactly(values, dtype):
+            spec = _spec(TensorMeta.contiguous([len(values)], dtype), device_mesh, placements)
+            if not spec.partial:
+                plan = Arange.plan([], [spec], (values.start, values.step))
+                return _emit(plan, kwargs.get("requires_grad", False))
+    return _scattered("arange")(*args, device_mesh=device_mesh, placements=placements, **kwargs)
+
+
 empty = _constant("empty", None)
 zeros = _constant("zeros", 0)
 ones = _constant("ones", 1)
-arange = _scattered("arange")
 linspace = _scattered("linspace")
 eye = _scattered("eye")
-rand = _scattered("rand")
-randn = _scattered("randn")
-randint = _scattered("randint")
+rand = _random("rand", "uniform_")
+randn = _random("randn", "normal_")
+randint = _random("randint", "random_")

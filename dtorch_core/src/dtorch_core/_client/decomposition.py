@@ -42,7 +42,7 @@ class Program:
                 "numbers, or use tensors other than its inputs and what it computes from them"
             )
         self._steps.append((plan, [self._slots[operand] for operand in inputs], cause))
-        outputs = self._graph.add(plan, inputs, None).outputs
+        _, outputs = self._graph.add(plan, inputs, None)
         for operand in outputs:
             self._slots[operand] = self._count
             self._count += 1
@@ -113,7 +113,7 @@ def record(rt: Runtime, recipe: Recipe) -> None:
     recipe.decompositions = []
 
 
-def _as_declared(rt: Runtime, operand: Operand, meta: Any, taken: set[int]) -> Operand:
+def _as_declared(rt: Runtime, operand: Operand, meta: Any, taken: set[object]) -> Operand:
     """Give an output the inferred strides, and memory that nothing else holds."""
     steps = zip(meta.shape, meta.stride, operand.stride, strict=True)
     if operand.storage in taken or any(length > 1 and wanted != own for length, wanted, own in steps):

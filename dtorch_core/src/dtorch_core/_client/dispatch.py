@@ -1,4 +1,4 @@
-"""The hot path: every torch call on a dt.Tensor comes through here. It is flat because calls cost time."""
+"""Where torch's dispatcher hands over each call on a dt.Tensor."""
 
 from __future__ import annotations
 
@@ -7,50 +7,30 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
+from dtorch_core._client import intercepts, shortcuts
 from dtorch_core._client import runtime as _runtime
 from dtorch_core._client.apply import apply
 from dtorch_core._client.binding import Binding, bind
-from dtorch_core._client.recipes import freeze
-from dtorch_core._client.refs import Ref, current, view_ref
+from dtorch_core._client.hot import add_keys, record
+from dtorch_core._client.refs import Ref, view_ref
 from dtorch_core._client.tensor import Tensor, wrap, wrap_view
 from dtorch_core._execution.future import Future
-from dtorch_core._graph.site import Site, current_site
-from dtorch_core._operators.factory import OperatorFactory, dense_meta
+from dtorch_core._graph.site import current_site
+from dtorch_core._operators.factory import OperatorFactory
 
 _default_dtype = torch.get_default_dtype
 
 
-def _key(rt: _runtime.Runtime, value: Any, tensors: list[Any], site: Site) -> Any:
-    """The cache key of an argument. Its tensors are added to `tensors`."""
-    if type(value) is list or type(value) is tuple:
-        return tuple([item if type(item) is int else _key(rt, item, tensors, site) for item in value])
-    if isinstance(value, Tensor):
-        tensors.append(value)
-        return current(rt, value._ref, site).spec
-    if isinstance(value, torch.Tensor):
-        tensors.append(value)
-        return dense_meta(value)
-    return freeze(value)
-
-
 def dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     rt = _runtime.active or _runtime.runtime()
-    site = current_site()
+    site = current_site(2)
     with rt.lock:
         tensors: list[Any] = []
         key: list[Any] = [id(op), _default_dtype()]  # an overload's own hash is Python code
-        for value in args:
-            kind = type(value)
-            if kind is Tensor:
-                ref = value._ref
-                if ref.parent is not None and ref.seen != ref.root.writes:
-                    current(rt, ref, site)
-                tensors.append(value)
-                key.append(ref.operand.spec)
-            else:
-                key.append(value if kind is int else _key(rt, value, tensors, site))
+        add_keys(rt, args, key, tensors, site)
         if kwargs:
-            key += [(name, _key(rt, value, tensors, site)) for name, value in kwargs.items()]
+            key += dict, *kwargs
+            add_keys(rt, kwargs.values(), key, tensors, site)
         binding: Binding | None = rt.bindings.get(tuple(key))
         if binding is None:
             binding = bind(rt, op, args, kwargs or {}, tensors)
@@ -58,13 +38,10 @@ def dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) 
             binding.op = op  # keeps id(op) from being reused
 
         if binding.fresh:
-            operands = [tensor._ref.operand for tensor in tensors]
-            if binding.padding:
-                operands += binding.padding
-            return wrap(rt, Ref(rt.emit(binding.plan, operands, site)[0]))
+            return wrap(rt, Ref(record(rt, binding.plan, tensors, site)))
         if binding.view:
             base = tensors[0]
-            (operand,) = rt.emit(binding.plan, (base._ref.operand,), site)
+            operand = record(rt, binding.plan, tensors, site)
             return wrap_view(rt, view_ref(base._ref, binding.recipe, 0, operand), base)
         if binding.function is None:
             results = apply(
@@ -82,4 +59,4 @@ def keep_composites_whole() -> None:
 
 
 Tensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
-_runtime.start_hooks.append(keep_composites_whole)
+_runtime.start_hooks += [intercepts.install, shortcuts.install, keep_composites_whole]

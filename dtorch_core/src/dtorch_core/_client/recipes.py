@@ -57,6 +57,7 @@ class Recipe:
         self.moves: dict[int, Spec] = {}
         self.program: Any = None
         self.decompositions: list[Any] = []
+        self.offsets: list[int] | None = None  # of a view operator: see addresses.py
         self.partial = any(spec.partial for spec in specs if spec)
         for index in operator.mutates:
             if operator.inputs[index].meta.overlaps:
@@ -66,7 +67,9 @@ class Recipe:
                 )
         if operator.random or operator.data_dependent:
             operator.check_input()
-            self.communicates = not all(spec.whole for spec in specs if spec)
+            self.communicates = not all(
+                spec.whole for index, spec in enumerate(specs) if spec and index not in operator.ignores
+            )
             return
         found = operator.infer()
         for index, (spec, layout) in enumerate(zip(specs, found.inputs, strict=True)):

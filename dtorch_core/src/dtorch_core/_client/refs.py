@@ -23,6 +23,7 @@ from dtorch_core._operators.movement import Assign, Touch, write_plan
 class Ref:
     parent: Any = None
     writes = 0  # counted on the root
+    saved: Any = None  # of a root: see saving.py
 
     # Of a view only:
     root: Ref
@@ -43,6 +44,45 @@ def view_ref(parent: Ref, recipe: Recipe, position: int, operand: Operand) -> Re
     ref.recipe = recipe
     ref.position = position
     return ref
+
+
+class _Outgrown(Ref):
+    """A former root. Its views still name it as their root, so it passes their count of writes on."""
+
+    @property
+    def writes(self) -> int:
+        return self.root.writes
+
+    @writes.setter
+    def writes(self, count: int) -> None:
+        self.root.writes = count
+
+
+def root_of(ref: Ref) -> Ref:
+    while ref.parent is not None:
+        ref = ref.root
+    return ref
+
+
+def outgrow(root: Ref, view: Ref) -> None:
+    """Turn a root into `view`, which has its value and lies in a larger storage."""
+    view.root.writes = view.seen = max(view.root.writes, root.writes) + 1
+    vars(root).update(vars(view))
+    root.__class__ = _Outgrown
+
+
+def is_copied(ref: Ref) -> bool:
+    """Whether a view lives in a redistributed copy of some base."""
+    while ref.parent is not None and ref.copy is None:
+        ref = ref.parent
+    return ref.copy is not None
+
+
+def has_moved(ref: Ref) -> bool:
+    """Whether a base of an outdated view now lies otherwise than when the view was made."""
+    while ref.parent is not None and ref.parent.operand.spec in ref.recipe.given:
+        ref = ref.parent
+    return ref.parent is not None
 
 
 def current(rt: Runtime, ref: Ref, site: Site) -> Operand:
@@ -69,7 +109,7 @@ def current(rt: Runtime, ref: Ref, site: Site) -> Operand:
 
 def settle(rt: Runtime, ref: Ref, site: Site, cause: str) -> bool:
     """Turn a Partial base into its reduced value, for a write that cannot be done on the parts."""
-    root = ref if ref.parent is None else ref.root
+    root = root_of(ref)
     if not root.operand.spec.partial:
         return False
     root.operand = reduce(rt, root.operand, site, cause)

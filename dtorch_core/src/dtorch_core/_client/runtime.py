@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import gc
 import inspect
 import os
 import threading
@@ -43,12 +42,13 @@ class Runtime:
         self.name = name
         self.options = options
         self.executor = executor
+        self.rng = "torch"
         self.eager = EagerGraphExecutor(executor)
         self.lock = self.eager.lock
         self.bindings = Cache()  # by torch call
         self.recipes = Cache()  # by param and specs
         self.tape: Any = None  # takes the calls instead while a decomposition is being recorded
-        self._observer = plugins().observer("dtorch_operator_created")
+        self.observer = plugins().observer("dtorch_operator_created")
 
     def emit(
         self,
@@ -62,12 +62,14 @@ class Runtime:
         eager = self.eager
         if self.tape is not None:
             return self.tape.emit(plan, inputs, payload, cause)  # type: ignore[no-any-return]
-        node = eager.graph.add(plan, inputs, site, payload)
-        outputs = node.outputs
+        node, outputs = eager.graph.add(plan, inputs, site, payload)
         if open_traces or plan.notable:
             _note(plan, site, cause)
-        if self._observer:
-            self._observer(node=node)
+            for output in outputs:
+                if output.spec.large:
+                    eager.watch(output)
+        if self.observer:
+            self.observer(node=node)
         eager.room -= plan.weight
         if eager.room <= 0:
             eager.flush()
@@ -111,13 +113,18 @@ def _executors() -> dict[str, Callable[..., Executor]]:
     return found
 
 
-def init(executor: str | None = None, **options: Any) -> None:
+def init(executor: str | None = None, *, rng: str = "torch", **options: Any) -> None:
     """Choose the executor: by default DTORCH_EXECUTOR, or else `auto`. The options go to its factory.
 
     The first mesh starts the runtime anyway, so this call is optional. It can change the executor only
     while no distributed tensor exists.
+
+    With `rng="torch"` random operators give the numbers of one device, which the controller draws whole.
+    With `rng="sharded"` each device draws its own part, of other numbers that are the same on every layout.
     """
     global active
+    if rng not in ("torch", "sharded"):
+        raise InputError(f"rng must be 'torch' or 'sharded', not {rng!r}")
     with _starting:
         factories = _executors()
         name = executor or os.environ.get("DTORCH_EXECUTOR") or "auto"
@@ -133,11 +140,9 @@ def init(executor: str | None = None, **options: Any) -> None:
             raise InputError(f"the executor {name!r} cannot take the options {options}: {error}") from None
         if active is not None:
             if (active.name, active.options) == (name, options):
+                active.rng = rng
                 return
-            active.eager.flush()
-            if active.eager.has_operands:
-                gc.collect()
-            if active.eager.has_operands:
+            if active.eager.has_operands():
                 raise DTorchError(
                     f"tensors still live on the executor {active.name!r}. Call dt.init() before making any, "
                     "or dt.shutdown() to drop them."
@@ -146,6 +151,7 @@ def init(executor: str | None = None, **options: Any) -> None:
         for hook in start_hooks:
             hook()
         active = Runtime(name, options, factories[name](**options))
+        active.rng = rng
 
 
 @contextmanager

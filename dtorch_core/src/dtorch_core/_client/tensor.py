@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._client import moves
-from dtorch_core._client.refs import Ref, current
+from dtorch_core._client import moves, saving
+from dtorch_core._client.addresses import byte_offset
+from dtorch_core._client.refs import Ref, current, has_moved
 from dtorch_core._client.runtime import Runtime, runtime
 from dtorch_core._errors import DTorchError, PlacementError
 from dtorch_core._execution.future import Future
@@ -40,7 +41,7 @@ class Tensor(torch.Tensor):
     @property
     def _spec(self) -> Spec:
         ref = self._ref
-        if ref.parent is not None and ref.seen != ref.root.writes and ref.operand.spec.partial:
+        if ref.parent is not None and ref.seen != ref.root.writes and has_moved(ref):
             rt = runtime()
             with rt.lock:  # a write may have reduced the base, and with it this view
                 current(rt, ref, current_site())
@@ -112,6 +113,10 @@ class Tensor(torch.Tensor):
     def _read(self) -> torch.Tensor:
         return self.full_tensor_async().result()
 
+    def _resolved(self) -> Tensor:
+        """The same value with no conjugate or negative flag."""
+        return self
+
     def local_tensors(self) -> list[torch.Tensor]:
         """A copy of each device's shard, in the mesh's row-major order."""
         rt, site = runtime(), current_site()
@@ -123,7 +128,7 @@ class Tensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        return _compat.get_data(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -131,8 +136,36 @@ class Tensor(torch.Tensor):
             spec = self._spec
             layout = spec.layout.reduced() if value.shape == self.shape else None
             value = lift(value, Spec.of(TensorMeta.of(value).compact(), spec.mesh, layout))
-        _compat.set_data(self, value)
-        self._ref = value._ref
+        rebind(self, value)
+
+    def storage_offset(self) -> int:
+        return byte_offset(self._ref) // self.dtype.itemsize
+
+    def data_ptr(self) -> int:
+        raise DTorchError("a distributed tensor has no single memory address: use tensor.full_tensor()")
+
+    # torch.tensor([x, y]) converts its elements while dispatch is switched off.
+
+    def __bool__(self) -> bool:
+        return bool(self._single())
+
+    def __int__(self) -> int:
+        return int(self._single())
+
+    def __index__(self) -> int:
+        return self._single().__index__()
+
+    def __float__(self) -> float:
+        return float(self._single())
+
+    def __complex__(self) -> complex:
+        return complex(self._single())
+
+    def _single(self) -> torch.Tensor:
+        """The value, or if that is not one element a stand-in, for which torch raises its own error."""
+        if self.numel() == 1:
+            return self._read()
+        return torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
 
     def tolist(self) -> Any:
         return self._read().tolist()
@@ -158,21 +191,35 @@ class Tensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle the global value, so that the file opens anywhere, without DTorch."""
-        value = self._read().requires_grad_(self.requires_grad)
+        value = saving.plain_view(runtime(), self._ref, current_site()) if type(self) is Tensor else None
+        value = (self._read() if value is None else value).requires_grad_(self.requires_grad)
         if _compat.is_parameter(self):
             value = torch.nn.Parameter(value, self.requires_grad)
+        vars(value).update({k: v for k, v in vars(self).items() if k not in ("_ref", _compat.PARAMETER_FLAG)})
         return value.__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __copy__(self) -> Tensor:
+        result: Any = self.data.requires_grad_(self.requires_grad)
+        vars(result).update(vars(self))
+        return result  # type: ignore[no-any-return]
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         if not self.is_leaf:
             raise DTorchError("only tensors that are graph leaves support deepcopy: detach() it first")
-        spec = self._spec
-        spec.check_live()
-        result = memo[id(self)] = self._copy_to(Spec.of(spec.meta.compact(), spec.mesh, spec.layout))
+        rt, source = runtime(), self._resolved()._ref
+        with rt.lock:
+            result = memo[id(self)] = wrap(rt, saving.deep_copy(rt, source, memo, current_site()))
         result.requires_grad_(self.requires_grad)
         result.grad = copy.deepcopy(self.grad, memo)
         result.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_ref"}, memo))
         return result
+
+
+def rebind(tensor: Tensor, value: Tensor) -> None:
+    """Make `tensor` an alias of `value`, keeping its identity and its place in autograd's graph."""
+    _compat.set_data(tensor, value)
+    tensor._ref = value._ref
+    tensor.__class__ = type(value)
 
 
 def wrap(rt: Runtime, ref: Ref) -> Tensor:

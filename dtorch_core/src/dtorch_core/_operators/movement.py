@@ -89,6 +89,16 @@ class Fill(_Movement):
         return [local]
 
 
+class Arange(_Movement):
+    """Integers from a start by a step, which are its param."""
+
+    op_type = "dtorch::arange"
+
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+        start, step = self.param
+        return [(shard.output_ranges[0][0].indices(shard.device) * step + start).to(self.outputs[0].dtype)]
+
+
 class Assign(_Movement):
     """Overwrites its first input with its second, which has the same layout."""
 

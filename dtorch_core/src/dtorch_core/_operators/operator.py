@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, ClassVar, Literal, NamedTuple, final
 
 import torch
 
 from dtorch_core._errors import PluginError
-from dtorch_core._graph.operand import Operand, next_id
+from dtorch_core._graph.operand import Operand
 from dtorch_core._layout.mesh import Device, DeviceMesh
 from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import ShardInfo, Spec
 from dtorch_core._operators.matching import Match, match
 from dtorch_core._operators.signature import PlacementSignature, Row
+
+_ids = count(1)
 
 StreamKind = Literal["compute", "communicate"]
 
@@ -88,7 +91,7 @@ class Operator(ABC):
     """Whether it takes the place of another pack's operator with the same `op_type` or torch overloads."""
 
     def __init__(self, param: Any, inputs: Sequence[Operand | None], device_mesh: DeviceMesh) -> None:
-        self.id = next_id()
+        self.id = next(_ids)
         self.param = param
         self.inputs: Sequence[Any] = tuple(inputs)
         self.outputs: Sequence[Operand] = ()
@@ -119,6 +122,11 @@ class Operator(ABC):
     def data_dependent(self) -> bool:
         """Whether output shapes depend on values. It then runs like a random operator, with no inference."""
         return False
+
+    @property
+    def ignores(self) -> Sequence[int]:
+        """Of a random operator: inputs whose values it never reads, and which are therefore not gathered."""
+        return ()
 
     @property
     def side_effects(self) -> bool:
@@ -186,11 +194,25 @@ class Operator(ABC):
         any Python value, which the caller gets through a future.
         """
 
+    def specialize(self, shard: ShardInfo) -> Callable[..., torch.Tensor] | None:
+        """For speed, an operator with one output may give a function that stands in for `compute` on a device.
+
+        It takes the input shards as its arguments and returns the output shard.
+        """
+        return None
+
     def decompose(self, inputs: Sequence[Any]) -> Any:
         """Build the result from other operators and `redistribute` calls on these dt.Tensors, or return None.
 
         It is tried when no row matches the placements. The calls that it makes are recorded once and
         replayed, so it cannot read values, draw random numbers or use plain tensors.
+        """
+        return None
+
+    def draw_sharded(self, inputs: Sequence[Any]) -> Any:
+        """Of a random operator, under `rng="sharded"`: its outputs, built from these dt.Tensors, or None.
+
+        It runs at every call, and may seed itself from torch's generator. None leaves it to the controller.
         """
         return None
 
@@ -216,6 +238,10 @@ class Operator(ABC):
         Return None to leave this call to torch's decomposition or the fallback.
         """
         raise PluginError(f"{cls.op_type} lists torch_ops but defines no from_torch()")
+
+    def to_results(self, outputs: Sequence[Any]) -> Sequence[Any]:
+        """The overload's results from the output tensors, if some of its results are None or not tensors."""
+        return outputs
 
     @classmethod
     def to_torch(

@@ -1,0 +1,29 @@
+"""Finding the tensors among the arguments of a torch call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from dtorch_core import _compat
+
+
+def map_tensors(
+    function: Callable[[Any], Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Any, Any]:
+    def visit(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [visit(item) for item in value]
+        return function(value) if isinstance(value, torch.Tensor) else value
+
+    return visit(args), {name: visit(value) for name, value in kwargs.items()}
+
+
+def written_tensors(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    targets: list[Any] = []
+    for index, argument in enumerate(_compat.schema(op).arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            map_tensors(targets.append, [args[index] if index < len(args) else kwargs.get(argument.name)], {})
+    return targets

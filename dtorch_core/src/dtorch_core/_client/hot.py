@@ -1,0 +1,76 @@
+"""The two steps of every cached call: building its key, and recording it. Flat, because calls cost time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from dtorch_core._client.gradients import keep_plain
+from dtorch_core._client.recipes import freeze
+from dtorch_core._client.refs import current
+from dtorch_core._client.runtime import Runtime
+from dtorch_core._client.tensor import Tensor
+from dtorch_core._client.trace import open_traces
+from dtorch_core._graph.graph import Node
+from dtorch_core._graph.operand import Handle, Operand
+from dtorch_core._graph.site import Site
+from dtorch_core._operators.factory import dense_meta
+from dtorch_core._operators.plan import Plan
+
+_new: Any = object.__new__
+_new_tuple: Any = tuple.__new__
+
+
+def add_keys(rt: Runtime, values: Any, key: list[Any], tensors: list[Any], site: Site) -> None:
+    """Add to `key` all that inference may depend on, and to `tensors` the tensors, in order."""
+    for value in values:
+        kind = type(value)
+        if kind is Tensor:
+            tensors.append(value)
+            ref = value._ref
+            if ref.parent is not None and ref.seen != ref.root.writes:
+                current(rt, ref, site)
+            key.append(ref.operand.spec)
+        elif kind is int or value is None:
+            key.append(value)
+        elif kind is list or kind is tuple:
+            key.append(list)
+            add_keys(rt, value, key, tensors, site)
+            key.append(tuple)
+        elif kind is bool or (kind is float and (value > 0 or value < 0)):
+            key += kind, value
+        elif not isinstance(value, torch.Tensor):
+            key.append(freeze(value))
+        elif isinstance(value, Tensor):
+            tensors.append(value)
+            key.append((current(rt, value._ref, site).spec, value.is_conj(), value.is_neg()))
+        else:
+            tensors.append(value)
+            if value.requires_grad and torch.is_grad_enabled():
+                keep_plain(value)
+            key.append(dense_meta(value))
+
+
+def record(rt: Runtime, plan: Plan, tensors: list[Any], site: Site) -> Operand:
+    """`Runtime.emit` for a plan with one output, on current tensors that are its leading inputs."""
+    if plan.notable or open_traces or rt.tape or rt.observer or len(tensors) != len(plan.inputs):
+        absent = [None] * (len(plan.inputs) - len(tensors))
+        return rt.emit(plan, [tensor._ref.operand for tensor in tensors] + absent, site)[0]
+    eager = rt.eager
+    append = eager.graph.append
+    operand: Operand = _new(Operand)
+    operand.spec = plan.outputs[0]
+    operand.handle = handle = Handle(operand, append)
+    handle.plan = plan
+    inputs = []
+    for tensor in tensors:
+        source = tensor._ref.operand
+        inputs.append(source.handle)
+    if plan.shared:
+        operand._storage, operand.version = source._storage or source.handle, source.version
+    append(_new_tuple(Node, (plan, inputs, (handle,), site, None)))
+    eager.room -= plan.weight
+    if eager.room <= 0:
+        eager.flush()
+    return operand

@@ -1,0 +1,57 @@
+"""The few torch calls that look inside a tensor before `__torch_dispatch__` could hear of them."""
+
+from __future__ import annotations
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from dtorch_core import _compat
+from dtorch_core._client import storage
+from dtorch_core._client.tensor import Tensor
+
+_aten = torch.ops.aten
+
+# Composites that read one argument, at this position, through its data pointer.
+_READ_ON_HOST = {
+    _aten.tensor_split.tensor_indices_or_sections: 1,
+    _aten.lstm.data: 1,
+    _aten.gru.data: 1,
+    _aten.rnn_tanh.data: 1,
+    _aten.rnn_relu.data: 1,
+    _compat.PAD_PACKED_SEQUENCE: 1,
+}
+
+
+def _read_first(position: int, proceed: Any, *args: Any, **kwargs: Any) -> Any:
+    values = [x._read() if k == position and isinstance(x, Tensor) else x for k, x in enumerate(args)]
+    return proceed(*values, **kwargs)
+
+
+def _show_offset(proceed: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    """The derivative of `as_strided` asks the wrapper itself for its offset, and wrappers start with 0."""
+    if isinstance(x, Tensor):
+        _compat.set_offset(x, x.storage_offset())
+    return proceed(x, *args, **kwargs)
+
+
+def _can_share_data(proceed: Any, a: Any, b: Any) -> bool:
+    """`plain.data = distributed` would leave a tensor with no memory, and a crash at its next use."""
+    return isinstance(a, Tensor) and isinstance(b, Tensor)
+
+
+def _set_to_window(proceed: Any, x: Any, *args: Any) -> Any:
+    """Torch would pass on only the source's storage, which says nothing of a distributed tensor."""
+    with torch.no_grad():
+        return storage.CALLS[_aten.set_.source_Tensor_storage_offset](x, *args)
+
+
+@cache
+def install() -> None:
+    for op, position in _READ_ON_HOST.items():
+        _compat.intercept(op, partial(_read_first, position))
+    for packet in (_aten.as_strided, _aten.as_strided_, _aten.as_strided_copy, _aten.as_strided_scatter):
+        _compat.intercept(packet.default, _show_offset)
+    _compat.intercept(_compat.CAN_SHARE_DATA, _can_share_data)
+    _compat.intercept(_aten.set_.source_Tensor_storage_offset, _set_to_window)
