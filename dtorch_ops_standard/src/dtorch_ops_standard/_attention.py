@@ -10,10 +10,40 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._layers import Layer
 from dtorch_ops_standard._shapes import along, broadcast_shapes, formatted_meta, is_half
 
 # What torch calls instead on the CPU when a gradient is needed. It also returns each row's log-sum-exp.
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+
+
+def _check_shapes(q: Any, k: Any, masks: Sequence[Any]) -> None:
+    if q.shape[-1] != k.shape[-1]:
+        raise dt.InputError(f"query and key must have one head size, not {q.shape} and {k.shape}")
+    scores = (*q.shape[:-1], k.shape[-2])
+    if broadcast_shapes([scores, *(mask.shape for mask in masks)]) != scores:
+        raise dt.InputError(f"a mask of {masks[0].shape} does not fit attention scores of {scores}")
+
+
+def _splits(q: Any, k: Any, masks: Sequence[Any], is_causal: bool) -> Iterator[list[dt.Placement]]:
+    """The ways to split attention, each as the placements of the queries, the keys and any mask."""
+    heads = q.ndim - 3
+    ways: list[tuple[dt.Shard, dt.Placement]] = [(dt.Shard(dim), dt.Shard(dim)) for dim in range(heads)]
+    if q.shape[heads] and k.shape[heads]:
+        ways.append((dt.Shard(heads, block=q.shape[heads] // k.shape[heads]), dt.Shard(heads)))
+    if k.shape[heads] == 1 < q.shape[heads]:
+        ways.append((dt.Shard(heads), dt.Replicate()))
+    if not is_causal:  # the causal mask counts positions from the start of the shard
+        ways.append((dt.Shard(heads + 1), dt.Replicate()))
+    for queries, keys in ways:
+        dim = queries.dim - q.ndim
+        masked = [along(mask, dim, q.shape[dim]) for mask in masks]
+        yield [queries, keys, *[dt.Shard(dim, block=queries.block) if p.is_shard() else p for p in masked]]
+
+
+def _flops(q: Any, k: Any, v: Any) -> int:
+    flops: int = 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+    return flops
 
 
 class Attention(TorchOperator):
@@ -37,11 +67,7 @@ class Attention(TorchOperator):
 
     def check_input(self) -> None:
         q, k, _, *masks = self.inputs
-        if q.shape[-1] != k.shape[-1]:
-            raise dt.InputError(f"query and key must have one head size, not {q.shape} and {k.shape}")
-        scores = (*q.shape[:-1], k.shape[-2])
-        if broadcast_shapes([scores, *(mask.shape for mask in masks)]) != scores:
-            raise dt.InputError(f"a mask of {masks[0].shape} does not fit attention scores of {scores}")
+        _check_shapes(q, k, masks)
 
     def infer_output_size(self) -> int:
         return 2 if self.op_name == _FLASH else 1
@@ -63,22 +89,8 @@ class Attention(TorchOperator):
 
     def placement_signature(self) -> dt.PlacementSignature:
         (q, k, _, *masks), rules = self.inputs, dt.PlacementSignature.builder()
-
-        def add(dim: int, keys: dt.Placement, block: int = 1) -> None:
-            queries = dt.Shard(dim, block=block)
-            masked = [along(mask, dim - q.ndim, q.shape[dim]) for mask in masks]
-            masked = [dt.Shard(dim - q.ndim, block=block) if p.is_shard() else p for p in masked]
+        for queries, keys, *masked in _splits(q, k, masks, self.options["is_causal"]):
             rules.add([queries, keys, keys, *masked], [queries] * self.infer_output_size(), any_split=True)
-
-        heads = q.ndim - 3
-        for dim in range(heads):
-            add(dim, dt.Shard(dim))
-        if q.shape[heads] and k.shape[heads]:
-            add(heads, dt.Shard(heads), block=q.shape[heads] // k.shape[heads])
-        if k.shape[heads] == 1 < q.shape[heads]:
-            add(heads, dt.Replicate())
-        if not self.options["is_causal"]:  # the causal mask counts positions from the start of the shard
-            add(heads + 1, dt.Replicate())
         return rules.finish()
 
     def function(self) -> Callable[..., Any]:
@@ -87,12 +99,7 @@ class Attention(TorchOperator):
         return torch.nn.functional.scaled_dot_product_attention
 
     def cost(self) -> dt.Cost:
-        q, k, v, *_ = self.inputs
-        return (
-            super()
-            .cost()
-            ._replace(flops=2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1]))
-        )
+        return super().cost()._replace(flops=_flops(*self.inputs[:3]))
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
@@ -110,3 +117,61 @@ class Attention(TorchOperator):
         yield cls.example(op, *qkv(4, 1), torch.rand(2, 1, 5, 7) > 0.3, enable_gqa=True)
         if not torch.cuda.is_available():  # this overload has no CUDA kernel
             yield cls.example(getattr(aten, _FLASH).default, *qkv(6, 3), attn_mask=torch.randn(2, 1, 5, 7))
+
+
+class AttentionBackward(Layer):
+    """Where several devices read the same keys and values, their gradients are Partial."""
+
+    op_type = "standard::attention_backward"
+    torch_ops = overloads(f"{_FLASH}_backward")
+
+    @classmethod
+    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+        filled = all(
+            arguments[name].ndim == 4 and 0 not in arguments[name].shape for name in ("query", "key")
+        )
+        return filled and Attention.takes(op, arguments)
+
+    def check_input(self) -> None:
+        q, k = self.given("query key")
+        _check_shapes(q, k, self.inputs[6:])
+        self.expect("grad_out out", q.shape)
+        self.expect("value", k.shape)
+        self.expect("logsumexp", q.shape[:-1])
+        self.probe([[1] * x.ndim for x in self.inputs])
+
+    def infer_output_size(self) -> int:
+        return 3
+
+    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
+        return [dt.TensorMeta.dense(x.shape, x.dtype, (0, 2, 1, 3)) for x in self.given("query key value")]
+
+    def placement_signature(self) -> dt.PlacementSignature:
+        (q, k), rules = self.given("query key"), dt.PlacementSignature.builder()
+        for queries, keys, *masked in _splits(q, k, self.inputs[6:], self.options["is_causal"]):
+            shared = keys if keys.is_shard() else dt.Partial()
+            inputs = [queries, queries, keys, keys, queries, queries, *masked]
+            rules.add(inputs, [queries, shared, shared], any_split=True)
+        return rules.finish()
+
+    def cost(self) -> dt.Cost:
+        """Five products to the forward pass's two, since the scores are computed again."""
+        return super().cost()._replace(flops=_flops(*self.given("query key value")) * 5 // 2)
+
+    @classmethod
+    def examples(cls) -> Iterator[Example]:
+        if torch.cuda.is_available():  # this overload has no CUDA kernel
+            return
+        for heads, is_causal, mask in (
+            (3, True, None),
+            (1, False, torch.randn(2, 1, 5, 7)),
+            (6, False, None),
+        ):
+            qkv = torch.randn(2, 6, 5, 8), torch.randn(2, heads, 7, 8), torch.randn(2, heads, 7, 8)
+            saved = getattr(aten, _FLASH)(*qkv, 0.0, is_causal, attn_mask=mask)
+            grad = torch.randn_like(qkv[0])
+            yield cls.example(cls.torch_ops[0], grad, *qkv, *saved, 0.0, is_causal, attn_mask=mask)
+
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        return dt.CheckHints(keep_layouts=range(1, 6))  # as the forward pass took and gave them

@@ -27,3 +27,12 @@ def has_own_kernel(op: Any) -> bool:
         _C._dispatch_has_kernel(name)
         and not _C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
     )
+
+
+def has_generic_kernel(op: Any) -> bool:
+    """Whether torch has a kernel for `op` that serves any device by calling other operators."""
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeExplicitAutograd"))
+
+
+def run_generic(op: Any, args: Any, kwargs: Any) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)

@@ -84,6 +84,9 @@ class Linear(_Product):
             inputs = inputs[:2]
         return [torch.nn.functional.linear(*inputs)]
 
+    def specialize(self, shard: dt.ShardInfo) -> Any:
+        return torch.nn.functional.linear if self.bias is None or self.adds_bias(shard) else None
+
     @classmethod
     def examples(cls) -> Iterator[Example]:
         yield cls.example(aten.linear.default, torch.randn(2, 3, 6), torch.randn(5, 6))

@@ -1,0 +1,17 @@
+"""The layer and optimiser overloads that a function serves, by calling operators that have rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dtorch_ops_standard._base import overloads
+from dtorch_ops_standard._batch_norm import BATCH_NORMS
+from dtorch_ops_standard._norms import rms_norm_backward
+from dtorch_ops_standard._optimizers import over_lists
+
+_FUNCTIONS = BATCH_NORMS | dict.fromkeys(overloads("_fused_rms_norm_backward"), rms_norm_backward)
+
+
+def nn_function(op: Any) -> Callable[..., Any] | None:
+    return _FUNCTIONS.get(op) or over_lists(op)
