@@ -44,7 +44,7 @@ def dtorch_fallback(op: Any) -> Callable[..., Any] | None:
 
 @_hookspec
 def dtorch_rewrites() -> Iterable[Callable[[LogicalGraph], None]]:
-    """Return functions that edit `graph.nodes` before each batch goes to the workers.
+    """Return functions that edit `graph.entries` before each batch goes to the workers.
 
     A rewrite must keep every value that a tensor can still read.
     """
@@ -65,7 +65,7 @@ def dtorch_test_strategies(operator: type[Operator]) -> Any:
 
 @_hookspec
 def dtorch_operator_created(node: Node) -> None:
-    """Observe a call as it enters the graph, on the caller's thread. Do not keep `node`'s operands."""
+    """Observe a call as it enters the graph, on the caller's thread."""
 
 
 @_hookspec

@@ -7,15 +7,19 @@ from typing import Any
 
 import torch
 
+from dtorch_core._execution import streams
 from dtorch_core._layout.mesh import Device
 from dtorch_core._layout.ranges import put, region_shape, take
 from dtorch_core._layout.spec import allocate
 from dtorch_core._layout.transfer import Transfer
 
+_LEND_BYTES = 32 * 1024  # a smaller shard is copied, which costs less than tracking its readers
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
 class Collective:
+    shortcut = None
+
     def __init__(self, transfer: Transfer, device: Device, torch_device: torch.device) -> None:
         sources, targets = transfer.source.mesh.devices, transfer.target.mesh.devices
         self.is_source = device in sources
@@ -24,6 +28,7 @@ class Collective:
         self.senders: list[Device] = []
         if self.is_source:
             own = sources.index(device)
+            self.lends = transfer.source.local_meta(own).nbytes >= _LEND_BYTES
             self.receivers = [
                 target
                 for k, target in enumerate(targets)
@@ -49,7 +54,11 @@ class Collective:
         ]
         self.senders = list(dict.fromkeys(sender for senders, _, _ in self._routes for sender in senders))
 
-    def assemble(self, shards: Mapping[Device, torch.Tensor]) -> torch.Tensor:
+    def pack(self, shard: torch.Tensor) -> streams.Parcel:
+        return streams.pack(shard if self.lends else shard.clone())
+
+    def assemble(self, parcels: Mapping[Device, streams.Parcel]) -> list[torch.Tensor]:
+        shards = {sender: streams.unpack(parcel) for sender, parcel in parcels.items()}
         result = allocate(self._meta, self._device)
         if self._zeroed:
             result.zero_()
@@ -61,7 +70,7 @@ class Collective:
                 self._combine(parts[0], parts[1], out=result)
             else:
                 result.copy_(self._reduce(parts))
-        return result
+        return [result]
 
     def _reduce(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         """Fold from the left, so that every device, in every run, gets the same bits."""

@@ -4,37 +4,24 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from dtorch_core._graph.site import Site
+from dtorch_core._graph.graph import Node
+from dtorch_core._graph.operand import Handle
 from dtorch_core._layout.mesh import Device, DeviceMesh
-from dtorch_core._operators.plan import Plan
-
-
-class Instruction(NamedTuple):
-    """One node, with operands replaced by their ids. An absent input has id 0.
-
-    `payload` is a Future to deliver to if the operator has no output tensor, a Parcel for each device if
-    the node uploads a plain tensor, and otherwise None. `frees` are never used after this instruction.
-    """
-
-    id: int
-    plan: Plan
-    inputs: list[int]
-    outputs: list[int]
-    site: Site
-    payload: Any
-    frees: list[int]
 
 
 class Batch(NamedTuple):
-    """Operands to free, then instructions to run in order. Only `devices` have anything to do."""
+    """Nodes to run and handles to free, in order. Only `devices` have anything to do."""
 
-    frees: list[int]
-    instructions: Sequence[Instruction]
+    entries: Sequence[Node | Handle]
     devices: set[Device]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [entry for entry in self.entries if isinstance(entry, Node)]
 
 
 class Executor(ABC):

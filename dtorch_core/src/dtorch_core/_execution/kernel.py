@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from dtorch_core._errors import PluginError
+from dtorch_core._execution import streams
 from dtorch_core._layout.meta import TensorMeta, dim_order
 from dtorch_core._layout.spec import allocate
 from dtorch_core._operators.plan import Plan
@@ -20,34 +21,46 @@ class Kernel:
         operator = plan.operator
         self.index = index
         self._operator = operator
-        self._compute = operator.compute
-        self._shard = plan.shard_info(index, device)
+        self.compute = operator.compute
+        self.shard = plan.shard_info(index, device)
         self._metas = [y.spec.local_meta(index) for y in operator.outputs]
         self._shared = {position for position, _, _ in plan.shared}
         self._unreturned = [
             source for source, position in plan.written.items() if position >= len(self._metas)
         ]
-        self._stride: tuple[int, ...] | None = None  # of a lone new output, once it has passed
-        self._trusted = False  # all outputs share memory with inputs, and have passed
-        if self._metas and not (
-            plan.shared or operator.side_effects or any(meta.numel for meta in self._metas)
-        ):
-            self._compute = self._empty  # many kernels refuse, or crash on, an empty shard
+        self.passed = False  # it has one output, which was as declared
+        self.stride: tuple[int, ...] | None = None  # of that output, unless it is a view
+        self.shortcut: Any = None  # for the runner
+        self._empty = not (plan.shared or operator.side_effects or any(meta.numel for meta in self._metas))
+        self._specialized: Callable[..., torch.Tensor] | None = None
 
     def run(self, inputs: Sequence[Any]) -> Any:
-        outputs = self._compute(inputs, self._shard)
-        if self._trusted or (self._stride is not None and outputs[0].stride() == self._stride):
+        if self._empty:  # many kernels refuse, or crash on, an empty shard
+            return self._allocate()
+        if not self.passed and len(self._metas) == 1:
+            self._specialized = self._operator.specialize(self.shard)
+        outputs = [self._specialized(*inputs)] if self._specialized else self.compute(inputs, self.shard)
+        if self.passed and (self.stride is None or outputs[0].stride() == self.stride):
             return outputs
-        return self._conform(inputs, outputs)
+        return self.conform(inputs, outputs)
+
+    def direct(self) -> Callable[..., torch.Tensor] | None:
+        """Once it has passed: the shortest way from input shards to the output, which must have `stride`."""
+        if not self.passed:
+            return None
+        compute, shard = self.compute, self.shard
+        return self._specialized or (lambda *inputs: compute(inputs, shard)[0])
 
     def answer(self, inputs: Sequence[Any]) -> tuple[Any, list[torch.Tensor]]:
         """For an operator with no output tensor: its value, and the inputs that it wrote."""
-        return self._compute(inputs, self._shard), [inputs[source] for source in self._unreturned]
+        value = self.compute(inputs, self.shard)
+        streams.drain(self.shard.device)  # the caller's thread may use the value at once
+        return value, [inputs[source] for source in self._unreturned]
 
-    def _empty(self, inputs: Sequence[Any], shard: Any) -> Any:
-        return [allocate(meta, shard.device) for meta in self._metas]
+    def _allocate(self) -> list[torch.Tensor]:
+        return [allocate(meta, self.shard.device) for meta in self._metas]
 
-    def _conform(self, inputs: Sequence[Any], outputs: Any) -> list[torch.Tensor]:
+    def conform(self, inputs: Sequence[Any], outputs: Any) -> list[torch.Tensor]:
         name = self._operator.op_type
         if not isinstance(outputs, list | tuple) or len(outputs) != len(self._metas):
             raise PluginError(f"{name}.compute must return a list of {len(self._metas)} tensors")
@@ -66,10 +79,9 @@ class Kernel:
             # Later views and writes rely on a new tensor having its own memory, in the declared order.
             address = local.untyped_storage().data_ptr()
             in_order = TensorMeta.of(local).has_order(dim_order(meta.stride))
-            if (address and address in taken) or not in_order or local.device != self._shard.device:
-                results[position], untouched = allocate(meta, self._shard.device).copy_(local), False
+            if (address and address in taken) or not in_order or local.device != self.shard.device:
+                results[position], untouched = allocate(meta, self.shard.device).copy_(local), False
             taken.add(address)
-        if untouched and not self._unreturned:
-            self._trusted = len(self._shared) == len(results)
-            self._stride = results[0].stride() if len(results) == 1 else None
+        if untouched and len(results) == 1 and not self._unreturned:
+            self.stride, self.passed = None if self._shared else results[0].stride(), True
         return results + [inputs[source] for source in self._unreturned]

@@ -11,6 +11,7 @@ from dtorch_core._errors import DeviceError, DTorchError
 from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.network import Network
 from dtorch_core._execution.runner import DeviceRunner
+from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device, DeviceMesh
 
 
@@ -56,18 +57,16 @@ class InlineExecutor(LocalExecutor):
 
     def submit(self, batch: Batch) -> None:
         for device in batch.devices - self._runners.keys():
-            self._runners[device] = DeviceRunner(device, self._torch_device(device), self._network, side=None)
+            self._runners[device] = DeviceRunner(device, self._torch_device(device), self._network)
         runners = [self._runners[device] for device in sorted(batch.devices)]
-        for runner in runners:
-            runner.free(batch.frees)
         try:
             with _compat.plain_torch(), torch.inference_mode():
-                for instruction in batch.instructions:
+                for entry in batch.entries:
+                    if isinstance(entry, Node):
+                        for runner in runners:
+                            runner.send(entry)
                     for runner in runners:
-                        runner.send(instruction, runner.task(instruction.plan))
-                    for runner in runners:
-                        runner.finish(instruction, runner.task(instruction.plan))
-                        runner.free(instruction.frees)
+                        runner.finish(entry) if isinstance(entry, Node) else runner.free(entry)
         except BaseException:  # Ctrl-C: the halves of a collective must not meet those of the next
             self._network.reset_channels()
             for runner in runners:
@@ -89,13 +88,13 @@ class MetaExecutor(Executor):
     holds_values = False
 
     def submit(self, batch: Batch) -> None:
-        for instruction in batch.instructions:
-            if not instruction.plan.operator.outputs:
+        for node in batch.nodes:
+            if not node.plan.operator.outputs:
                 error = DTorchError(
                     "tensors have no values under the 'meta' executor: use 'threads' to read one"
                 )
-                for index in range(instruction.plan.mesh.size()):
-                    instruction.payload.deliver(index, error=error)
+                for index in range(node.plan.mesh.size()):
+                    node.payload.deliver(index, error=error)
 
     def synchronize(self) -> None:
         """Nothing is ever in flight."""

@@ -13,12 +13,11 @@ import torch
 
 from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
-from dtorch_core._execution.executor import Instruction
 from dtorch_core._execution.future import report
+from dtorch_core._graph.graph import Node
 from dtorch_core._graph.site import describe_site
 from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.operator import Operator, Stream
-from dtorch_core._operators.plan import Plan
 from dtorch_core._plugins import plugins
 
 _MAX_ERRORS = 64
@@ -53,37 +52,33 @@ class Network:
         self.abandoned = WorkerError("the runtime was shut down before this value was computed")
         self.lost = WorkerError("this value was never computed: the call that makes it was interrupted")
         self._channels: dict[tuple[Device, Device, str], SimpleQueue[Any]] = {}
-        self._errors: dict[int, WorkerError] = {}
+        self._errors: dict[object, WorkerError] = {}
         self._lock = threading.Lock()
         self._before = plugins().observer("dtorch_before_compute")
         self._after = plugins().observer("dtorch_after_compute")
         self.observed = bool(self._before or self._after)
 
     def channel(self, sender: Device, receiver: Device, stream_kind: str) -> SimpleQueue[Any]:
-        """Both ends take instructions in the same order, so messages need no tags."""
+        """Both ends take nodes in the same order, so messages need no tags."""
         key = sender, receiver, stream_kind
         return self._channels.get(key) or self._channels.setdefault(key, SimpleQueue())
 
     def reset_channels(self) -> None:
         self._channels.clear()
 
-    def is_heavy(self, plan: Plan) -> bool:
-        """Whether a kernel may take long, so that other workers should run Python meanwhile."""
-        return plan.weight > 1 or plan.operator.side_effects
-
-    def observe(self, operator: Operator, stream: Stream, function: Callable[[Any], Any], inputs: Any) -> Any:
+    def observe(self, operator: Operator, stream: Stream, function: Callable[[], Any]) -> Any:
         if self._before:
             self._before(operator=operator, stream=stream)
         try:
-            return function(inputs)
+            return function()
         finally:
             if self._after:
                 self._after(operator=operator, stream=stream)
 
-    def fail(self, instruction: Instruction, device: Device, cause: BaseException) -> WorkerError:
-        """Record a kernel's exception. Devices that fail in the same instruction share one error."""
+    def fail(self, node: Node, device: Device, cause: BaseException) -> WorkerError:
+        """Record a kernel's exception. Devices that fail in the same node share one error."""
         traceback.clear_frames(cause.__traceback__)
-        name, line = instruction.plan.operator.describe(), describe_site(instruction.site)
+        name, line = node.operator.describe(), describe_site(node.site)
         where = f"{name} failed on {device}, called at {line}"
         error = worker_error(f"{where}: {type(cause).__name__}: {cause}", cause)
         with self._lock:
@@ -91,11 +86,11 @@ class Network:
                 self._errors = dict(
                     [item for item in self._errors.items() if not item[1].reported][: _MAX_ERRORS // 2]
                 )
-            return self._errors.setdefault(instruction.id, error)
+            return self._errors.setdefault(node.outputs[0] if node.outputs else node.payload, error)
 
     def raise_unseen(self) -> None:
         with self._lock:
-            unseen = [self._errors[key] for key in sorted(self._errors) if not self._errors[key].reported]
+            unseen = [error for error in self._errors.values() if not error.reported]
             self._errors = {}
         if unseen:
             error = report(unseen[0])

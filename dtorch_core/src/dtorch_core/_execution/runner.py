@@ -1,8 +1,8 @@
-"""The shards of one device, and the running of instructions on them.
+"""The shards of one device, and the running of nodes on them.
 
-Every device takes instructions in program order, and waits only for parts of the same or an earlier
-instruction. So no wait can be circular. A failed operand is simply missing from `values`, as is one that the
-communicate stream is still making: the common path pays for neither.
+Every device takes nodes in program order, and waits only for parts of the same or an earlier node. So no wait
+can be circular. A failed operand is simply missing from `_values`, as is one that the communicate stream is
+still making: the common path pays for neither.
 """
 
 from __future__ import annotations
@@ -11,17 +11,17 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from dtorch_core._errors import WorkerError
 from dtorch_core._execution import streams
 from dtorch_core._execution.collective import Collective
-from dtorch_core._execution.executor import Batch, Instruction
 from dtorch_core._execution.kernel import Kernel
 from dtorch_core._execution.network import Handover, Network
-from dtorch_core._graph.operand import ABSENT
+from dtorch_core._graph.graph import Node
+from dtorch_core._graph.operand import Handle
 from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.operator import Stream
 from dtorch_core._operators.plan import Plan
@@ -30,78 +30,91 @@ _MAX_SIDE_JOBS = 32
 _Outcome = Sequence[torch.Tensor] | WorkerError
 
 
-class SideStream(Protocol):
-    """The communicate stream of a device."""
-
-    def __call__(self, job: Callable[[], None]) -> None: ...
-
-
 class DeviceRunner:
+    """`side` runs a job on the device's communicate stream. Without it, the caller runs everything.
+
+    `baton` is a lock that the caller holds, and that is let go during long kernels and waits.
+    """
+
     def __init__(
-        self, device: Device, torch_device: torch.device, network: Network, side: SideStream | None
+        self,
+        device: Device,
+        torch_device: torch.device,
+        network: Network,
+        side: Callable[[Callable[[], None]], None] | None = None,
+        baton: threading.Lock | None = None,
     ) -> None:
         self.device = device
         self.torch_device = torch_device
         self._network = network
         self._side = side
-        self._values: dict[int, Any] = {ABSENT: None}
-        self._failed: dict[int, WorkerError] = {}
-        self._pending: dict[int, tuple[Handover, int]] = {}
+        self._baton = baton
+        self._values: dict[Handle | None, Any] = {None: None}
+        self._failed: dict[Handle | None, WorkerError] = {}
+        self._pending: dict[Handle | None, tuple[Handover, int]] = {}
         self._side_jobs: deque[Handover] = deque()
-        self._loans: deque[tuple[int, Handover]] = (
-            deque()
-        )  # storages that another stream may still be reading
-        self.baton: threading.Lock | None = None  # held by the thread that runs this, except while it waits
+        self._loans: deque[tuple[int, Handover]] = deque()  # storages that another stream may be reading
 
-    def run(self, batch: Batch) -> None:
-        values, device, network = self._values, self.device, self._network
-        self.free(batch.frees)
-        for instruction in batch.instructions:
-            _, plan, inputs, outputs, _, _, frees = instruction
-            run, task = plan.kernels.get(device) or self._prepare(plan)
-            if run is None or network.stopped:
-                self.send(instruction, task)
-                self.finish(instruction, task)
-            else:
-                try:
-                    arguments = [values[operand] for operand in inputs]
-                except KeyError:
-                    self.finish(instruction, task)
+    def run(self, entries: Sequence[Any]) -> None:
+        """The hot path of a worker: the commonest kernels run right here, without a frame of ours."""
+        values, network = self._values, self._network
+        for entry in entries:
+            if type(entry) is Handle:
+                if values.pop(entry, None) is None:
+                    self.free(entry)
+                continue
+            plan, inputs, outputs, _, _ = entry
+            task = plan.kernels.get(self) or self.task(plan)
+            if task.shortcut is None or network.stopped:
+                self.send(entry)
+                self.finish(entry)
+                continue
+            try:
+                if len(inputs) == 1:
+                    arguments: Any = (values[inputs[0]],)
+                elif len(inputs) == 2:
+                    arguments = values[inputs[0]], values[inputs[1]]
                 else:
-                    try:
-                        values.update(zip(outputs, run(arguments)))  # noqa: B905 (the keyword is slow)
-                    except Exception as error:
-                        self._store(outputs, network.fail(instruction, device, error))
-                    del arguments
-            for operand in frees:
-                if values.pop(operand, None) is None:
-                    self.free((operand,))
+                    arguments = [values[handle] for handle in inputs]
+            except KeyError:
+                self.finish(entry)
+                continue
+            try:
+                result = task.shortcut(*arguments)
+                if task.stride is not None and result.stride() != task.stride:
+                    (result,) = task.conform(arguments, [result])
+                values[outputs[0]] = result
+            except Exception as error:
+                self._store(outputs, network.fail(entry, self.device, error))
+            arguments = result = None
 
     def task(self, plan: Plan) -> Any:
-        return (plan.kernels.get(self.device) or self._prepare(plan))[1]
+        """This device's part of a plan."""
+        task = plan.kernels.get(self)
+        if task is None:
+            if self.device not in plan.devices:
+                task = _Idle
+            elif plan.transfer:
+                task = Collective(plan.transfer, self.device, self.torch_device)
+            else:
+                task = Kernel(plan, plan.mesh.devices.index(self.device), self.torch_device)
+            plan.kernels[self] = task
+        return task
 
-    def _prepare(self, plan: Plan) -> tuple[Any, Any]:
-        """This device's part of a plan, after a function that runs it if it needs no special care."""
-        run: Any = None
-        task: Any = None
-        if plan.transfer and self.device in plan.devices:
-            task = Collective(plan.transfer, self.device, self.torch_device)
-        elif self.device in plan.devices:
-            task = Kernel(plan, plan.mesh.devices.index(self.device), self.torch_device)
-            special = plan.written or plan.stream_kind != "compute" or self._network.observed
-            if plan.inputs and plan.operator.outputs and not special:
-                run = partial(self._without_baton, task.run) if self._network.is_heavy(plan) else task.run
-        plan.kernels[self.device] = run, task
-        return run, task
+    def _offer_shortcut(self, plan: Plan, kernel: Kernel) -> None:
+        """Let `run` call a kernel directly, once it has passed its checks and if it needs no other care."""
+        special = plan.written or plan.stream_kind != "compute" or self._network.observed
+        if plan.inputs and not special and (direct := kernel.direct()):
+            kernel.shortcut = partial(self._without_baton, direct) if _is_heavy(plan) else direct
 
     def _without_baton(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self.baton is None:
+        if self._baton is None:
             return function(*arguments)
-        self.baton.release()
+        self._baton.release()
         try:
             return function(*arguments)
         finally:
-            self.baton.acquire()
+            self._baton.acquire()
 
     def _await(self, handover: Handover) -> Any:
         if not handover.done:
@@ -109,38 +122,36 @@ class DeviceRunner:
         streams.wait(handover.event, self.torch_device)
         return handover.value
 
-    def free(self, operands: Sequence[int]) -> None:
-        for operand in operands:
-            self._values.pop(operand, None)
-            self._failed.pop(operand, None)
-            self._pending.pop(operand, None)
+    def free(self, handle: Handle | None) -> None:
+        self._values.pop(handle, None)
+        self._failed.pop(handle, None)
+        self._pending.pop(handle, None)
 
-    def _fetch(self, instruction: Instruction) -> list[Any] | WorkerError:
-        """The inputs, or the error that one of them carries."""
+    def _fetch(self, handles: Sequence[Handle | None]) -> list[Any] | WorkerError:
+        """These operands' shards, or the error that one of them carries."""
         if self._network.stopped:
             return self._network.abandoned
-        for operand in instruction.inputs:
-            if operand in self._pending:
-                job, position = self._pending.pop(operand)
+        for handle in handles:
+            if handle in self._pending:
+                job, position = self._pending.pop(handle)
                 outcome = self._await(job)
-                self._store(
-                    [operand],
-                    outcome if isinstance(outcome, WorkerError) else [streams.unpack(outcome[position])],
-                )
-            if operand not in self._values:
-                return self._failed.get(operand) or self._network.lost
-        return [self._values[operand] for operand in instruction.inputs]
+                failed = isinstance(outcome, WorkerError)
+                self._store([handle], outcome if failed else [streams.unpack(outcome[position])])
+            if handle not in self._values:
+                return self._failed.get(handle) or self._network.lost
+        return [self._values[handle] for handle in handles]
 
-    def _store(self, outputs: Sequence[int], outcome: _Outcome) -> None:
+    def _store(self, handles: Sequence[Handle | None], outcome: _Outcome) -> None:
         if isinstance(outcome, WorkerError):
-            self._failed.update(dict.fromkeys(outputs, outcome))
+            self._failed.update(dict.fromkeys(handles, outcome))
         else:
-            self._values.update(zip(outputs, outcome, strict=True))
+            self._values.update(zip(handles, outcome, strict=True))
 
-    def _lend(self, tensor: torch.Tensor, loan: Handover) -> None:
+    def _lend(self, tensor: torch.Tensor, loan: Handover) -> Handover:
         while self._loans and self._loans[0][1].done and streams.has_fired(self._loans[0][1].event):
             self._loans.popleft()
         self._loans.append((tensor.untyped_storage().data_ptr(), loan))
+        return loan
 
     def _reclaim(self, tensor: torch.Tensor) -> None:
         """Wait for the earlier readers, on every stream, of a storage that is about to be written."""
@@ -149,134 +160,116 @@ class DeviceRunner:
             if lent == address:
                 self._await(loan)
 
-    def send(self, instruction: Instruction, task: Any) -> None:
+    def send(self, node: Node) -> None:
         """The first half of a collective: offer this device's shard, or its error, to those that need it."""
-        if not isinstance(task, Collective) or not task.receivers:
+        task = self.task(node.plan)
+        if type(task) is not Collective or not task.receivers:
             return
-        inputs = self._fetch(instruction)
-        parcel = (
-            inputs if isinstance(inputs, WorkerError) else self._guard(instruction, streams.pack, inputs[0])
-        )
+        inputs = self._fetch(node.inputs)
+        parcel = inputs if isinstance(inputs, WorkerError) else self._guard(node, task.pack, inputs[0])
+        lent = task.lends and not isinstance(parcel, WorkerError)
         for receiver in task.receivers:
-            loan = Handover()
-            if not isinstance(parcel, WorkerError):
-                self._lend(parcel.tensor, loan)
-            self._network.channel(self.device, receiver, instruction.plan.stream_kind).put((parcel, loan))
+            loan = self._lend(parcel.tensor, Handover()) if lent else None
+            self._network.channel(self.device, receiver, node.plan.stream_kind).put((parcel, loan))
 
-    def finish(self, instruction: Instruction, task: Any) -> None:
-        """Run an instruction with every precaution."""
-        if isinstance(task, Collective):
-            if task.is_target:
-                self._on_stream(instruction, partial(self._receive, instruction, task))
-        elif task is not None:
-            self._compute(instruction, task)
+    def finish(self, node: Node) -> None:
+        """Run a node, or the second half of a collective, with every precaution."""
+        task = self.task(node.plan)
+        if type(task) is Kernel:
+            self._compute(node, task)
+        elif type(task) is Collective and task.is_target:
+            self._on_stream(node, partial(self._receive, node, task))
 
-    def _compute(self, instruction: Instruction, kernel: Kernel) -> None:
-        plan = instruction.plan
-        inputs = self._fetch(instruction)
+    def _compute(self, node: Node, kernel: Kernel) -> None:
+        plan, returns = node.plan, bool(node.operator.outputs)
+        inputs = self._fetch(node.inputs)
         if isinstance(inputs, WorkerError):
-            self._store(instruction.outputs, inputs)
-            if not plan.operator.outputs:
-                instruction.payload.deliver(kernel.index, error=inputs)
+            self._store(node.outputs, inputs)
+            if not returns:
+                node.payload.deliver(kernel.index, error=inputs)
             return
         for source in plan.written:
             self._reclaim(inputs[source])
-        parcels: list[Any] = []
-        loan = Handover()
+        parcels: list[Any] = [node.payload[kernel.index]] if returns and node.payload is not None else []
+        loan = None
         if plan.stream_kind != "compute":
-            parcels = [x if x is None else streams.pack(x) for x in inputs]
+            parcels, loan = [x if x is None else streams.pack(x) for x in inputs], Handover()
             for parcel in filter(None, parcels):
                 self._lend(parcel.tensor, loan)
-        if instruction.payload is not None and plan.operator.outputs:
-            parcels = [instruction.payload[kernel.index]]
 
-        def work(on_side: bool) -> _Outcome:
-            arguments = [parcel and streams.unpack(parcel) for parcel in parcels] or inputs
-            try:
-                if plan.operator.outputs:
-                    outcome: _Outcome = self._observed(instruction, kernel.run, arguments, on_side)
-                    return outcome
-                return self._answer(instruction, kernel, arguments, on_side)
-            finally:
+        def work(on_side: bool) -> Any:
+            def run() -> Any:
+                arguments = [parcel and streams.unpack(parcel) for parcel in parcels] or inputs
+                return kernel.run(arguments) if returns else kernel.answer(arguments)
+
+            outcome = self._observed(node, run, on_side)
+            if loan is not None:
                 loan.give(None, self.torch_device)
+            if returns:
+                return outcome
+            if isinstance(outcome, WorkerError):
+                node.payload.deliver(kernel.index, error=outcome)
+                return outcome
+            node.payload.deliver(kernel.index, outcome[0])
+            return outcome[1]
 
-        self._on_stream(instruction, work)
-        if plan.written:  # so that views of the storage see the write
-            self._fetch(instruction._replace(inputs=instruction.outputs))
+        self._on_stream(node, work)
+        if plan.written:  # so that views of the storage see a write on the other stream
+            self._fetch(node.outputs)
+        self._offer_shortcut(plan, kernel)
 
-    def _answer(self, instruction: Instruction, kernel: Kernel, inputs: list[Any], on_side: bool) -> _Outcome:
-        def answer(arguments: list[Any]) -> Any:
-            result = kernel.answer(arguments)
-            streams.drain(self.torch_device)
-            return result
-
-        outcome: Any = self._observed(instruction, answer, inputs, on_side)
-        if isinstance(outcome, WorkerError):
-            instruction.payload.deliver(kernel.index, error=outcome)
-            return outcome
-        instruction.payload.deliver(kernel.index, outcome[0])
-        return list(outcome[1])
-
-    def _receive(self, instruction: Instruction, collective: Collective, on_side: bool) -> _Outcome:
-        """The second half. It takes all its parcels and returns their loans, even after an error."""
-        arrived = {}
+    def _receive(self, node: Node, collective: Collective, on_side: bool) -> Any:
+        """Take all parcels and return their loans, even after an error."""
+        parcels, loans, outcome = {}, [], None
         for sender in collective.senders:
-            channel = self._network.channel(sender, self.device, instruction.plan.stream_kind)
-            arrived[sender] = (
+            channel = self._network.channel(sender, self.device, node.plan.stream_kind)
+            parcel, loan = (
                 channel.get() if on_side or not channel.empty() else self._without_baton(channel.get)
             )
-
-        def assemble(_: Any) -> list[torch.Tensor]:
-            return [
-                collective.assemble(
-                    {sender: streams.unpack(parcel) for sender, (parcel, _) in arrived.items()}
-                )
-            ]
-
-        errors = [parcel for parcel, _ in arrived.values() if isinstance(parcel, WorkerError)]
-        outcome = errors[0] if errors else self._observed(instruction, assemble, None, on_side)
-        for _, loan in arrived.values():
+            parcels[sender] = parcel
+            if loan is not None:
+                loans.append(loan)
+            if outcome is None and isinstance(parcel, WorkerError):
+                outcome = parcel
+        outcome = outcome or self._observed(node, partial(collective.assemble, parcels), on_side)
+        for loan in loans:
             loan.give(None, self.torch_device)
         return outcome
 
-    def _on_stream(self, instruction: Instruction, work: Callable[[bool], _Outcome]) -> None:
-        if self._side is None or instruction.plan.stream_kind == "compute":
-            self._store(instruction.outputs, work(False))
+    def _on_stream(self, node: Node, work: Callable[[bool], _Outcome]) -> None:
+        if self._side is None or node.plan.stream_kind == "compute":
+            self._store(node.outputs, work(False))
             return
         job, ended = Handover(), Handover()
 
         def run() -> None:
             outcome: Any = work(True)
             if not isinstance(outcome, WorkerError):
-                outcome = self._guard(instruction, lambda: [streams.pack(tensor) for tensor in outcome])
+                outcome = self._guard(node, lambda: [streams.pack(tensor) for tensor in outcome])
             job.give(outcome, self.torch_device)
             ended.give(None, self.torch_device)
 
-        self._pending.update(
-            {operand: (job, position) for position, operand in enumerate(instruction.outputs)}
-        )
+        self._pending.update({handle: (job, position) for position, handle in enumerate(node.outputs)})
         self._side_jobs.append(ended)
         self._side(run)
         if len(self._side_jobs) > _MAX_SIDE_JOBS:
             self._await(self._side_jobs.popleft())
 
-    def _observed(
-        self, instruction: Instruction, function: Callable[[Any], Any], inputs: Any, on_side: bool
-    ) -> Any:
-        plan, network = instruction.plan, self._network
+    def _observed(self, node: Node, function: Callable[[], Any], on_side: bool) -> Any:
+        plan, network = node.plan, self._network
         if network.observed:
             function = partial(
                 network.observe, plan.operator, Stream(self.device, plan.stream_kind), function
             )
-        if network.is_heavy(plan) and not on_side:
+        if not on_side and _is_heavy(plan):
             function = partial(self._without_baton, function)
-        return self._guard(instruction, function, inputs)
+        return self._guard(node, function)
 
-    def _guard(self, instruction: Instruction, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _guard(self, node: Node, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return function(*arguments)
         except Exception as error:
-            return self._network.fail(instruction, self.device, error)
+            return self._network.fail(node, self.device, error)
 
     def drain(self) -> None:
         """Wait until both streams are idle."""
@@ -288,4 +281,16 @@ class DeviceRunner:
         self._loans.clear()
 
     def clear(self) -> None:
-        self.free([*self._values.keys() - {ABSENT}, *self._failed, *self._pending])
+        for handle in {*self._values, *self._failed, *self._pending} - {None}:
+            self.free(handle)
+
+
+class _Idle:
+    """The task of a device that a plan does not involve."""
+
+    shortcut = None
+
+
+def _is_heavy(plan: Plan) -> bool:
+    """Whether a kernel may take long, so that other workers should run Python meanwhile."""
+    return plan.weight > 1 or plan.operator.side_effects

@@ -18,7 +18,8 @@ from dtorch_core._execution.executor import Batch
 from dtorch_core._execution.local import LocalExecutor
 from dtorch_core._execution.network import Handover
 from dtorch_core._execution.runner import DeviceRunner
-from dtorch_core._layout.mesh import Device
+from dtorch_core._graph.graph import Node
+from dtorch_core._layout.mesh import Device, DeviceMesh
 
 _MAX_QUEUED_BATCHES = 16
 _CLOSE_SECONDS = 10.0
@@ -45,8 +46,9 @@ class _DeviceWorkers:
 
     def __init__(self, executor: ThreadsExecutor, device: Device) -> None:
         self._executor = executor
-        self._runner = DeviceRunner(device, executor._torch_device(device), executor._network, self._on_side)
-        self._runner.baton = executor._baton
+        self._runner = DeviceRunner(
+            device, executor._torch_device(device), executor._network, self._on_side, executor._baton
+        )
         self._side: _Worker | None = None
         self._threads = 0
         self.compute = _Worker(f"dtorch-{device}-compute", self._runner.torch_device, self._handle)
@@ -67,15 +69,10 @@ class _DeviceWorkers:
             if isinstance(item, Handover):
                 self._drain(item)
                 return
-            if item.instructions:
-                share = max(
-                    1,
-                    executor._cores
-                    // max(len(instruction.plan.devices) for instruction in item.instructions),
-                )
-                if share != self._threads:
-                    self._threads = executor._use_threads(share)
-            self._runner.run(item)
+            widest = max((len(e.plan.devices) for e in item.entries if type(e) is Node), default=0)
+            if widest and (share := max(1, executor._cores // widest)) != self._threads:
+                self._threads = executor._use_threads(share)
+            self._runner.run(item.entries)
 
     def _drain(self, drained: Handover) -> None:
         try:
@@ -101,6 +98,10 @@ class ThreadsExecutor(LocalExecutor):
     trade costs more than the call.
     """
 
+    # On CPU devices the client and the workers compete for cores, caches and the GIL. Taking long turns is
+    # faster than overlapping, so a batch can hold a small model's whole step.
+    batch_weight = 8192
+
     def __init__(self, *, fold: bool | None = None) -> None:
         super().__init__(fold=fold)
         self._workers: dict[Device, _DeviceWorkers] = {}
@@ -108,6 +109,11 @@ class ThreadsExecutor(LocalExecutor):
         self._room = threading.Condition()
         self._full = False
         self._cores = torch.get_num_threads()
+
+    def check_mesh(self, mesh: DeviceMesh) -> None:
+        super().check_mesh(mesh)
+        if mesh.device_type == "cuda":  # a GPU does work while the client records, so feed it early
+            self.batch_weight = LocalExecutor.batch_weight
 
     def _use_threads(self, count: int) -> int:
         """Set the calling worker's intra-op threads."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from dtorch_core._graph.operand import Operand, next_id
+from dtorch_core._graph.operand import Handle, Operand
 from dtorch_core._graph.site import Site
 
 if TYPE_CHECKING:
@@ -13,77 +13,58 @@ if TYPE_CHECKING:
     from dtorch_core._operators.plan import Plan
 
 
-class Node:
-    """One call of an operator. Calls that infer alike share one `plan`, so a node is only links."""
+class Node(NamedTuple):
+    """One call of an operator. Calls that infer alike share one `plan`, so a node is only links.
 
-    __slots__ = ("id", "inputs", "outputs", "payload", "plan", "site")
+    `payload` is a Future to deliver to if the operator has no output tensor, a Parcel for each device if the
+    node uploads a plain tensor, and otherwise None.
+    """
 
-    def __init__(
-        self,
-        plan: Plan,
-        inputs: Sequence[Operand | None],
-        outputs: Sequence[Operand],
-        site: Site,
-        payload: Any,
-    ) -> None:
-        self.id = next_id()
-        self.plan = plan
-        self.inputs = inputs
-        self.outputs = outputs
-        self.site = site
-        self.payload = payload
+    plan: Plan
+    inputs: Sequence[Handle | None]
+    outputs: Sequence[Handle]
+    site: Site
+    payload: Any
 
     @property
     def operator(self) -> Operator:
         return self.plan.operator
 
-    def unlink(self) -> None:
-        """Let go of the operands, so that one with no other holder is freed."""
-        for operand in self.inputs:
-            if operand is not None:
-                operand._consumers = None
-        for operand in self.outputs:
-            operand.producer = None
-        self.inputs = self.outputs = ()
-
-    def __repr__(self) -> str:
-        inputs = ", ".join("None" if x is None else f"%{x.id}" for x in self.inputs)
-        return f"{', '.join(f'%{y.id}' for y in self.outputs) or '()'} = {self.operator.op_type}({inputs})"
-
 
 class LogicalGraph:
-    """Nodes in program order. That order is always a valid schedule."""
+    """Nodes in program order, which is always a valid schedule.
 
-    def __init__(self) -> None:
-        self.nodes: list[Node] = []
+    When the last holder of an operand lets go, its handle joins `entries`, after its last use. That is the
+    order to free it. So an output whose handle does not follow may still be read later.
+    """
 
-    def add(self, plan: Plan, inputs: Sequence[Operand | None], site: Site, payload: Any = None) -> Node:
+    def __init__(self, entries: list[Node | Handle] | None = None) -> None:
+        self.entries = [] if entries is None else entries
+        self.append = self.entries.append
+
+    def add(
+        self, plan: Plan, inputs: Sequence[Operand | None], site: Site, payload: Any = None
+    ) -> tuple[Node, list[Operand]]:
         """Link one more call into the graph, creating its outputs."""
-        outputs: list[Operand] = []
-        node = Node(plan, inputs, outputs, site, payload)
-        for spec in plan.outputs:
-            output = Operand(spec)
-            output.producer = node
-            outputs.append(output)
-        for operand in inputs:
-            if operand is None:
-                continue
-            if operand._consumers is None:
-                operand._consumers = [node]
-            else:
-                operand._consumers.append(node)
+        outputs = [Operand(spec) for spec in plan.outputs]
+        for output in outputs:
+            output.handle = Handle(output, self.append)
+            output.handle.plan = plan
         for position, source, writes in plan.shared:
             base: Any = inputs[source]
-            outputs[position]._storage = base._storage or base.id
+            outputs[position]._storage = base.storage
             outputs[position].version = base.version + writes
-        self.nodes.append(node)
-        return node
+        handles = [x.handle if x else None for x in inputs]
+        node = Node(plan, handles, [y.handle for y in outputs], site, payload)
+        self.append(node)
+        return node, outputs
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [entry for entry in self.entries if isinstance(entry, Node)]
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)
 
     def __len__(self) -> int:
         return len(self.nodes)
-
-    def __repr__(self) -> str:
-        return "\n".join(map(repr, self.nodes))

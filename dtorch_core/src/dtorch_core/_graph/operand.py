@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
-from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -17,29 +17,37 @@ from dtorch_core._layout.spec import Spec
 
 if TYPE_CHECKING:
     from dtorch_core._graph.graph import Node
+    from dtorch_core._operators.plan import Plan
 
-ABSENT = 0
-"""The id that stands for an optional input which was not given."""
 
-next_id = count(1).__next__
+class Handle(weakref.ref["Operand"]):
+    """What nodes and workers know an operand by. It does not keep the operand alive.
+
+    Its callback, which puts it in the graph to be freed, is a C function: a `__del__` would swallow Ctrl-C.
+    """
+
+    __slots__ = ("bell", "plan")
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    plan: Plan  # the one that made it, which knows its devices
+    bell: object
 
 
 class Operand:
-    """One version of one view of a storage. It holds no data: the workers know its shards by `id`.
+    """One version of one view of a storage. It holds no data: the workers keep its shards under `handle`.
 
     A write to a tensor makes a new Operand with the same `storage` and the next `version`. `producer` and
     `consumers` are the nodes that have not been handed to the workers yet.
     """
 
-    # Class-level defaults keep the constructor, which runs for every call, to two stores.
-    producer: Node | None = None
+    # Class-level defaults, since the hot path makes an operand for every call.
+    handle: Any = None  # None for a stand-in, which is in no graph
     version = 0
     reduced: Operand | None = None  # of a Partial: its copy with the reduction done
-    _storage: int | None = None
-    _consumers: list[Node] | None = None
+    _storage: object = None
 
     def __init__(self, spec: Spec) -> None:
-        self.id = next_id()
         self.spec = spec
 
     @classmethod
@@ -52,13 +60,21 @@ class Operand:
         return self.spec.region(device)
 
     @property
-    def storage(self) -> int:
-        """The id of the operand that allocated this memory."""
-        return self._storage or self.id
+    def storage(self) -> object:
+        """A token that all operands in the same memory share."""
+        return self._storage or self.handle or self
+
+    def _pending_nodes(self) -> list[Any]:
+        entries = self.handle.__callback__.__self__ if self.handle else []
+        return [entry for entry in entries[:] if not isinstance(entry, Handle)]
 
     @property
-    def consumers(self) -> tuple[Node, ...]:
-        return tuple(self._consumers or ())
+    def producer(self) -> Node | None:
+        return next((node for node in self._pending_nodes() if self.handle in node.outputs), None)
+
+    @property
+    def consumers(self) -> list[Node]:
+        return [node for node in self._pending_nodes() if self.handle in node.inputs]
 
     @property
     def meta(self) -> TensorMeta:
@@ -89,4 +105,4 @@ class Operand:
         return self.spec.placements
 
     def __repr__(self) -> str:
-        return f"Operand(%{self.id}: {self.spec})"
+        return f"Operand({self.spec})"

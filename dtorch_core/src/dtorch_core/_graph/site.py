@@ -22,9 +22,12 @@ def hide_folder(folder: str) -> None:
     _is_library.clear()
 
 
-def current_site() -> Site:
-    """The innermost frame outside torch, the core and the packs."""
-    frame: FrameType | None = sys._getframe(1)
+def current_site(skip: int = 1) -> Site:
+    """The innermost frame outside torch, the core and the packs. The first `skip` are known to be ours."""
+    try:
+        frame: FrameType | None = sys._getframe(skip)
+    except ValueError:  # autograd's own threads have no Python caller
+        return None
     while frame is not None:
         code = frame.f_code
         hidden = _is_library.get(code.co_filename)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from dtorch_core._operators.operator import Operator
 
 _BYTES_PER_WEIGHT = 128 * 1024
 _FLOPS_PER_WEIGHT = 1024 * 1024
+_LONG = 256  # milliseconds of work: worth starting at once, so it fills any batch
 
 
 class Plan:
@@ -29,7 +31,6 @@ class Plan:
         self.mesh = operator.device_mesh
         self.inputs: tuple[Spec | None, ...] = tuple([x and x.spec for x in operator.inputs])
         self.devices = frozenset(self.mesh.devices + (transfer.source.mesh.devices if transfer else ()))
-        self.notable = bool(transfer or operator.fallback)  # it is logged even outside a trace
         self.kernels: dict[Any, Any] = {}  # the executor's own, by device
 
         streams = operator.assign_info.streams
@@ -53,10 +54,14 @@ class Plan:
         self.views = {position: base for position, base in aliases.items() if base not in self.written}
         self.shared = tuple([(position, base, base in self.written) for position, base in aliases.items()])
 
+        # Recording it takes more than adding a node: it is logged, or its memory is watched.
+        self.notable = bool(transfer or operator.fallback or any(spec.large for spec in outputs))
         self.weight = 1
         if len(self.views) < len(outputs):
             flops, moved = operator.cost()
             self.weight += (moved // _BYTES_PER_WEIGHT + flops // _FLOPS_PER_WEIGHT) // self.mesh.size()
+        if self.weight > _LONG:
+            self.weight = sys.maxsize
 
     def shard_info(self, index: int, device: torch.device) -> ShardInfo:
         """What the mesh's device number `index` is told."""
