@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -100,6 +101,9 @@ class Reshape(View):
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         return [inputs[0].view(shard.output_shapes[0])]
 
+    def specialize(self, shard: dt.ShardInfo) -> Any:
+        return methodcaller("view", shard.output_shapes[0])
+
     @classmethod
     def examples(cls) -> Iterator[Example]:
         yield cls.example(aten.view.default, torch.randn(4, 6), [-1])
@@ -131,6 +135,9 @@ class Permute(View):
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         return [inputs[0].permute(self._order)]
+
+    def specialize(self, shard: dt.ShardInfo) -> Any:
+        return methodcaller("permute", self._order)
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
@@ -188,7 +195,11 @@ class Restride(View):
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         if not inputs[0].numel():  # an empty shard's strides may not pass torch's checks
             return [inputs[0].new_empty(shard.output_shapes[0], dtype=self._metas[0].dtype)]
-        return [self.call(inputs)]
+        (x,) = inputs
+        if 1 in x.shape:  # nor may the stride of a dim of length 1, which is arbitrary
+            steps = [x.stride(dim) if n > 1 else int(dim == x.ndim - 1) for dim, n in enumerate(x.shape)]
+            x = x.as_strided(x.shape, steps)
+        return [self.call([x])]
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
