@@ -135,3 +135,7 @@ def plain_torch() -> Iterator[None]:
 
 def is_parameter(tensor: torch.Tensor) -> bool:
     return bool(getattr(tensor, PARAMETER_FLAG, False))
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)

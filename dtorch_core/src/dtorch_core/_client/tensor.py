@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.hooks import unserializable_hook
 
 from dtorch_core import _compat
 from dtorch_core._client import moves, saving
@@ -23,6 +24,7 @@ from dtorch_core._layout.placement import Placement, placement_key
 from dtorch_core._layout.spec import Spec
 
 _make_wrapper, _forbid_data_ptr = _compat.make_wrapper, _compat.forbid_data_ptr
+_requires_grad: Any = torch.Tensor.requires_grad
 
 
 class Tensor(torch.Tensor):
@@ -123,6 +125,20 @@ class Tensor(torch.Tensor):
         with rt.lock:
             future = moves.read_shards(rt, current(rt, self._ref, site), site)
         return future.result()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        """A leaf's gradient is given the leaf's placements, so that optimisers need move nothing."""
+        torch.Tensor.requires_grad_(self, requires_grad)
+        if requires_grad and self.is_leaf and not _compat.has_gradient_hooks(self):
+            self.register_hook(_placing_hook(vars(self)))
+        return self
+
+    def _set_requires_grad(self, value: bool) -> None:
+        _requires_grad.__set__(self, value)
+        self.requires_grad_(value)
+
+    if not TYPE_CHECKING:
+        requires_grad = property(_requires_grad.__get__, _set_requires_grad)
 
     # What follows would otherwise look for data in the wrapper, which has none.
 
@@ -262,6 +278,17 @@ def _as_gradient(grad: torch.Tensor, like: Spec) -> Tensor:
     if isinstance(grad, Tensor):
         return grad.redistribute(spec.mesh, spec.placements)
     return lift(grad, spec)
+
+
+def _placing_hook(leaf: dict[str, Any]) -> Any:
+    """It holds the leaf's attributes, since the leaf itself would make a cycle that delays freeing it."""
+
+    def place(grad: Any) -> Any:
+        if grad is None or grad.layout != torch.strided:
+            return grad
+        return _as_gradient(grad, leaf["_ref"].operand.spec)
+
+    return unserializable_hook(place)
 
 
 class _Redistribute(torch.autograd.Function):
