@@ -91,9 +91,8 @@ def _print(reports: Sequence[Report], suggestions: dict[str, list[Suggestion]], 
         for suggestion in found:
             click.echo(textwrap.indent(str(suggestion), "    "))
     counts = Counter(report.status for report in reports)
-    skipped = "".join(
-        {f", {counts['skipped']} skipped on {r.device} ({r.skipped})" for r in reports if r.skipped}
-    )
+    reasons = Counter(f"on {r.device} ({r.skipped})" for r in reports if r.skipped)
+    skipped = "".join(f", {count} skipped {reason}" for reason, count in reasons.items())
     click.echo(
         f"\n{counts['passed']} passed, {counts['failed']} failed{skipped}: "
         f"{sum(r.cases for r in ran)} cases, "

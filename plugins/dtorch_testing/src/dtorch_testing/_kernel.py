@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_testing._case import Case, Fault
-from dtorch_testing._compare import identical, show
-from dtorch_testing._memory import shares_memory
+from dtorch_testing._case import Case, Fault, blame
+from dtorch_testing._compare import expect_same, identical, show
+from dtorch_testing._memory import duplicate, shares_memory
 
 
 def is_inferred(operator: dt.Operator) -> bool:
@@ -32,13 +32,31 @@ def _generator_state(device: torch.device) -> torch.Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
 
 
-def compute(operator: dt.Operator, inputs: Sequence[Any], shard: dt.ShardInfo) -> list[torch.Tensor]:
+def compute(
+    case: Case, operator: dt.Operator, inputs: Sequence[Any], shard: dt.ShardInfo
+) -> list[torch.Tensor]:
     """The output tensors, having checked that nothing undeclared happened. The kernel's errors pass."""
+    shortcut = operator.specialize(shard) if len(operator.outputs) == 1 else None
+    spare: list[Any] = [None if x is None else duplicate(x, x.device) for x in inputs] if shortcut else []
+    outputs = _guarded(operator, lambda: operator.compute(list(inputs), shard), inputs, shard)
+    if shortcut:
+        with blame("contract", "the function that specialize gave"):
+            (quick,) = _guarded(operator, lambda: [shortcut(*spare)], spare, shard)
+        expect_same("contract", "unlike compute's, the output of specialize", case, quick, outputs[0])
+        base = operator.aliases.get(0)
+        if base is not None and quick.numel() and not shares_memory(quick, spare[base]):
+            raise Fault("contract", f"the output of specialize is no view of input {base}")
+    return outputs
+
+
+def _guarded(
+    operator: dt.Operator, kernel: Callable[[], Any], inputs: Sequence[Any], shard: dt.ShardInfo
+) -> list[torch.Tensor]:
     before = [None if x is None or k in operator.mutates else x.clone() for k, x in enumerate(inputs)]
     metas = [None if x is None else dt.TensorMeta.of(x) for x in inputs]
     state = _generator_state(shard.device)
     with torch.inference_mode():
-        outputs = operator.compute(list(inputs), shard)
+        outputs = kernel()
     for index, (old, new) in enumerate(zip(before, inputs, strict=True)):
         if old is not None and dt.TensorMeta.of(new) != metas[index]:
             raise Fault("contract", f"compute changed the shape or strides of input {index}")

@@ -37,14 +37,9 @@ class Placed:
     @property
     def rows(self) -> list[str]:
         """The row of each mesh dim that has several devices."""
-        operator = self.operator
-        return [
-            row_text(
-                *([x and x.placements[dim] for x in side] for side in (operator.inputs, operator.outputs))
-            )
-            for dim, count in enumerate(operator.device_mesh.shape)
-            if count > 1
-        ]
+        sides: Any = self.operator.inputs, self.operator.outputs
+        dims = [dim for dim, count in enumerate(self.operator.device_mesh.shape) if count > 1]
+        return [row_text(*([x and x.placements[dim] for x in side] for side in sides)) for dim in dims]
 
 
 def operands_of(case: Case) -> tuple[list[dt.Operand | None], dt.DeviceMesh]:
@@ -90,7 +85,7 @@ def _run_device(case: Case, operator: dt.Operator, k: int, inputs: list[Any]) ->
     if not always and all(0 in shape for shape, _ in declared):  # the executors skip it too
         return [torch.empty(shape, dtype=meta.dtype, device=shard.device) for shape, meta in declared]
     with blame("placement", f"on device {k}, with shards of shapes {list(shard.input_shapes)}, compute"):
-        outputs = compute(operator, inputs, shard)
+        outputs = compute(case, operator, inputs, shard)
     for position, (y, (shape, meta)) in enumerate(zip(outputs, declared, strict=True)):
         if y.shape != shape or y.dtype != meta.dtype:
             got, wanted = f"{y.dtype} {tuple(y.shape)}", f"{meta.dtype} {shape}"

@@ -63,13 +63,17 @@ class _Run:
             return self.report
         self.report.examples = len(examples)
         choices = Choices(random.Random(self.seed).randrange)
+        usable = []
         for example in examples:
             try:
-                if self._is_open(example):
-                    sweep(example, self.tally, choices)
+                if self._is_open(example) and sweep(example, self.tally, choices):
+                    usable.append(example)
             except Fault as fault:
                 self._fail(self._shrunk(fault, example))
-        self._explore(examples, strategies, max(_DEFAULT_CASES, len(examples)) if count is None else count)
+        if not usable and not self.report.failures:
+            self.report.skipped = f"no example runs here: {self.tally.last_refusal}"
+            return self.report
+        self._explore(usable, strategies, max(_DEFAULT_CASES, len(examples)) if count is None else count)
         self.tally.fill(self.report)
         return self.report
 

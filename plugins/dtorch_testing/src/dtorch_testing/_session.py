@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
 from typing import Any
 
@@ -46,15 +46,14 @@ def check_device(device: str) -> None:
 def session(device: str) -> Iterator[None]:
     """Leave the caller's runtime and generators as they are. Meshes are folded onto the GPUs present."""
     check_device(device)
-    gpus = [0] if device == "cuda" else []
-    tf32 = torch.backends.cudnn.allow_tf32  # with it, a float32 convolution is only as exact as float16
-    with dt.scratch_runtime("inline", fold=True), torch.random.fork_rng(gpus), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns of many odd cases that the kit makes on purpose
-        torch.backends.cudnn.allow_tf32 = False
-        try:
-            yield
-        finally:
-            torch.backends.cudnn.allow_tf32 = tf32
+    with ExitStack() as stack:
+        stack.enter_context(dt.scratch_runtime("inline", fold=True))
+        stack.enter_context(torch.random.fork_rng([0] if device == "cuda" else []))
+        # Torch warns of many odd cases that the kit makes on purpose.
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        if device == "cuda":  # with TF32, a float32 convolution is only as exact as a float16 one
+            stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
+        yield
 
 
 def as_case(cls: type[dt.Operator], pair: Any, device: str, example: int | None = None) -> Case:

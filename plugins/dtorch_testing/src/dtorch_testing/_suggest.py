@@ -40,7 +40,7 @@ class Suggestion:
 
 def suggest_rows(operator: Target, *, device: str = "cpu", seed: int = 0) -> list[Suggestion]:
     """Try every simple row that the operator lacks, on variations of each example."""
-    suggestions = []
+    suggestions: list[Suggestion] = []
     with session(device):
         for cls in select([operator]):
             with suppress(Fault):  # a broken examples() is for the checks to report

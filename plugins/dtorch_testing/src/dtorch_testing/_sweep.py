@@ -21,7 +21,8 @@ from dtorch_testing._whole import Reference, run_whole
 _TRIES_FOR_A_ROW = 300
 
 
-def sweep(example: Case, tally: Tally, choices: Choices) -> None:
+def sweep(example: Case, tally: Tally, choices: Choices) -> bool:
+    """Returns whether the device has a kernel for the example."""
     with about(example):
         check_param(example.cls, example.param)
         try:
@@ -30,7 +31,7 @@ def sweep(example: Case, tally: Tally, choices: Choices) -> None:
             if example.device == "cpu":
                 raise Fault("contract", f"example {example.example} is refused: {refusal}") from None
             tally.discard(refusal)  # torch lacks some CUDA kernels, such as integer matmul
-            return
+            return False
     tally.unbound += not reference.bound
     tally.check(anywhere(example, (2,), choices), reference, through_runtime=True)
     _on_each_row(example, reference, tally, choices)
@@ -48,6 +49,7 @@ def sweep(example: Case, tally: Tally, choices: Choices) -> None:
             with suppress(Refused):
                 case = Variations(example).in_dtype(dtype)
                 _on_each_row(case, run_whole(case), tally, choices)
+    return True
 
 
 def _on_each_row(case: Case, reference: Reference, tally: Tally, choices: Choices) -> None:

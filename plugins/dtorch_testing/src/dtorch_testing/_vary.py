@@ -51,6 +51,8 @@ class Variations:
     def lengths(self) -> list[int]:
         """The lengths that may vary. Dims of length 1 stay, since they are what broadcasts."""
         kept = self.example.hints.keep_values
+        if any(index in kept and not is_inexact(x) for index, x in self._present()):
+            return []  # they may be indices into any dim, which an unchecked kernel would then overrun
         frozen = {n for index, x in self._present() if index in kept for n in x.shape}
         return sorted({n for x in self.example.tensors for n in x.shape if n > 1} - frozen)
 
@@ -131,21 +133,15 @@ class Variations:
         if not is_inexact(x):
             return integers(*self._integer_range(x, mode, sizes))
         if mode == "small" or (mode == "extreme" and x.is_complex()):
-            return (
-                torch.complex(integers(-3, 3).float(), integers(-3, 3).float())
-                if x.is_complex()
-                else integers(-3, 4)
-            )
+            return integers(-3, 4) + (integers(-3, 3) * 1j if x.is_complex() else 0)
         wide = torch.complex128 if x.is_complex() else torch.float64
         values = torch.randn(shape, generator=generator, dtype=wide) * 2
-        if mode == "extreme":
-            odd = torch.tensor([0.0, -0.0, -math.inf, math.inf, math.nan], dtype=wide)
-            values = torch.where(
-                integers(0, 3) == 0,
-                odd[integers(0, int(torch.randint(2, 5, (), generator=generator)))],
-                values,
-            )
-        return values
+        if mode != "extreme":
+            return values
+        # Not always all of them, since a NaN would hide what an infinity does.
+        count = int(torch.randint(3, 6, (), generator=generator))
+        odd = torch.tensor([0.0, -0.0, -math.inf, math.inf, math.nan], dtype=wide)
+        return torch.where(integers(0, 3) == 0, odd[integers(0, count - 1)], values)
 
     def _indexed_length(self, x: torch.Tensor) -> int | None:
         """If `x` holds indices, the likeliest length for them to index: the least that fits them all."""

@@ -106,7 +106,7 @@ def _run(case: Case, operator: dt.Operator, values: Inputs) -> tuple[list[Any], 
     held = tuple(x and x.ranges(0) for x in operator.inputs)
     shard = dt.ShardInfo(torch_device(case), (0,), held, tuple(y.ranges(0) for y in operator.outputs))
     reseed(case)
-    return inputs, compute(operator, inputs, shard)
+    return inputs, compute(case, operator, inputs, shard)
 
 
 def _error_of(function: Callable[..., Any], *args: Any) -> Exception | None:
@@ -123,7 +123,7 @@ def _rehearse_on_cpu(case: Case) -> None:
     on_cpu = replace(case, device="cpu", inputs=inputs)
     call = torch_call(on_cpu, _copies(on_cpu, inputs))
     error = _error_of(call.run) if call else _error_of(lambda: _run(on_cpu, _infer(on_cpu, True), inputs))
-    if error and not isinstance(error, NotImplementedError) and _takes_other_values(on_cpu, None):
+    if error and _takes_other_values(on_cpu, None):  # otherwise it is the metas, or it has no CPU kernel
         raise Refused(f"on the CPU these values raise {summary(error)}")
 
 
@@ -140,7 +140,9 @@ def _judge_late_error(case: Case, operator: dt.Operator, error: Exception) -> Ex
     call = torch_call(case, _copies(case, case.inputs))
     if call and not _error_of(call.run):
         return Fault("torch", f"{call.op} takes this call, but compute raised {summary(error)}")
-    if not is_inferred(operator):
+    # Torch lacks some kernels on CUDA, and no other values can stand in for those that must be kept.
+    absent = case.device == "cuda" and isinstance(error, NotImplementedError)
+    if absent or case.hints.keep_values or not is_inferred(operator):
         return Refused(summary(error))
     if _takes_other_values(case, operator):
         return BadValues(summary(error), operator)
@@ -169,8 +171,6 @@ def _harmless_values(case: Case) -> Iterator[Inputs]:
 
 
 def _takes_other_values(case: Case, operator: dt.Operator | None) -> bool:
-    if case.hints.keep_values and operator is None:
-        return True
     return any(
         not _error_of(lambda values: _run(case, operator or _infer(case, True), values), values)
         for values in _harmless_values(case)

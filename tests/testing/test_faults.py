@@ -1,0 +1,69 @@
+"""With default settings the kit passes sound operators and catches every planted fault."""
+
+import re
+
+import pytest
+import torch
+
+import dtorch_testing
+from testing import planted
+
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+    ),
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("cls", planted.SOUND, ids=lambda cls: cls.__name__)
+def test_a_sound_operator_passes(register, cls, device):
+    report = dtorch_testing.check_operator(register(cls), device=device)
+    assert report.status == "passed", str(report)
+    assert report.cases >= 100
+    assert report.rows_reached == report.rows
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("cls", planted.FAULTS, ids=lambda cls: cls.__name__)
+def test_a_planted_fault_is_caught_and_its_snippet_fails_alike(register, cls, device):
+    if device == "cuda" and cls is planted.BadIndexMasked:
+        pytest.skip("the kit gives no bad index to a GPU")
+    check, words = planted.FAULTS[cls]
+    report = dtorch_testing.check_operator(register(cls), device=device)
+    assert report.status == "failed"
+    failure = report.failures[0]
+    assert (failure.check, words in failure.problem) == (check, True), str(report)
+    if check != "coverage" and cls is not planted.RefusesItsExample:
+        with pytest.raises(dtorch_testing.ConformanceError, match=re.escape(words)):
+            exec(failure.snippet, {})
+
+
+def test_a_failure_is_small_and_shows_its_row_and_values(register):
+    (failure,) = dtorch_testing.check_operator(register(planted.SoftmaxSplitOnItsOwnDim)).failures
+    script = {}
+    with pytest.raises(dtorch_testing.ConformanceError):
+        exec(failure.snippet, script)
+    assert script["inputs"][0].numel() <= 4
+    assert failure.rows == ["[Shard(1)] -> [Shard(1)]"]
+    assert all(word in str(failure) for word in ("row: [Shard(1)]", "got: tensor", "expected: tensor"))
+
+    register(planted.Softmax)
+    exec(failure.snippet, script)  # once the operator is mended, the same script passes
+
+
+def test_a_family_reports_each_faulty_member(register):
+    class Family(planted.Relu):
+        def describe(self):
+            return self.param.value
+
+        def kernel(self, x, shard):
+            return x.cumsum(1) if self.param.value.startswith("bad") else x.relu()
+
+        @classmethod
+        def examples(cls):
+            return [(planted.Param(name), [torch.randn(4, 6)]) for name in ("bad one", "good", "bad two")]
+
+    report = dtorch_testing.check_operator(register(Family))
+    assert [failure.call for failure in report.failures] == ["bad one", "bad two"]
