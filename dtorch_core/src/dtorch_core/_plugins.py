@@ -43,19 +43,20 @@ class Plugins:
         self.manager.add_hookspecs(hookspecs)
         self.found: list[Plugin] = []
         self._by_key: dict[str, Plugin] = {}
-        disabled = {name.strip() for name in os.environ.get("DTORCH_DISABLE_PLUGINS", "").split(",")}
+        names = os.environ.get("DTORCH_DISABLE_PLUGINS", "").split(",")
+        disabled = {canonicalize_name(name.strip()) for name in names}
         points = importlib_metadata.entry_points(group="dtorch")
         for point in sorted(points, key=lambda point: (point.name, point.dist.name if point.dist else "")):
             assert point.dist is not None
             plugin = Plugin(point.name, point.dist.name, point.dist.version)
             self.found.append(plugin)
-            if disabled & {plugin.name, plugin.distribution}:
+            if disabled & {canonicalize_name(plugin.name), canonicalize_name(plugin.distribution)}:
                 plugin.status = "disabled"
                 continue
             try:
                 _check_core_version(point.dist)
                 self._register(plugin, point.load())
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self.fail(plugin, error)
 
     def _register(self, plugin: Plugin, module: Any) -> None:
@@ -76,7 +77,7 @@ class Plugins:
         for folder in getattr(module, "__path__", ()):
             hide_folder(folder)
 
-    def fail(self, plugin: Plugin, error: Exception) -> None:
+    def fail(self, plugin: Plugin, error: BaseException) -> None:
         plugin.status, plugin.error = "failed", f"{type(error).__name__}: {error}"
         if self.manager.has_plugin(str(plugin)):
             self.manager.unregister(name=str(plugin))

@@ -5,7 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import sys
-from collections.abc import Sequence
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import click
 import importlib_metadata
@@ -70,10 +73,13 @@ def _list_plugins(as_json: bool) -> None:
     from dtorch_core._api import OperatorFactory
     from dtorch_core._plugins import plugins
 
+    # A pack can also fail when asked for what it offers.
     try:
-        OperatorFactory.default()  # a pack can also fail when asked for its operators
+        OperatorFactory.default()
     except DTorchError as error:
         click.echo(f"Warning: {error}", err=True)
+    list(plugins().collect("dtorch_executors", dict))
+    list(plugins().collect("dtorch_rewrites", list))
     found = plugins().found
     if as_json:
         click.echo(json.dumps([dataclasses.asdict(plugin) for plugin in found], indent=2))
@@ -84,29 +90,44 @@ def _list_plugins(as_json: bool) -> None:
     _print_table([("NAME", "DISTRIBUTION", "VERSION", "STATUS"), *rows])
 
 
-@_dtorch.command("ops")
-@_json_option
-def _list_operators(as_json: bool) -> None:
-    """List the operators, their packs and the torch overloads they serve."""
-    from dtorch_core._api import OperatorFactory
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
-    factory = OperatorFactory.default()
-    found = [
-        (cls.op_type, factory.plugin_of(cls), sorted(map(str, cls.torch_ops))) for cls in factory.operators()
-    ]
+
+@_dtorch.command("ops")
+@click.argument("name", required=False)
+@_json_option
+def _list_operators(name: str | None, as_json: bool) -> None:
+    """List the operators, their packs and the torch overloads they serve.
+
+    With the NAME of an operator, a plugin or a torch function, also show the placement rules.
+    """
+    from dtorch_core._catalog import catalog
+
+    entries = catalog(name)
     if as_json:
-        entries = [{"op_type": op_type, "plugin": plugin, "torch_ops": ops} for op_type, plugin, ops in found]
         click.echo(json.dumps(entries, indent=2))
-        return
-    rows = [
-        (op_type, plugin, ", ".join(ops[:3]) + (f" and {len(ops) - 3} more" if ops[3:] else ""))
-        for op_type, plugin, ops in found
-    ]
-    _print_table([("OPERATOR", "PLUGIN", "SERVES"), *rows])
+    elif name is None:
+        rows = [(entry["op_type"], entry["plugin"], _first_few(entry["torch_ops"])) for entry in entries]
+        _print_table([("OPERATOR", "PLUGIN", "SERVES"), *rows])
+    else:
+        click.echo("\n\n".join("\n".join(_details(entry)) for entry in entries))
+
+
+def _details(entry: dict[str, Any]) -> Iterator[str]:
+    yield f"{entry['op_type']}, of the plugin {entry['plugin']}"
+    served = ", ".join(entry["torch_ops"]) or "dt.call only"
+    yield textwrap.fill(f"serves: {served}", 110, initial_indent="  ", subsequent_indent="    ")
+    for rule in entry["rules"]:
+        yield f"  rules for {_first_few(rule['calls'])} on ({', '.join(rule['inputs'])}):"
+        yield from (f"    {row}" for row in rule["rows"] or ["none: it runs once, on whole tensors"])
+    if not entry["rules"]:
+        yield "  rules: it has no example to show them on"
 
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command. An error that the user can mend is one line, with no traceback."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         status = _dtorch.main(args, "dtorch", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
