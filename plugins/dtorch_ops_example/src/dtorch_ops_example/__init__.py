@@ -7,7 +7,7 @@ from dtorch_ops_example._counter import count_calls, dtorch_batch_submitted
 from dtorch_ops_example._decay import Decay, DecayParam, decay, decay_strategy
 from dtorch_ops_example._row_dot import RowDot, row_dot
 
-__all__ = ["DecayParam", "count_calls", "decay", "dtorch_batch_submitted", "row_dot"]
+__all__ = ["Decay", "DecayParam", "RowDot", "count_calls", "decay", "dtorch_batch_submitted", "row_dot"]
 
 
 @dt.hookimpl

@@ -12,7 +12,7 @@ _open: dict[int, Counter[str]] = {}
 @dt.hookimpl
 def dtorch_batch_submitted(batch: dt.Batch) -> None:
     for counts in list(_open.values()):
-        counts.update(instruction.plan.operator.op_type for instruction in batch.instructions)
+        counts.update(node.operator.op_type for node in batch.nodes)
 
 
 @contextmanager
