@@ -4,8 +4,11 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 PROJECTS := $(wildcard */pyproject.toml plugins/*/pyproject.toml)
 PARTS := $(PROJECTS:%/pyproject.toml=./%)
+DEVICE ?= cuda
+# A GPU machine may have no network, so test-cuda takes the Python that is there and creates no environment.
+CUDA_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: setup demo test test-install lint format bench dist
+.PHONY: setup demo test test-deep test-install cuda-bundle test-cuda test-bundle lint format bench dist
 
 setup: $(READY)
 
@@ -14,6 +17,18 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest $(ARGS)
+
+test-deep: $(READY)
+	$(BIN)/dtorch check --examples 1000 $(ARGS)
+
+cuda-bundle: $(READY)
+	$(BIN)/python scripts/cuda_bundle.py build
+
+test-cuda:
+	$(CUDA_PYTHON) scripts/cuda_bundle.py test --device $(DEVICE) $(ARGS)
+
+test-bundle: cuda-bundle
+	$(BIN)/python scripts/cuda_bundle.py rehearse --examples 5
 
 test-install: $(READY)
 	$(BIN)/python scripts/check_install.py $(ARGS)

@@ -5,6 +5,7 @@
 3. Uninstalling a pack removes its operators.
 4. Wheels, and sdists, install with `--no-index --find-links`.
 5. A third-party pack installs after 1 and after 2.
+6. That pack and one from `dtorch new-pack` pass `dtorch check`, and uninstall cleanly.
 
 The work tree is committed to a temporary repository first, so uncommitted changes count.
 
@@ -251,6 +252,19 @@ class Flows:
         expect(("acme", "acme::softcap") in env.operators(), "`dtorch ops` does not list acme::softcap")
         env.python("-c", SOFTCAP)
 
+    def authors_path(self, env: Environment) -> None:
+        before = env.operators() - {("acme", "acme::softcap")}
+        env.dtorch("new-pack", "fresh-ops")
+        self.install(env, env.path / "fresh-ops")
+        reports = json.loads(env.dtorch("check", "acme", "fresh_ops", "--device", "cpu", "--json"))["reports"]
+        found = [(report["op_type"], report["status"], report["rows_reached"]) for report in reports]
+        wanted = [("acme::softcap", "passed", 2), ("fresh_ops::scale", "passed", 3)]
+        expect(found == wanted, f"`dtorch check` gave {found}, expected {wanted}")
+        env.python("-m", "pytest", "-q", "fresh-ops")
+        env.pip("uninstall", "--yes", ACME, "fresh-ops")
+        wrong = env.operators() ^ before
+        expect(not wrong, f"uninstalling the two packs wrongly kept or removed {sorted(wrong)}")
+
 
 def commit_work_tree(repo: Path) -> str:
     """Make `repo` a repository of the files that git does not ignore, and return its one commit."""
@@ -275,6 +289,8 @@ def check_all(scratch: Path, pip: str | None) -> None:
     with step("5. A third-party pack after 1 and 2"):
         flows.third_party_pack(everything)
         flows.third_party_pack(minimal)
+    with step("6. Check that pack and a new one, and uninstall both"):
+        flows.authors_path(everything)
     with step("3. Uninstall a pack"):  # after 5, to see that another pack's operators stay
         flows.uninstall_pack(minimal)
     with step("4. Wheels and sdists without an index"):

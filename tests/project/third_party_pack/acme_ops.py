@@ -1,16 +1,9 @@
-"""A stranger's operator pack, which scripts/check_install.py installs on top of DTorch."""
-
 from dataclasses import dataclass
-
-import torch
-
-import dtorch_core as dt
-
+import torch, dtorch_core as dt
 
 @dataclass(frozen=True)
 class SoftcapParam(dt.OpParam):
     cap: float
-
 
 class Softcap(dt.Operator):
     op_type = "acme::softcap"
@@ -26,14 +19,15 @@ class Softcap(dt.Operator):
             rules.add(inputs=[dt.Shard(dim)], outputs=[dt.Shard(dim)])
         return rules.finish()
 
-    def compute(self, inputs, shard):
+    def compute(self, inputs, shard):                 # ShardInfo: this device's coordinate, index ranges, local shapes
         return [(torch.tanh(inputs[0] / self.param.cap) * self.param.cap).contiguous()]
 
     @classmethod
-    def examples(cls):
+    def examples(cls):                                # seeds for the conformance kit, which varies them
         yield SoftcapParam(cap=3.0), [torch.randn(4, 6)]
-
 
 @dt.hookimpl
 def dtorch_operators():
     return [Softcap]
+
+# y = dt.call(SoftcapParam(cap=30.0), x)
