@@ -94,10 +94,29 @@ def test_ops_with_a_name_shows_the_rules(dtorch):
 
 @pytest.mark.parametrize("name", ["mm", "aten.mm", "aten.mm.default"])
 def test_ops_finds_the_operator_of_a_torch_function(dtorch, name):
-    (entry,) = json.loads(dtorch("ops", name, "--json")[1])
+    (entry,) = [e for e in json.loads(dtorch("ops", name, "--json")[1]) if e["way"] == "rule"]
     assert "aten.mm.default" in entry["torch_ops"]
     assert "aten.bmm.default" not in json.dumps(entry)
     assert any(row.startswith("[Shard(1), Shard(0)] -> [Partial()]") for row in entry["rules"][0]["rows"])
+
+
+@pytest.mark.parametrize(
+    ("name", "overload", "way"),
+    [
+        ("torch.topk", "topk.default", "rule"),
+        ("topk", "topk.values", "derived"),
+        ("torch.nn.functional.pad", "pad.default", "composite"),
+        ("torch.linalg.svd", "linalg_svd.default", "composite"),
+        ("rot90", "rot90.default", "decomposition"),
+        ("torch.Tensor.histc", "histc.default", "fallback"),
+        ("allclose", "allclose.default", "fallback"),
+        ("detach", "detach.default", "built in"),
+    ],
+)
+def test_ops_says_which_way_a_torch_function_takes(dtorch, name, overload, way):
+    entries = json.loads(dtorch("ops", name, "--json")[1])
+    assert [entry["way"] for entry in entries if f"aten.{overload}" in entry["torch_ops"]] == [way]
+    assert way in dtorch("ops", name)[1]
 
 
 @pytest.mark.parametrize(

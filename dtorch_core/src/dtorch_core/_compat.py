@@ -139,3 +139,8 @@ def is_parameter(tensor: torch.Tensor) -> bool:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
+
+
+def overload_names() -> list[str]:
+    """Every overload that the dispatcher knows, such as "aten::add.Tensor"."""
+    return list(torch._C._dispatch_get_all_op_names())

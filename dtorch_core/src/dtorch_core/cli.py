@@ -100,7 +100,8 @@ def _first_few(names: Sequence[str]) -> str:
 def _list_operators(name: str | None, as_json: bool) -> None:
     """List the operators, their packs and the torch overloads they serve.
 
-    With the NAME of an operator, a plugin or a torch function, also show the placement rules.
+    With the NAME of an operator, a plugin or a torch function, also show the placement rules. Overloads of
+    a torch function that have no rule are listed by the way they take.
     """
     from dtorch_core._catalog import catalog
 
@@ -115,13 +116,20 @@ def _list_operators(name: str | None, as_json: bool) -> None:
 
 
 def _details(entry: dict[str, Any]) -> Iterator[str]:
-    yield f"{entry['op_type']}, of the plugin {entry['plugin']}"
+    from dtorch_core._catalog import WAYS
+
+    ruled = entry["way"] == "rule"
+    yield (
+        f"{entry['op_type']}, of the plugin {entry['plugin']}"
+        if ruled
+        else f"{entry['way']}: {WAYS[entry['way']]}"
+    )
     served = ", ".join(entry["torch_ops"]) or "dt.call only"
     yield textwrap.fill(f"serves: {served}", 110, initial_indent="  ", subsequent_indent="    ")
-    for rule in entry["rules"]:
+    for rule in entry.get("rules", ()):
         yield f"  rules for {_first_few(rule['calls'])} on ({', '.join(rule['inputs'])}):"
         yield from (f"    {row}" for row in rule["rows"] or ["none: it runs once, on whole tensors"])
-    if not entry["rules"]:
+    if ruled and not entry["rules"]:
         yield "  rules: it has no example to show them on"
 
 

@@ -38,7 +38,8 @@ def dtorch_fallback(op: Any) -> Callable[..., Any] | None:
     """Say how to serve a torch overload that no operator takes and that torch cannot decompose.
 
     Return an Operator class, whose `from_torch` then gets the call; a function, which gets the call's own
-    arguments; or None. It is asked once for each overload.
+    arguments; or None. It is asked once for each overload. `dtorch ops` lists a function as derived from
+    other overloads, unless its attribute `fallback` is true.
     """
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import dtorch_core as dt
 from dtorch_ops_standard._attention import Attention, AttentionBackward
 from dtorch_ops_standard._batch_norm import BatchNorm, BatchNormBackward
+from dtorch_ops_standard._batched import Fourier, Linalg, Structured
 from dtorch_ops_standard._class_losses import NllLoss, NllLossBackward
 from dtorch_ops_standard._contractions import Linear, Matmul
 from dtorch_ops_standard._convolution import Convolution, ConvolutionBackward
@@ -25,7 +26,7 @@ from dtorch_ops_standard._norms import LayerNormBackward, Norm
 from dtorch_ops_standard._optimizers import FusedStep
 from dtorch_ops_standard._padding import ConstantPad
 from dtorch_ops_standard._planes import Planes, PlanesBackward
-from dtorch_ops_standard._pointwise import Frexp, Pointwise
+from dtorch_ops_standard._pointwise import Frexp, LogSigmoid, Pointwise
 from dtorch_ops_standard._random import Sample
 from dtorch_ops_standard._rearranging import Flip, Repeat, Roll, Triangle
 from dtorch_ops_standard._reductions import ArgExtreme, FirstMatch, Reduce
@@ -68,6 +69,7 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         FirstMatch,
         Flip,
         Fold,
+        Fourier,
         Frexp,
         FusedStep,
         Gather,
@@ -79,7 +81,9 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         IndexWrite,
         IsIn,
         LayerNormBackward,
+        Linalg,
         Linear,
+        LogSigmoid,
         Loss,
         LossBackward,
         MaskedScatter,
@@ -112,6 +116,7 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         Softmax,
         SoftmaxBackward,
         Sort,
+        Structured,
         TopK,
         Triangle,
         WindowBackward,

@@ -151,15 +151,16 @@ class TorchOperator(dt.Operator):
         return _compat.kernel(self.op)
 
     @cached_property
-    def call(self) -> Callable[[Sequence[Any]], Any]:
-        """Makes the call on other tensors. Where they lead the arguments, it skips the search for Slots."""
+    def direct(self) -> Callable[..., Any]:
+        """Makes the call on its arguments, the tensors. Where they lead, it skips the search for Slots."""
         function, count, args = self.function(), len(self.inputs), self.param.args
         if args[:count] != tuple([Slot(index) for index in range(count)]):
-            return self.rerun
+            return lambda *inputs: self.rerun(inputs)
         rest, kwargs = args[count:], dict(self.param.kwargs)
-        if not rest and not kwargs:
-            return lambda inputs: function(*inputs)
-        return lambda inputs: function(*inputs, *rest, **kwargs)
+        return (lambda *inputs: function(*inputs, *rest, **kwargs)) if rest or kwargs else function
+
+    def call(self, inputs: Sequence[Any]) -> Any:
+        return self.direct(*inputs)
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         result = self.call(inputs)

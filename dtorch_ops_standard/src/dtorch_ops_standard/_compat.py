@@ -36,3 +36,10 @@ def has_generic_kernel(op: Any) -> bool:
 
 def run_generic(op: Any, args: Any, kwargs: Any) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+
+def decomposition(op: Any) -> Callable[..., Any] | None:
+    """Torch's definition of an overload in terms of others. The import is slow, so it waits until needed."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table.get(op)

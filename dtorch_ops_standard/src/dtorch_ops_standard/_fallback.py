@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard import _compat, _derived
+from dtorch_ops_standard import _compat, _decompositions, _derived, _masks
 from dtorch_ops_standard._base import Slot, TorchOperator, named, refusals
 
 # Kernels that write to arguments which their schemas do not mark.
@@ -88,6 +88,19 @@ class Fallback(TorchOperator):
         return [result] if isinstance(result, torch.Tensor) else result or ()
 
 
+class Decomposed(Fallback):
+    """Goes through torch's decomposition. On replicated inputs the kernel itself runs."""
+
+    op_type = "standard::decomposed"
+
+    def decompose(self, inputs: Sequence[Any]) -> Any:
+        function = _compat.decomposition(self.op)
+        if function is None or not _decompositions.suits(self.op, self.inputs):
+            return None
+        _, args, kwargs = self.to_torch(self.param, inputs)
+        return function(*args, **kwargs)
+
+
 def _on_values(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """For a call whose result leaves the mesh: a Python value, or a tensor on another device or layout."""
 
@@ -101,15 +114,21 @@ def _on_values(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return op(*args, **kwargs)
 
 
+def _leaving(op: Any) -> Callable[..., Any]:
+    function = partial(_on_values, op)
+    vars(function)["fallback"] = True
+    return function
+
+
 def fallback_for(op: Any) -> Callable[..., Any]:
     returns = _compat.schema(op).returns
-    if function := _derived.derive(op):
+    if function := _masks.MASKED.get(op) or _derived.derive(op):
         return function
     kinds = [str(result.type) for result in returns]
     if any("Tensor" not in kind for kind in kinds) or (
         len(kinds) > 1 and any("List" in kind for kind in kinds)
     ):
-        return partial(_on_values, op)
+        return _leaving(op)
     if op in dt.OperatorFactory.default().torch_ops() and "device" in named(op, (), {}):
-        return partial(_on_values, op)  # its family declined it because of `stays_on_mesh`
-    return Fallback
+        return _leaving(op)  # its family declined it because of `stays_on_mesh`
+    return Decomposed if op in _decompositions.DECOMPOSED else Fallback

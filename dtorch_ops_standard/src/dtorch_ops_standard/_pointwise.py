@@ -212,3 +212,41 @@ class Frexp(TorchOperator):
     @classmethod
     def examples(cls) -> Iterator[Example]:
         yield cls.example(aten.frexp.Tensor, torch.randn(4, 6))
+
+
+class LogSigmoid(TorchOperator):
+    """On the CPU the forward keeps a buffer of the input's shape for the backward. Elsewhere it is empty."""
+
+    op_type = "standard::log_sigmoid"
+    torch_ops = overloads("log_sigmoid_forward log_sigmoid_backward")
+
+    @classmethod
+    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+        x = arguments["self"]
+        shapes = arguments.get("grad_output", x).shape, arguments.get("buffer", x).shape
+        return shapes in [(x.shape, x.shape), (x.shape, (0,))]
+
+    def infer_output_size(self) -> int:
+        return 1 if "buffer" in self.options else 2
+
+    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
+        x, results = self.inputs[0], self.probe([self.inputs[0].shape and [1]] * len(self.inputs))
+        if "buffer" in self.options:
+            return [formatted_meta(x, results.dtype, None)]
+        kept = x.shape if self.device_mesh.device_type == "cpu" else (0,)
+        return [dt.TensorMeta.contiguous(shape, x.dtype) for shape in (x.shape, kept)]
+
+    def placement_signature(self) -> dt.PlacementSignature:
+        rules, shape = dt.PlacementSignature.builder(), self.inputs[0].shape
+        for dim in range(len(shape)):
+            inputs, outputs = (
+                [dt.Shard(dim) if x.shape == shape else dt.Replicate() for x in side]
+                for side in (self.inputs, self.output_metas)
+            )
+            rules.add(inputs, outputs, any_split=True)
+        return rules.finish()
+
+    @classmethod
+    def examples(cls) -> Iterator[Example]:
+        yield cls.example(aten.log_sigmoid_forward.default, torch.randn(4, 6))
+        yield cls.example(aten.log_sigmoid_backward.default, *(torch.rand(4, 6) for _ in range(3)))

@@ -54,7 +54,7 @@ class Roll(_Rearrangement):
     @classmethod
     def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
         """Without dims, torch rolls the flattened tensor."""
-        return bool(arguments["dims"]) and arguments["self"].meta.numel > 0
+        return bool(arguments["dims"]) and 0 not in arguments["self"].shape
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         x, self._shifts = self.inputs[0], dict[int, int]()

@@ -118,6 +118,10 @@ class Reduce(Reduction):
         neutral = extreme(dtype, largest=_COMBINED_BY[self.op_name] == "min")
         return [x.new_full(shard.output_shapes[0], neutral)]
 
+    def specialize(self, shard: dt.ShardInfo) -> Any:
+        whole = math.prod([shard.input_shapes[0][dim] for dim in self.dims]) == self._count
+        return self.direct if whole else None
+
     @classmethod
     def examples(cls) -> Iterator[Example]:
         for op in overloads("sum mean max min nansum count_nonzero"):

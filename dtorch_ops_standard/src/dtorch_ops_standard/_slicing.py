@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial, reduce
 from itertools import accumulate
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -54,6 +55,11 @@ class Slice(View):
         dim, held = self._dim, shard.input_ranges[0][self._dim]
         parts = zip(self._windows, shard.output_shapes)  # noqa: B905 (the keyword is slow)
         return [inputs[0].narrow(dim, count_before(held, start), shape[dim]) for (start, _), shape in parts]
+
+    def specialize(self, shard: dt.ShardInfo) -> Any:
+        dim, start = self._dim, count_before(shard.input_ranges[0][self._dim], self._windows[0][0])
+        narrows = self.op_name == "slice" and self._step == 1
+        return methodcaller("narrow", dim, start, shard.output_shapes[0][dim]) if narrows else None
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
@@ -167,6 +173,9 @@ class Cat(TorchOperator):
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         return [torch.cat(list(inputs), self._dim)]
+
+    def specialize(self, shard: dt.ShardInfo) -> Any:
+        return lambda *inputs: torch.cat(inputs, self._dim)
 
     @classmethod
     def examples(cls) -> Iterator[Example]:

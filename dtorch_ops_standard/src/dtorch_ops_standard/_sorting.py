@@ -114,7 +114,8 @@ class Search(TorchOperator):
         values, sequence, dtype = self.inputs[self._values], self.inputs[1 - self._values], self.probe().dtype
         if sequence.ndim > 1 and sequence.shape[:-1] != values.shape[:-1]:
             raise dt.InputError(
-                f"the sequences {list(sequence.shape)} and values {list(values.shape)} must match but for the last dim"
+                f"the sequences {list(sequence.shape)} and the values {list(values.shape)} "
+                "may differ only in their last dim"
             )
         if any(sorter.shape != sequence.shape for sorter in self.inputs[2:]):
             raise dt.InputError("boundary and sorter must have the same size")

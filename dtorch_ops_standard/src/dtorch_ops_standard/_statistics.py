@@ -93,6 +93,11 @@ class Moments(Reduction):
             yield cls.example(op, torch.randn(3, 4, 6) + 100, [0, -1], correction=0, keepdim=True)
         yield cls.example(aten.var.correction, torch.randn(4, 6, dtype=torch.complex64), [1], correction=0.5)
 
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        """Whether torch's running mean of infinite values is infinite or NaN depends on their order."""
+        return dt.CheckHints(keep_values=[0] if "_mean" in param.op else [])
+
 
 class AMinMax(Reduction):
     op_type = "standard::aminmax"

@@ -85,6 +85,8 @@ class WindowScatter(_Window):
         return rules.finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+        if all(x.shape == whole.shape for x, whole in zip(inputs, self.inputs, strict=True)):
+            return [self.call(inputs)]
         return self._fill(inputs[0].clone(), inputs[1], shard)
 
     @classmethod

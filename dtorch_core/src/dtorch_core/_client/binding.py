@@ -29,7 +29,7 @@ def _detach(tensor: Tensor) -> Tensor:
 
 
 # These belong to the tensor itself, so they work with no pack installed.
-_BUILT_IN: dict[Any, Callable[..., Any]] = {
+BUILT_IN: dict[Any, Callable[..., Any]] = {
     _aten.detach.default: _detach,
     _aten.alias.default: _detach,
     _compat.LOCAL_SCALAR_DENSE: lambda tensor: tensor._read().item(),
@@ -63,7 +63,7 @@ def bind(
     mesh = common_mesh(tensors)
     assert mesh is not None
     operands = [Operand(spec) for spec in (spec_of(tensor, mesh) for tensor in tensors) if spec]
-    binding.function = _BUILT_IN.get(op)
+    binding.function = BUILT_IN.get(op)
     if op is not _compat.CAN_SHARE_DATA and any(isinstance(x, flagged.FlaggedTensor) for x in tensors):
         binding.function = partial(flagged.serve, op)
     if binding.function is None and _writes_plain(op, args, kwargs):
