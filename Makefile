@@ -8,7 +8,7 @@ DEVICE ?= cuda
 # A GPU machine may have no network, so test-cuda takes the Python that is there and creates no environment.
 CUDA_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: setup demo test test-deep test-install cuda-bundle test-cuda test-bundle lint format bench dist
+.PHONY: setup demo test test-deep test-install cuda-bundle test-cuda test-bundle lint format conformance bench dist
 
 setup: $(READY)
 
@@ -42,6 +42,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+conformance: $(READY)
+	$(BIN)/python benchmarks/conformance $(ARGS)
 
 bench: $(READY)
 	$(BIN)/python benchmarks/decode.py $(ARGS)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import dtorch_core as dt
-from dtorch_ops_standard._base import overloads
+from dtorch_ops_standard._base import aten, overloads
 
 _MOVES = overloads("""
     alias_copy diagonal_copy expand_copy narrow_copy permute_copy split_with_sizes_copy squeeze_copy
@@ -26,5 +26,7 @@ DECOMPOSED = frozenset(_MOVES + _ARITHMETIC)
 
 def suits(op: Any, inputs: Sequence[dt.Operand]) -> bool:
     """A decomposition would promote dtypes that the kernel refuses, and may slip on empty tensors."""
+    if op is aten.take.default and not inputs[1].ndim:
+        return False  # it would read the index as a Python number
     alike = all(x.dtype == inputs[0].dtype and x.dtype.is_floating_point for x in inputs)
     return (alike or op in _MOVES) and all(x.meta.numel for x in inputs)

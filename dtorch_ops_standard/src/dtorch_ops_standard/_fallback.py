@@ -15,6 +15,12 @@ from dtorch_ops_standard._base import Slot, TorchOperator, named, refusals
 # Kernels that write to arguments which their schemas do not mark.
 _HIDDEN_WRITES = {"native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"}
 
+# Their meta kernels give other shapes than the real ones.
+_UNINFERRED = {"_embedding_bag", "_embedding_bag_forward_only"}
+
+# They make tensors that are not dense, and so cannot be distributed.
+_NOT_DENSE = ("_to_sparse", "to_mkldnn", "quantize_per_", "_make_per_", "_nested_tensor_from", "sparse_mask")
+
 
 def _slots(value: Any) -> list[int]:
     items = value if isinstance(value, list) else [value]
@@ -29,6 +35,8 @@ class Fallback(TorchOperator):
 
     @cached_property
     def _metas(self) -> list[dt.TensorMeta] | None:
+        if self.op_name in _UNINFERRED:
+            return None
         try:
             metas = self.on_meta(**self._on(torch.device("meta")))
         except (dt.DTorchError, AttributeError, AssertionError):
@@ -124,6 +132,8 @@ def fallback_for(op: Any) -> Callable[..., Any]:
     returns = _compat.schema(op).returns
     if function := _masks.MASKED.get(op) or _derived.derive(op):
         return function
+    if op.__name__.startswith(_NOT_DENSE):
+        return _leaving(op)
     kinds = [str(result.type) for result in returns]
     if any("Tensor" not in kind for kind in kinds) or (
         len(kinds) > 1 and any("List" in kind for kind in kinds)

@@ -211,8 +211,8 @@ class IndexWrite(Updating):
             given = self.inputs[2].shape or (1,)
             if given != (*x.shape[:dim], index.meta.numel, *x.shape[dim + 1 :]):
                 raise dt.DimError(
-                    f"{self.op_name}(): {index.meta.numel} slices of dim {dim} of {list(x.shape)} cannot come "
-                    f"from a source of shape {list(self.inputs[2].shape)}"
+                    f"{self.op_name}(): {index.meta.numel} slices of dim {dim} of {list(x.shape)} cannot "
+                    f"come from a source of shape {list(self.inputs[2].shape)}"
                 )
         if self.mutates:
             return [x.meta]
