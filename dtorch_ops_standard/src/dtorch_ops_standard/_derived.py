@@ -14,6 +14,7 @@ import dtorch_core as dt
 from dtorch_ops_standard import _compat, _random, _strided
 from dtorch_ops_standard._base import aten, refusals
 from dtorch_ops_standard._pointwise import FILLS
+from dtorch_ops_standard._shapes import looks_channels_last, wrap_dim
 
 # With no `dtype`, these compute in that of the tensor they write to.
 _ACCUMULATES_IN_TARGET = frozenset(["sum", "nansum", "mean", "prod", "cumsum", "cumprod"])
@@ -147,7 +148,13 @@ def _stack(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
         raise dt.InputError(
             f"stack expects each tensor to be equal size, but got {[list(t.shape) for t in tensors]}"
         )
-    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+    first = tensors[0]
+    dim = wrap_dim(dim, first.ndim + 1)
+    # The strides are torch's, which joins along an existing dim where it can, and then splits that.
+    if dim < first.ndim and all(map(looks_channels_last, map(dt.TensorMeta.of, tensors))):
+        return torch.cat(tensors, dim).unflatten(dim, (len(tensors), first.shape[dim]))
+    result = torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+    return result.contiguous() if dim < first.ndim else result
 
 
 _COMPOSED: dict[Any, Callable[..., Any]] = {

@@ -13,6 +13,7 @@ from dtorch_core._client.runtime import Runtime
 from dtorch_core._client.tensor import Tensor
 from dtorch_core._errors import InputError
 from dtorch_core._graph.site import Site
+from dtorch_core._layout.meta import TensorMeta
 
 
 def _sharing(recipe: Recipe, tensors: Sequence[Any]) -> list[tuple[int, int]]:
@@ -43,7 +44,7 @@ def check(recipe: Recipe, tensors: Sequence[Any]) -> list[int]:
                     f"{recipe.operator.describe()} writes to two tensors that share elements, and has to "
                     "work on copies of them, so one write would be lost. Write them in separate calls."
                 )
-        elif target != source and target.may_meet(source):
+        elif a is not b and target.may_meet(source):
             if target.dense and source.dense and source.meta.ndim and not _same_elements(target, source):
                 raise InputError(
                     f"{recipe.operator.describe()}: some elements of the input tensor and the written-to "
@@ -54,7 +55,10 @@ def check(recipe: Recipe, tensors: Sequence[Any]) -> list[int]:
 
 
 def _same_elements(a: Window, b: Window) -> bool:
-    return (a.start, a.stop, a.meta.stride) == (b.start, b.stop, b.meta.stride)
+    def steps(meta: TensorMeta) -> list[int]:
+        return [step for step, length in zip(meta.stride, meta.shape, strict=True) if length > 1]
+
+    return (a.start, a.stop, steps(a.meta)) == (b.start, b.stop, steps(b.meta))
 
 
 def set_aside(rt: Runtime, operands: list[Any], indices: Sequence[int], site: Site) -> None:

@@ -75,6 +75,11 @@ class Recipe:
         for index, (spec, layout) in enumerate(zip(specs, found.inputs, strict=True)):
             if spec and layout and layout != spec.layout:
                 self.moves[index] = spec.moved(layout)
+        if any(index in self.moves and operator.inputs[index].meta.may_overlap for index in operator.mutates):
+            raise PlacementError(
+                f"{operator.describe()} would have to redistribute the tensor that it writes, whose elements "
+                "share memory. Write to that tensor's base, or clone() it first."
+            )
         pairs: list[Any] = [(specs[index], moved) for index, moved in self.moves.items()]
         pairs += [(self.moves[index], specs[index]) for index in operator.mutates if index in self.moves]
         self.communicates = any(step.bytes for pair in pairs for step in transfers(*pair))

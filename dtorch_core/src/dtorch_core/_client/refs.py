@@ -121,10 +121,10 @@ def check_writable(ref: Ref, name: str) -> None:
     """Raise now if `commit` could not carry a write back to the base."""
     while ref.parent is not None:
         base = ref.parent.operand.spec
-        if ref.copy is not None and base.meta.overlaps:
+        if ref.copy is not None and base.meta.may_overlap:
             raise PlacementError(
-                f"{name} writes through a view that redistributed an expanded tensor, whose elements share "
-                "memory. Write to the tensor that was expanded, or clone() it first."
+                f"{name} writes through a view that redistributed an expanded or unfolded tensor, whose "
+                "elements share memory. Write to that tensor's base, or clone() it first."
             )
         if (
             ref.copy is not None

@@ -81,6 +81,17 @@ def _plan_of(node: Node, tensors: list[Any], result: Any) -> Plan | bool:
     return linked and not (plan.shared or plan.notable) and plan
 
 
+def _for_numbers(reflected: Callable[..., Any]) -> Callable[..., Any]:
+    """Python asks a subclass first for `plain + x`. Swapping the operands would change the strides."""
+
+    @wraps(reflected)
+    def method(x: Tensor, other: Any) -> Any:
+        return NotImplemented if isinstance(other, torch.Tensor) else reflected(x, other)
+
+    return method
+
+
 def install() -> None:
     for name in _METHODS.split():
-        setattr(Tensor, name, _shortcut(getattr(torch.Tensor, name)))
+        method = getattr(torch.Tensor, name)
+        setattr(Tensor, name, _shortcut(_for_numbers(method) if name.startswith("__r") else method))

@@ -65,6 +65,16 @@ class TensorMeta:
             n > 1 and step == 0 for n, step in zip(self.shape, self.stride, strict=True)
         )
 
+    @property
+    def may_overlap(self) -> bool:
+        """False if the strides show that every element has an address of its own."""
+        reach = 0
+        for step, length in sorted(zip(self.stride, self.shape, strict=True)):
+            if length > 1 and step <= reach:
+                return self.numel > 0
+            reach += step * (length - 1)
+        return False
+
     def has_order(self, order: Sequence[int]) -> bool:
         """Whether it has no gaps and its dims lie in memory in `order`, outermost first."""
         steps = zip(self.shape, self.stride, dense_stride(self.shape, order), strict=True)

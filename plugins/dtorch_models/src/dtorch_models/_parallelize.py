@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._plan import tensor_parallel_plan
+from dtorch_models._saving import SavePretrained
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -114,4 +116,7 @@ def parallelize(model: _Module, mesh: dt.DeviceMesh) -> _Module:
             module.register_forward_hook(_Replicate([names.index("tp")]))
     if "dp" in names:
         model.register_forward_pre_hook(_SplitBatch(mesh), with_kwargs=True)
+    method = getattr(type(model), "save_pretrained", None)
+    if method and "state_dict" in inspect.signature(method).parameters:
+        vars(model)["save_pretrained"] = SavePretrained(model)
     return model
