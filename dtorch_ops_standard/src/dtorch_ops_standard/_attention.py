@@ -29,8 +29,7 @@ def _splits(q: Any, k: Any, masks: Sequence[Any], is_causal: bool) -> Iterator[l
     """The ways to split attention, each as the placements of the queries, the keys and any mask."""
     heads = q.ndim - 3
     ways: list[tuple[dt.Shard, dt.Placement]] = [(dt.Shard(dim), dt.Shard(dim)) for dim in range(heads)]
-    if q.shape[heads] and k.shape[heads]:
-        ways.append((dt.Shard(heads, block=q.shape[heads] // k.shape[heads]), dt.Shard(heads)))
+    ways.append((dt.Shard(heads, block=q.shape[heads] // k.shape[heads]), dt.Shard(heads)))
     if k.shape[heads] == 1 < q.shape[heads]:
         ways.append((dt.Shard(heads), dt.Replicate()))
     if not is_causal:  # the causal mask counts positions from the start of the shard
@@ -61,7 +60,9 @@ class Attention(TorchOperator):
             or (mask is not None and mask.ndim < 2)
         ):
             return False
-        grouped = arguments.get("enable_gqa", True) and k.shape[-3] and q.shape[-3] % k.shape[-3] == 0
+        if not (q.shape[-3] and k.shape[-3]) or ("enable_gqa" not in arguments and 0 in q.shape + k.shape):
+            return False  # torch's kernels divide by these sizes
+        grouped = arguments.get("enable_gqa", True) and q.shape[-3] % k.shape[-3] == 0
         same_heads = q.shape[-3] == k.shape[-3]
         return bool(q.shape[:-3] == k.shape[:-3] and k.shape[:-1] == v.shape[:-1] and (grouped or same_heads))
 
@@ -127,10 +128,7 @@ class AttentionBackward(Layer):
 
     @classmethod
     def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
-        filled = all(
-            arguments[name].ndim == 4 and 0 not in arguments[name].shape for name in ("query", "key")
-        )
-        return filled and Attention.takes(op, arguments)
+        return arguments["query"].ndim == 4 and Attention.takes(op, arguments)
 
     def check_input(self) -> None:
         q, k = self.given("query key")

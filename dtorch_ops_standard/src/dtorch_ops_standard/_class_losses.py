@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,11 @@ _IGNORED = torch.iinfo(torch.int64).min
 
 class _Likelihood(Layer):
     """Scores are [classes], [batch, classes] or [batch, classes, height, width]; targets lack the classes."""
+
+    @classmethod
+    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+        """Not scores without classes, for which only the targets' values tell whether the call is wrong."""
+        return 0 not in arguments["self"].shape[:2][-1:]
 
     def check_input(self) -> None:
         x, target = self.given("self target")
@@ -43,8 +48,9 @@ class _Likelihood(Layer):
             return super().compute(inputs, shard)
         # Ignore the classes of other devices. A target outside all classes stays so, and is refused.
         target = inputs[self.slots["target"]].long()
-        local = torch.where(target < count, target - held.start, target)
-        elsewhere = (target >= 0) & (target < count) & ((local < 0) | (local >= held.size))
+        valid = (target >= 0) & (target < count)
+        local = torch.where(valid, target - held.start, target)
+        elsewhere = valid & ((local < 0) | (local >= held.size))
         local.masked_fill_(elsewhere | (target == self.options["ignore_index"]), _IGNORED)
         result = self.rerun(inputs, target=local, ignore_index=_IGNORED)
         return [result] if isinstance(result, torch.Tensor) else result
@@ -70,20 +76,20 @@ class NllLoss(_Likelihood):
         return 2
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
-        loss, total = self.rehearse(ignore_index=-100 if self.inputs[0].shape[self._classes] else 0)
+        loss, total = self.rehearse()
         return [dt.TensorMeta.contiguous(() if self._reduces else self._batch, loss.dtype), total]
 
     def placement_signature(self) -> dt.PlacementSignature:
         rules, total, x = dt.PlacementSignature.builder(), dt.Partial(), self.inputs[0]
         rules.add(self.placed({"self": total}), [total, dt.Replicate()])
+        outputs: list[dt.Placement]
         if not self._reduces or (self.options["reduction"] == SUM and not is_half(x.dtype)):
             for scores, targets in self.batch_dims():
                 outputs = [total, total] if self._reduces else [targets, dt.Replicate()]
                 rules.add(self.placed({"self": scores, "target": targets}), outputs, any_split=True)
-            if x.shape[self._classes]:
-                # Without a reduction, a batch's total weight is always 0.
-                outputs = [total, total if self._reduces or x.ndim == 1 else dt.Replicate()]
-                rules.add(self.placed({"self": dt.Shard(self._classes), "weight": dt.Shard(0)}), outputs)
+            # Without a reduction, a batch's total weight is always 0.
+            outputs = [total, total if self._reduces or x.ndim == 1 else dt.Replicate()]
+            rules.add(self.placed({"self": dt.Shard(self._classes), "weight": dt.Shard(0)}), outputs)
         return rules.finish()
 
     def decompose(self, inputs: Sequence[Any]) -> Any:
@@ -111,7 +117,7 @@ class NllLossBackward(_Likelihood):
         (x,) = self.given("self")
         if not self._reduces and x.ndim > 1:
             self.expect("grad_output", self._batch)
-        (meta,) = self.rehearse(ignore_index=-100 if x.shape[self._classes] else 0)
+        (meta,) = self.rehearse()
         return [resized(meta, x.shape)]
 
     def placement_signature(self) -> dt.PlacementSignature:
@@ -128,3 +134,7 @@ class NllLossBackward(_Likelihood):
         for name, args in cls.cases():
             loss, total = getattr(aten, f"{name}_forward")(*args)
             yield cls.example(getattr(aten, f"{name}_backward").default, torch.randn_like(loss), *args, total)
+
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        return dt.CheckHints(keep_values=[1, 2])  # the kernel trusts the targets that the forward pass took

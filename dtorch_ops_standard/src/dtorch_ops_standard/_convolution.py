@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard._base import Example, overloads
-from dtorch_ops_standard._layers import Gradients, Layer, resized
+from dtorch_ops_standard._layers import Gradients, Layer, is_spread, resized
 from dtorch_ops_standard._sliding import Sliding, for_each_dim
 
 # Torch picks a backend, and with it the result's memory format, by these sizes.
@@ -172,6 +172,10 @@ class ConvolutionBackward(_Convolving, Gradients):
     op_type = "standard::convolution_backward"
     torch_ops = overloads("convolution_backward")
 
+    @classmethod
+    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+        return super().takes(op, arguments) and 0 not in arguments["input"].shape
+
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         _, x, weight = self.inputs
         self.expect("grad_output", self.shape)
@@ -193,10 +197,8 @@ class ConvolutionBackward(_Convolving, Gradients):
             return self.wanted([torch.zeros_like(x), torch.zeros_like(weight), self._bias_gradient(grad)])
         sizes = self.options["bias_sizes"] and [grad.shape[1]]
         results = list(self.rerun(inputs, groups=self.local_groups(inputs), bias_sizes=sizes))
-        if self.options["output_mask"][2] and self._groups == 1 and x.shape[1] != self.inputs[1].shape[1]:
-            results[2] = self._bias_gradient(
-                grad
-            )  # replicas must agree, whichever backend their shards chose
+        if self.options["output_mask"][2] and self._groups == 1 and is_spread(self.inputs[1], [1]):
+            results[2] = self._bias_gradient(grad)  # replicas must agree, whatever their backends
         return self.wanted(results)
 
     @staticmethod

@@ -28,11 +28,14 @@ class _FusedAttention(Layer):
     @classmethod
     def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
         x, mask = arguments[cls.sequences.split()[0]], arguments["mask"]
+        dtypes = {y.dtype for name, y in arguments.items() if hasattr(y, "dtype") and name != "mask"}
+        if len(dtypes) > 1 or not x.dtype.is_floating_point:
+            return False
         return x.ndim == 3 and 0 not in x.shape and (mask is None or arguments["mask_type"] is not None)
 
     def check_input(self) -> None:
         (batch, length, _), width = self.inputs[0].shape, self.options["embed_dim"]
-        self._heads = heads = self.options.get("num_heads", self.options.get("num_head"))
+        self._heads = heads = self.options["num_heads" if "num_heads" in self.options else "num_head"]
         if heads < 1 or width % heads:
             raise dt.InputError(f"a width of {width} cannot be divided among {heads} heads")
         self.expect(self.sequences, (batch, length, width))
@@ -40,11 +43,8 @@ class _FusedAttention(Layer):
         self.expect("qkv_bias", [3 * width])
         self.expect("proj_weight", (width, width))
         self.expect("proj_bias norm_weight_1 norm_bias_1 norm_weight_2 norm_bias_2 ffn_bias_2", [width])
-        masks = {_SHARED: (length, length), _PADDING: (batch, length)}
+        masks: dict[int, Sequence[int]] = {_SHARED: (length, length), _PADDING: (batch, length)}
         self.expect("mask", masks.get(self.options["mask_type"], (batch, heads, length, length)))
-        dtypes = {self.inputs[index].dtype for name, index in self.slots.items() if name != "mask"}
-        if len(dtypes) > 1 or not self.inputs[0].dtype.is_floating_point:
-            raise dt.InputError(f"{self.op_name} needs one floating dtype, not {sorted(map(str, dtypes))}")
 
     def placement_signature(self) -> dt.PlacementSignature:
         batched = self.sequences if self.options["mask_type"] == _SHARED else f"{self.sequences} mask"
@@ -157,3 +157,10 @@ class EncoderLayer(_FusedAttention):
             yield cls.example(
                 cls.torch_ops[0], torch.randn(3, 5, 8), 8, 2, *attention, first, first, 1e-5, *rest, *mask
             )
+
+
+def refuse_nesting(*args: Any, **kwargs: Any) -> Any:
+    raise dt.InputError(
+        "a distributed tensor cannot become a nested one: build nn.TransformerEncoder with "
+        "enable_nested_tensor=False"
+    )

@@ -93,6 +93,9 @@ class GroupedMatmul(Layer):
         yield cls.example(op, torch.randn(24, 16).T, torch.randn(24, 32), ends)
         yield cls.example(op, torch.randn(3, 8, 16), torch.randn(16, 24), ends)
         yield cls.example(op, torch.randn(3, 8, 16), torch.randn(3, 16, 24))
+        yield cls.example(op, torch.randn(2, 16, 8).mT, torch.randn(2, 16, 16))
+        yield cls.example(op, torch.randn(4, 16, 8), torch.randn(4, 16, 8).mT)
+        yield cls.example(op, torch.randn(1, 5, 24), torch.randn(1, 24, 8))
 
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:

@@ -11,7 +11,6 @@ import torch
 import dtorch_core as dt
 from dtorch_ops_standard._base import Example, overloads
 from dtorch_ops_standard._layers import Gradients, Layer, finished, is_spread, resized, shrunk, widened
-from dtorch_ops_standard._shapes import is_half
 
 
 class _Grouped(Layer):
@@ -76,10 +75,9 @@ class GroupNorm(_Grouped):
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         x, (y, mean, _) = self.inputs[0], self.rehearsal()
-        dtype = x.dtype if self.on_cuda and is_half(x.dtype) else mean.dtype
         return [
             resized(y, x.shape),
-            *[dt.TensorMeta.contiguous((x.shape[0], self.options["group"]), dtype)] * 2,
+            *[dt.TensorMeta.contiguous((x.shape[0], self.options["group"]), mean.dtype)] * 2,
         ]
 
     def placement_signature(self) -> dt.PlacementSignature:

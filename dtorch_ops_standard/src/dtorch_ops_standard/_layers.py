@@ -86,9 +86,11 @@ class Layer(TorchOperator):
             with refusals():
                 results = self.rerun(small, **changes)
         except dt.InputError as error:
-            if not (halves and self.on_cuda and "not implemented for" in str(error)):
+            # CUDA has half-precision kernels that the CPU lacks, and saves float32 statistics for them.
+            differs = "not implemented for" in str(error) or isinstance(self, Gradients)
+            if not (halves and self.on_cuda and differs):
                 raise
-            with refusals():  # CUDA has half-precision kernels that the CPU lacks
+            with refusals():
                 results = self.rerun([widened(x) for x in small], **changes)
             results = [
                 y.to(halves[0]) if y is not None and y.is_floating_point() else y for y in _listed(results)

@@ -35,7 +35,7 @@ class _Elementwise(Layer):
         if self.op_name.removesuffix("_backward") == "binary_cross_entropy":
             self.expect("self target", self.shape)
 
-    def rows(self, sums: bool) -> dt.PlacementSignature:
+    def shared_rows(self, sums: bool) -> dt.PlacementSignature:
         rules = dt.PlacementSignature.builder()
         for dim in range(-len(self.shape), 0) if math.prod(self.shape) else ():
             inputs = [along(x, dim, self.shape[dim]) for x in self.inputs]
@@ -71,7 +71,11 @@ class Loss(_Elementwise):
 
     def placement_signature(self) -> dt.PlacementSignature:
         sums = self.options["reduction"] != NONE
-        return dt.PlacementSignature() if sums and is_half(self.output_metas[0].dtype) else self.rows(sums)
+        return (
+            dt.PlacementSignature()
+            if sums and is_half(self.output_metas[0].dtype)
+            else self.shared_rows(sums)
+        )
 
     def decompose(self, inputs: Sequence[Any]) -> Any:
         """Half-precision terms are summed in float32."""
@@ -107,7 +111,7 @@ class LossBackward(_Elementwise):
         return [resized(self.rehearse()[0], self.shape)]
 
     def placement_signature(self) -> dt.PlacementSignature:
-        return self.rows(sums=False)
+        return self.shared_rows(sums=False)
 
     @classmethod
     def examples(cls) -> Iterator[Example]:

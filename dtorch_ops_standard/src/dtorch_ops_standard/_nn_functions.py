@@ -7,10 +7,15 @@ from typing import Any
 
 from dtorch_ops_standard._base import overloads
 from dtorch_ops_standard._batch_norm import BATCH_NORMS
+from dtorch_ops_standard._encoder import refuse_nesting
 from dtorch_ops_standard._norms import rms_norm_backward
 from dtorch_ops_standard._optimizers import over_lists
 
-_FUNCTIONS = BATCH_NORMS | dict.fromkeys(overloads("_fused_rms_norm_backward"), rms_norm_backward)
+_FUNCTIONS = {
+    **BATCH_NORMS,
+    **dict.fromkeys(overloads("_fused_rms_norm_backward"), rms_norm_backward),
+    **dict.fromkeys(overloads("_nested_tensor_from_mask"), refuse_nesting),
+}
 
 
 def nn_function(op: Any) -> Callable[..., Any] | None:

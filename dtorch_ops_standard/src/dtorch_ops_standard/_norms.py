@@ -126,6 +126,10 @@ class LayerNormBackward(Gradients):
         statistics = torch.native_layer_norm(x, [4, 6], None, None, 1e-5)[1:]
         yield cls.example(op, torch.randn_like(x), x, [4, 6], *statistics, None, None, [True, False, False])
 
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        return dt.CheckHints(keep_layouts=[2, 3])  # the kernel takes the statistics to be contiguous
+
 
 def rms_norm_backward(
     grad: Any, x: Any, normalized_shape: Sequence[int], scale: Any, weight: Any, output_mask: Sequence[bool]

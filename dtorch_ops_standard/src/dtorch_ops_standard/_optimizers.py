@@ -27,7 +27,15 @@ class FusedStep(TorchOperator):
 
     @classmethod
     def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
-        return len(arguments["self"]) == 1
+        """The kernels walk through memory, whatever the strides say, so all must lie as the weight does."""
+        if len(arguments["self"]) != 1:
+            return False
+        tensors = [x for name in (*_STATE, "grads") for x in arguments.get(name, ())]
+        metas = [x.meta if isinstance(x, dt.Operand) else dt.TensorMeta.of(x) for x in tensors]
+        order = sorted(range(metas[0].ndim), key=lambda dim: -metas[0].stride[dim])
+        return all(
+            (x.shape, x.dtype) == (metas[0].shape, metas[0].dtype) and x.has_order(order) for x in metas
+        )
 
     def _positions(self, names: Sequence[str]) -> list[int]:
         return [slot.index for name in names for slot in self.options.get(name, ())]
@@ -38,15 +46,6 @@ class FusedStep(TorchOperator):
         return sorted(self._positions([*_STATE, *["grads"] * unscales]))
 
     def check_input(self) -> None:
-        weight = self.inputs[0].meta
-        order = sorted(range(weight.ndim), key=lambda dim: -weight.stride[dim])
-        # The kernels walk through memory, whatever the strides say.
-        for x in (self.inputs[index].meta for index in self._positions([*_STATE, "grads"])):
-            if x.shape != weight.shape or x.dtype != weight.dtype or not x.has_order(order):
-                raise dt.InputError(
-                    f"{self.op_name} needs a weight, gradient and state without gaps and of one shape, dtype "
-                    f"and memory layout, not {weight} and {x}"
-                )
         self.probe()
 
     def infer_output_size(self) -> int:
@@ -86,6 +85,11 @@ class FusedStep(TorchOperator):
 def _step_each(op: Any, /, *lists: Sequence[torch.Tensor], **kwargs: Any) -> None:
     if len({len(each) for each in lists if each}) > 1:
         raise dt.InputError(f"{op} needs lists of one length, not {[len(each) for each in lists]}")
+    if len(lists[0]) == 1:  # FusedStep declined it
+        raise dt.InputError(
+            f"{op} needs a weight, gradient and state without gaps and of one shape, dtype and "
+            f"memory layout, not {[dt.TensorMeta.of(x) for each in lists for x in each]}"
+        )
     for index in range(len(lists[0])):
         op(*[each[index : index + 1] for each in lists], **kwargs)
 

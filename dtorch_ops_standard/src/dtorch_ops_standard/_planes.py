@@ -63,7 +63,7 @@ class _Planewise(Layer):
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         return self._metas
 
-    def rows(self) -> Any:
+    def shared_rows(self) -> Any:
         rules, (first, *others) = dt.PlacementSignature.builder(), self.inputs
         dims = list(range(self._leading))
         if "upsample" in self.op_name and not first.dtype.is_floating_point:
@@ -113,7 +113,7 @@ class Planes(_Planewise):
         }
 
     def placement_signature(self) -> dt.PlacementSignature:
-        rules, count = self.rows(), len(self._metas)
+        rules, count = self.shared_rows(), len(self._metas)
         for dim, sliding in self._sliding.items():
 
             def derive(held: dt.Ranges, sliding: Sliding = sliding) -> list[dt.Ranges] | None:
@@ -152,7 +152,7 @@ class PlanesBackward(_Planewise):
     torch_ops = overloads(" ".join(f"{name}_backward" for name in _RANKS))
 
     def placement_signature(self) -> dt.PlacementSignature:
-        signature: dt.PlacementSignature = self.rows().finish()
+        signature: dt.PlacementSignature = self.shared_rows().finish()
         return signature
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
@@ -172,4 +172,6 @@ class PlanesBackward(_Planewise):
 
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:
-        return dt.CheckHints(keep_values=[0, 2] if "max" in param.op else [0])
+        return dt.CheckHints(
+            keep_values=range(3)
+        )  # the kernels trust sizes and indices to be the forward pass's
