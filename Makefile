@@ -8,7 +8,7 @@ DEVICE ?= cuda
 # A GPU machine may have no network, so test-cuda takes the Python that is there and creates no environment.
 CUDA_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: setup demo test test-deep test-install cuda-bundle test-cuda test-bundle lint format conformance bench dist
+.PHONY: setup demo test test-deep test-programs test-install cuda-bundle test-cuda test-bundle lint format conformance bench dist
 
 setup: $(READY)
 
@@ -20,6 +20,9 @@ test: $(READY)
 
 test-deep: $(READY)
 	$(BIN)/dtorch check --examples 1000 $(ARGS)
+
+test-programs: $(READY)
+	$(BIN)/python tests/random_programs.py $(ARGS)
 
 cuda-bundle: $(READY)
 	$(BIN)/python scripts/cuda_bundle.py build
