@@ -10,6 +10,7 @@ import pickle
 import random
 import warnings
 from collections import Counter
+from typing import ClassVar
 
 import torch
 from hypothesis import HealthCheck, Phase, seed, settings
@@ -60,7 +61,7 @@ def may_overlap(x):
 
 class Programs(RuleBasedStateMachine):
     executor = "inline"
-    counts = Counter()
+    counts: ClassVar = Counter()
 
     @initialize(shape=st.sampled_from(MESHES), rng=rngs)
     def start(self, shape, rng):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import dtorch_core as dt
 from same_answer import LAYOUTS, placer
 
 
@@ -17,3 +18,12 @@ def place(request):
 @pytest.fixture
 def shard():
     return placer(*LAYOUTS["S0"])
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """`dt.register`, undone after the test."""
+    factory = dt.OperatorFactory.default()
+    for name, value in list(vars(factory).items()):
+        monkeypatch.setattr(factory, name, value)
+    return dt.register

@@ -70,7 +70,7 @@ def test_as_strided_copy_and_scatter(place):
 
 @pytest.mark.parametrize("window", [((5, 6), (6, 1), 0), ((2,), (-1,), 3), ((2, 2), (1,), 0)])
 def test_a_bad_window_is_refused(shard, window):
-    with pytest.raises(dt.InputError, match="out of bounds|as many strides"):
+    with pytest.raises(dt.InputError, match=r"out of bounds|as many strides"):
         shard(ar(4, 6)).as_strided(*window)
 
 
@@ -196,11 +196,8 @@ class BumpBoth(dt.Operator):
 
 
 @pytest.fixture
-def bump_both(monkeypatch):
-    factory = dt.OperatorFactory.default()
-    for name, value in vars(factory).items():
-        monkeypatch.setattr(factory, name, value)  # so that the operator is forgotten afterwards
-    dt.register(BumpBoth)
+def bump_both(register):
+    register(BumpBoth)
     return lambda a, b: dt.call(BumpBothParam(), a, b)
 
 

@@ -133,6 +133,10 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
+def has_tangent(tensor: torch.Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
 def is_parameter(tensor: torch.Tensor) -> bool:
     return bool(getattr(tensor, PARAMETER_FLAG, False))
 

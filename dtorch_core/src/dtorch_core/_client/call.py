@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from dtorch_core import _compat
 from dtorch_core._client import runtime as _runtime
 from dtorch_core._client.apply import apply
 from dtorch_core._client.controller import needs_controller, run_on_controller
@@ -42,6 +43,8 @@ def call(param: OpParam, *inputs: torch.Tensor | None, device_mesh: DeviceMesh |
     Returns a tensor, a tuple if there are several, or with none a Future of each device's Python value.
     If all inputs are plain and no mesh is given, it runs at once and gives plain tensors.
     """
+    if any(isinstance(x, torch.Tensor) and _compat.has_tangent(x) for x in inputs):
+        raise InputError(f"dt.call has no forward-mode derivative, and {param} got an input with a tangent")
     if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs):
         for x in inputs if common_mesh(inputs, device_mesh) else ():
             if x is not None and not isinstance(x, Tensor) and x.requires_grad:

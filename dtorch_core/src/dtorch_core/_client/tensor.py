@@ -91,7 +91,7 @@ class Tensor(torch.Tensor):
                 )
         if target is source:
             return self
-        if self.requires_grad and torch.is_grad_enabled():
+        if (self.requires_grad and torch.is_grad_enabled()) or _compat.has_tangent(self):
             return _Redistribute.apply(self, target)  # type: ignore[no-any-return,no-untyped-call]
         return self._copy_to(target)
 
@@ -102,7 +102,7 @@ class Tensor(torch.Tensor):
 
     def full_tensor(self) -> torch.Tensor:
         """Wait for the global value, and return it as a new plain tensor. Gradients flow through it."""
-        if self.requires_grad and torch.is_grad_enabled():
+        if (self.requires_grad and torch.is_grad_enabled()) or _compat.has_tangent(self):
             return _Gather.apply(self)  # type: ignore[no-any-return,no-untyped-call]
         return self._read()
 
@@ -130,7 +130,7 @@ class Tensor(torch.Tensor):
         """A leaf's gradient is given the leaf's placements, so that optimisers need move nothing."""
         torch.Tensor.requires_grad_(self, requires_grad)
         if requires_grad and self.is_leaf and not _compat.has_gradient_hooks(self):
-            self.register_hook(_placing_hook(vars(self)))
+            self.register_hook(_placing_hook(vars(self)))  # type: ignore[no-untyped-call]
         return self
 
     def _set_requires_grad(self, value: bool) -> None:
@@ -159,6 +159,41 @@ class Tensor(torch.Tensor):
 
     def data_ptr(self) -> int:
         raise DTorchError("a distributed tensor has no single memory address: use tensor.full_tensor()")
+
+    const_data_ptr = data_ptr
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        """The wrapper's own has no memory, so `share_memory_` and the like would crash on it."""
+        raise DTorchError("a distributed tensor has no single storage: use tensor.full_tensor()")
+
+    def is_shared(self) -> bool:
+        return False
+
+    # Torch takes the device of these two from the tensor's dispatch keys, and cannot read ours.
+
+    def new_tensor(self, data: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
+        if isinstance(data, Tensor):
+            result = data.detach().to(options.get("device"), options.get("dtype") or self.dtype, copy=True)
+            return result.requires_grad_(options.get("requires_grad", False))
+        return self._beside(self._plain_empty().new_tensor(data, **options))
+
+    def new(self, *args: Any, **options: Any) -> torch.Tensor:
+        if len(args) == 1 and isinstance(args[0], torch.Tensor):
+            if args[0].dtype != self.dtype:
+                raise TypeError(f"expected a tensor of {self.dtype}, not {args[0].dtype}")
+            return args[0][...]
+        return self._beside(self._plain_empty().new(*args, **options))
+
+    def _plain_empty(self) -> torch.Tensor:
+        return torch.empty(0, dtype=self.dtype, device=self.device)
+
+    def _beside(self, value: torch.Tensor) -> torch.Tensor:
+        """Replicate a new plain tensor on this one's mesh, unless it was asked for on another device."""
+        if value.device != self.device:
+            return value
+        return lift(value, Spec.of(TensorMeta.of(value), self.device_mesh)).requires_grad_(
+            value.requires_grad
+        )
 
     # torch.tensor([x, y]) converts its elements while dispatch is switched off.
 
@@ -294,8 +329,12 @@ def _placing_hook(leaf: dict[str, Any]) -> Any:
 class _Redistribute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, target: Spec) -> Tensor:
-        ctx.source = tensor._spec
+        ctx.source, ctx.target = tensor._spec, target
         return tensor._copy_to(target)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return _as_gradient(tangents[0], ctx.target).clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -307,6 +346,10 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor) -> torch.Tensor:
         ctx.source = tensor._spec
         return tensor._read()
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[0].full_tensor() if isinstance(tangents[0], Tensor) else tangents[0].clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
