@@ -11,6 +11,7 @@ import random
 import sys
 import warnings
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--devices", type=int, nargs="*", default=[2, 3], help="DTorch's meshes (default: 2 3)"
     )
+    parser.add_argument("--backward", action="store_true", help="compare gradients too, where torch has them")
     parser.add_argument("--dtensor", action="store_true", help="also run DTensor, on 2 gloo ranks")
     parser.add_argument("--timeout", type=float, default=20, help="seconds after which a call counts as hung")
     parser.add_argument("--json", action="store_true", help="print every call's verdict as JSON")
@@ -83,7 +85,8 @@ def main() -> int:
     names = options.names or list(known)
     if options.slice:
         names = random.Random(options.seed).sample(names, min(options.slice, len(names)))
-    drawn = [sample for name in names for sample in samples(name, known[name], options.samples, options.seed)]
+    draw = partial(samples, count=options.samples, seed=options.seed, backward=options.backward)
+    drawn = [sample for name in names for sample in draw(name, known[name])]
     if not drawn:
         sys.exit("these operators have no sample with dense tensors to distribute")
     calls = [(sample, placement) for sample in drawn for placement in PLACEMENTS]

@@ -28,15 +28,26 @@ class Sample:
     number: int
     function: Callable[..., Any]
     arguments: tuple[Any, dict[str, Any]]
+    backward: bool
 
     def copies(self, copy: Callable[[torch.Tensor], Any]) -> Any:
         """The arguments with a dense copy of each tensor, so that no call sees another's writes."""
-        return tree_map_only(torch.Tensor, lambda x: copy(x.clone()), self.arguments)
+        return tree_map_only(torch.Tensor, lambda x: copy(x.detach().clone()), self.arguments)
 
     def run(self, arguments: Any) -> list[Any]:
-        """The results, and then the tensor arguments as the call left them."""
-        results = self.function(*arguments[0], **arguments[1])
-        return tree_leaves(results) + tensors_in(arguments)
+        """The results, any gradients, and then the tensor arguments as the call left them."""
+        tensors = tensors_in(arguments)
+        wanted = [
+            x.requires_grad_()
+            for x, own in zip(tensors, tensors_in(self.arguments), strict=True)
+            if own.requires_grad
+        ]
+        results = tree_leaves(self.function(*arguments[0], **arguments[1]))
+        if self.backward:
+            ends = [y for y in tensors_in(results) if y.requires_grad]
+            seeds = [torch.ones_like(y) if y.is_complex() else y.detach().tanh() + 2 for y in ends]
+            results += torch.autograd.grad(ends, wanted, seeds, allow_unused=True)
+        return tree_map_only(torch.Tensor, torch.detach, results + tensors)
 
     def expected(self) -> list[Any]:
         return self.run(self.copies(lambda x: x))
@@ -72,12 +83,14 @@ def _usable(sample: Sample) -> bool:
     return True
 
 
-def samples(name: str, info: Any, count: int, seed: int) -> Iterator[Sample]:
+def samples(name: str, info: Any, count: int, seed: int, backward: bool) -> Iterator[Sample]:
     """A seeded draw of `count` samples, or all for 0, of those with dense tensors that plain torch takes."""
+    if backward and not info.supports_autograd:
+        return
     torch.manual_seed(seed)
     found = [
-        Sample(name, number, info.op, ((each.input, *each.args), each.kwargs))
-        for number, each in enumerate(info.sample_inputs("cpu", torch.float32))
+        Sample(name, number, info.op, ((each.input, *each.args), each.kwargs), backward)
+        for number, each in enumerate(info.sample_inputs("cpu", torch.float32, requires_grad=backward))
     ]
     random.Random(f"{name} {seed}").shuffle(found)
     for taken, sample in enumerate(filter(_usable, found), 1):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -78,8 +79,15 @@ class DTensor:
         return whole, counter.get_total_counts() > 0
 
 
+def _follow_parent() -> None:
+    """Leave no worker behind when the sweep is killed."""
+    multiprocessing.parent_process().join()
+    os._exit(1)
+
+
 def _serve(subject: Any, calls: Sequence[Call], rank: int, folder: str, pipe: Connection) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # torch's C++ warnings; errors go through the pipe
+    threading.Thread(target=_follow_parent, daemon=True).start()
     subject.start(rank, folder)
     while True:
         sample, placement = calls[pipe.recv()]

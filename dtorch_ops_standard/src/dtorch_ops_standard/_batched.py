@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads, refusals
 from dtorch_ops_standard._shapes import formatted_meta, is_inexact, wrap_dim
 
 # How many trailing dims of each input are not the batch.
@@ -62,6 +62,15 @@ class Linalg(_Batched):
     def check_input(self) -> None:
         self.probe()
 
+    @cached_property
+    def _metas(self) -> list[dt.TensorMeta]:
+        metas = self.on_meta()
+        if self.op_name == "_linalg_svd" and self.device_mesh.device_type == "cpu" and metas[2].ndim > 1:
+            ndim = metas[2].ndim  # the meta kernel lays Vh out as CUDA does
+            order = [*range(ndim - 2), ndim - 1, ndim - 2]
+            metas[2] = dt.TensorMeta.dense(metas[2].shape, metas[2].dtype, order)
+        return metas
+
     def batch_dims(self) -> Iterator[tuple[Sequence[int], int]]:
         counts = {x.ndim - rank for x, rank in zip(self.inputs, _MATRIX_RANKS[self.op_name], strict=True)}
         for dim in range(counts.pop() if len(counts) == 1 else 0):
@@ -109,6 +118,11 @@ class Fourier(_Batched):
             raise dt.InputError(
                 f"{self.op_name} cannot transform a {x.dtype} tensor of shape {list(x.shape)}"
             )
+        length = self.options.get("last_dim_size")
+        if length is not None and x.shape[self._dims[-1]] not in (length, length // 2 + 1):
+            raise dt.InputError(
+                f"{x.shape[self._dims[-1]]} frequencies do not make a signal of length {length}"
+            )
 
     def batch_dims(self) -> Iterator[tuple[Sequence[int], int]]:
         return (([dim], dim) for dim in range(self.inputs[0].ndim) if dim not in self._dims)
@@ -126,6 +140,21 @@ class Structured(_Batched):
 
     op_type = "standard::structured"
     torch_ops = overloads("diag_embed diagonal_scatter diagonal_backward unfold_backward linalg_cross renorm")
+
+    @classmethod
+    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+        """A window's values must have its very shape. Whether others broadcast is for the kernel to say."""
+        given = [arguments[name] for name in ("src", "grad_output", "grad_in") if name in arguments]
+        if not given:
+            return True
+        with refusals():
+            shape = arguments["input_sizes"] if "input_sizes" in arguments else arguments["self"].shape
+            whole = torch.empty(shape, device="meta")
+            if "step" in arguments:
+                window = whole.unfold(arguments["dim"], arguments["size"], arguments["step"])
+            else:
+                window = whole.diagonal(arguments["offset"], arguments["dim1"], arguments["dim2"])
+        return bool(given[0].shape == window.shape)
 
     def check_input(self) -> None:
         if self.op_name == "renorm":

@@ -234,6 +234,8 @@ class IndexWrite(Updating):
         (x, index, *rest), dim = inputs, self._dim
         if not x.ndim or x.shape[dim] == self.inputs[0].shape[dim]:
             return [self.call(inputs)]
+        if not self.inputs[0].meta.numel:
+            return [x]
         length, held = self.inputs[0].shape[dim], shard.input_ranges[0][dim]
         local = local_indices(index.reshape(-1), held, length, wraps=not self._sliced)
         mine = (local >= 0).nonzero().view(-1)
