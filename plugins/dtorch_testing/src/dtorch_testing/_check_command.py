@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import faulthandler
 import json
 import sys
 import tempfile
@@ -42,6 +43,7 @@ def command(
     todo = checks(*targets, device=device, examples=examples, seed=seed)
     if not todo:
         raise click.ClickException("no operator is installed, so there is nothing to check")
+    faulthandler.enable(sys.__stderr__ or 2)  # a kernel that crashes the process is at least named
     reports: list[Report] = []
     suggestions: dict[str, list[Suggestion]] = {}
     bar = click.progressbar(

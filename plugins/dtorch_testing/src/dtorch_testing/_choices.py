@@ -1,4 +1,4 @@
-"""Where cases get their choices: from hypothesis, which can shrink them, or from a seed."""
+"""Where cases get their choices: from a seed, or from a failure that is being shrunk."""
 
 from __future__ import annotations
 

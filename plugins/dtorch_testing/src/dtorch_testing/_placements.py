@@ -13,7 +13,8 @@ import dtorch_core as dt
 from dtorch_testing._case import Case
 from dtorch_testing._choices import Choices
 
-MESHES = ((2,), (3,), (4,), (2, 2), (1, 2), (3, 2), (2, 3), (2, 1, 2), (2, 2, 2))
+# Small meshes come more often, since a case takes time in proportion to its devices or worse.
+MESHES = (*((2,), (3,), (2, 2)) * 3, (2,), (4,), (1, 2), (3, 2), (2, 3), (2, 1, 2), (2, 2, 2))
 _CUTS = ("chunk", "uneven", "hole", "block", "grouped", "periodic")
 
 
@@ -116,11 +117,11 @@ def on_each_length(case: Case, choices: Choices) -> Iterator[Case]:
                 if dims in seen:
                     continue
                 seen.add(dims)
-                for style, count in (("chunk", 2), ("hole", 3)):
-                    cut = _cut(choices, style, length, count)
-                    yield _with(
-                        case, (count,), [[dt.Replicate() if d is None else _shard(d, cut, 1)] for d in dims]
-                    )
+                style, count = choices.pick((("chunk", 2), ("hole", 3)))
+                cut = _cut(choices, style, length, count)
+                yield _with(
+                    case, (count,), [[dt.Replicate() if d is None else _shard(d, cut, 1)] for d in dims]
+                )
 
 
 def _nearest(shape: Sequence[int], length: int, dim: int) -> int | None:

@@ -49,6 +49,8 @@ def session(device: str) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(dt.scratch_runtime("inline", fold=True))
         stack.enter_context(torch.random.fork_rng([0] if device == "cuda" else []))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
         # Torch warns of many odd cases that the kit makes on purpose.
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if device == "cuda":  # with TF32, a float32 convolution is only as exact as a float16 one

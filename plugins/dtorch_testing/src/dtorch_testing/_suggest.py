@@ -108,7 +108,7 @@ def _holds(row: _Row, trials: Sequence[tuple[Case, Reference]], choices: Choices
     reached = 0
     for index, (case, reference) in enumerate(trials):
         mesh, style = (
-            (MESHES[index], ("chunk", "hole")[index]) if index < 2 else (choices.pick(MESHES[:3]), None)
+            (MESHES[index], ("chunk", "hole")[index]) if index < 2 else (choices.pick(MESHES[:2]), None)
         )
         placed_case = on_rows(replace(case, cls=cls), mesh, signature.rules, choices, style)
         try:
