@@ -131,6 +131,8 @@ class AttentionBackward(Layer):
         return arguments["query"].ndim == 4 and Attention.takes(op, arguments)
 
     def check_input(self) -> None:
+        if self.on_cuda:
+            raise dt.InputError(f"{self.op_name} has no CUDA kernel")
         q, k = self.given("query key")
         _check_shapes(q, k, self.inputs[6:])
         self.expect("grad_out out", q.shape)
@@ -158,8 +160,6 @@ class AttentionBackward(Layer):
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
-        if torch.cuda.is_available():  # this overload has no CUDA kernel
-            return
         for heads, is_causal, mask in (
             (3, True, None),
             (1, False, torch.randn(2, 1, 5, 7)),
