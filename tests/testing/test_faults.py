@@ -53,6 +53,15 @@ def test_a_failure_is_small_and_shows_its_row_and_values(register):
     exec(failure.snippet, script)  # once the operator is mended, the same script passes
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("cls", [planted.ShardLocalIndex, planted.PartialThroughRelu])
+def test_shrinking_does_not_depend_on_luck(register, cls, seed):
+    (failure,) = dtorch_testing.check_operator(register(cls), seed=seed).failures
+    script = {}
+    exec(failure.snippet.rpartition("\n")[0], script)
+    assert script["inputs"][0].numel() <= 6
+
+
 def test_a_family_reports_each_faulty_member(register):
     class Family(planted.Relu):
         def describe(self):

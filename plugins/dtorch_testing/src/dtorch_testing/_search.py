@@ -41,7 +41,7 @@ def size_of(fault: Fault) -> tuple[int, int, int]:
     case = fault.case
     if case is None:
         return 0, 0, 0
-    return len(case.mesh_shape), sum(x.numel() for x in case.tensors), math.prod(case.mesh_shape)
+    return sum(x.numel() for x in case.tensors), math.prod(case.mesh_shape), len(case.mesh_shape)
 
 
 def _attempt(test: _Test, below: Callable[[int], int], draw: Draw) -> _Found | None:

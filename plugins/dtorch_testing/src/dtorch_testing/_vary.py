@@ -63,8 +63,8 @@ class Variations:
             to = choices.pick((*_LENGTHS, *[length] * 4))
             # A dim such as heads * width has to follow its factor.
             multiples = [n for n in lengths if n > length and n % length == 0]
+            followers = multiples if multiples and choices.one_in(3) else []
             if to != length:
-                followers = multiples if multiples and choices.one_in(3) else []
                 changes.append(Change("size", (length, *followers), to))
         for dtype in dict.fromkeys(x.dtype for x in self.example.tensors):
             group = tuple(index for index, x in self._present() if x.dtype == dtype)
