@@ -45,10 +45,13 @@ def parse() -> argparse.Namespace:
 
 
 def measure(subject: Any, calls: list[Call], timeout: float) -> dict[str, Any]:
-    records = [
-        {"operator": sample.operator, "sample": sample.number, "placement": placement, **verdict._asdict()}
-        for (sample, placement), verdict in zip(calls, sweep(subject, calls, timeout), strict=True)
-    ]
+    records = []
+    for (sample, placement), verdict in zip(calls, sweep(subject, calls, timeout), strict=True):
+        call = {"operator": sample.operator, "sample": sample.number, "placement": placement}
+        records.append(call | verdict._asdict())
+        if verdict.kind in _FAULTS:
+            line = "{kind}: {operator}, sample {sample}, {placement}: {detail}".format(**records[-1])
+            print(f"[{len(records)}/{len(calls)}] {subject.name}: {line[:400]}", file=sys.stderr)
     worst = {record["operator"]: "right" for record in records}
     for fault in reversed(_FAULTS):
         worst |= {record["operator"]: fault for record in records if record["kind"] == fault}
@@ -56,14 +59,7 @@ def measure(subject: Any, calls: list[Call], timeout: float) -> dict[str, Any]:
 
 
 def show(reports: list[dict[str, Any]]) -> None:
-    for report in reports:
-        shown = set()
-        for call in report["calls"]:
-            if call["kind"] == report["operators"][call["operator"]] and call["operator"] not in shown:
-                shown.add(call["operator"])
-                line = "{kind}: {operator}, sample {sample}, {placement}: {detail}".format(**call)
-                print(f"{report['name']}: {line[:240]}")
-    print("\n| | Operators | Right | Raise | Hang or crash | Silently wrong | Calls | No communication |")
+    print("| | Operators | Right | Raise | Hang or crash | Silently wrong | Calls | No communication |")
     print("|---" * 8 + "|")
     for report in reports:
         count, kinds = len(report["operators"]), Counter(report["operators"].values())

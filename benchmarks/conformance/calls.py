@@ -90,7 +90,7 @@ def samples(name: str, info: Any, count: int, seed: int, backward: bool) -> Iter
     torch.manual_seed(seed)
     found = [
         Sample(name, number, info.op, ((each.input, *each.args), each.kwargs), backward)
-        for number, each in enumerate(info.sample_inputs("cpu", torch.float32, requires_grad=backward))
+        for number, each in enumerate(info.sample_inputs_func(info, "cpu", torch.float32, backward))
     ]
     random.Random(f"{name} {seed}").shuffle(found)
     for taken, sample in enumerate(filter(_usable, found), 1):

@@ -6,9 +6,8 @@ import multiprocessing
 import os
 import tempfile
 import threading
-import time
 from collections.abc import Iterator, Sequence
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
@@ -17,6 +16,8 @@ from calls import Sample, Verdict, judge, summands
 import dtorch_core as dt
 
 Call = tuple[Sample, str]
+
+_KINDS = ("local", "communicates", "raises", "hangs", "wrong")
 
 
 def _dim(x: torch.Tensor, placement: str) -> int | None:
@@ -99,17 +100,32 @@ def _serve(subject: Any, calls: Sequence[Call], rank: int, folder: str, pipe: Co
             pipe.send(judge(sample, *results))
 
 
-def _answer(pipe: Connection, deadline: float) -> Verdict:
-    try:
-        return (
-            pipe.recv() if pipe.poll(max(deadline - time.monotonic(), 0)) else Verdict("hangs", "no answer")
-        )
-    except (EOFError, OSError):
-        return Verdict("hangs", "the process died")
+def _answers(pipes: list[Connection], timeout: float) -> list[Verdict | None]:
+    """Each process's verdict, or None. After one has raised, the others may wait for it in vain."""
+    found: dict[Any, Verdict] = {}
+    while waiting := [pipe for pipe in pipes if pipe not in found]:
+        raised = any(verdict.kind == "raises" for verdict in found.values())
+        ready = wait(waiting, 0.5 if raised else timeout)
+        if not ready:
+            break
+        for pipe in ready:
+            try:
+                found[pipe] = pipe.recv()
+            except (EOFError, OSError):
+                found[pipe] = Verdict("hangs", "the process died")
+    return [found.get(pipe) for pipe in pipes]
+
+
+def _worst(verdicts: list[Verdict | None]) -> Verdict:
+    given = [verdict for verdict in verdicts if verdict]
+    if None in verdicts and not any(verdict.kind == "raises" for verdict in given):
+        given.append(Verdict("hangs", "no answer"))
+    return max(given, key=lambda verdict: _KINDS.index(verdict.kind))
 
 
 def sweep(subject: Any, calls: Sequence[Call], timeout: float) -> Iterator[Verdict]:
     """The verdict on each call: the worst of any process. They start afresh once they are out of step."""
+    torch.ones(1, device="meta").sin()  # torch's slow first imports happen here, and not after each restart
     context, done = multiprocessing.get_context("fork"), 0
     while done < len(calls):
         with tempfile.TemporaryDirectory() as folder:
@@ -126,12 +142,10 @@ def sweep(subject: Any, calls: Sequence[Call], timeout: float) -> Iterator[Verdi
                 while done < len(calls):
                     for pipe in pipes:
                         pipe.send(done)
-                    deadline = time.monotonic() + timeout
-                    verdicts = [_answer(pipe, deadline) for pipe in pipes]
+                    verdicts = _answers(pipes, timeout)
                     done += 1
-                    order = ["local", "communicates", "raises", "hangs", "wrong"]
-                    yield max(verdicts, key=lambda verdict: order.index(verdict.kind))
-                    kinds = {verdict.kind for verdict in verdicts}
+                    yield _worst(verdicts)
+                    kinds = {verdict.kind if verdict else "hangs" for verdict in verdicts}
                     if "hangs" in kinds or ("raises" in kinds and len(kinds) > 1):
                         break
             finally:
