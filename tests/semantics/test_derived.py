@@ -24,6 +24,8 @@ OUT_CALLS = {
     "topk": lambda x, out: torch.topk(x, 3, out=(out, torch.empty(0, dtype=torch.int64)))[0],
     "index_select": lambda x, out: torch.index_select(x, 0, torch.tensor([3, 0]), out=out),
     "nonzero": lambda x, out: torch.nonzero(x, out=out),
+    "cholesky_inverse": lambda x, out: torch.cholesky_inverse(x[1:] + 1, out=out),
+    "matrix_rank": lambda x, out: torch.linalg.matrix_rank(x, out=out),
     "arange": lambda x, out: torch.arange(5, out=out),
     "full": lambda x, out: torch.full((2, 3), 1, out=out),
     "randn": lambda x, out: torch.randn(4, 5, out=out),
@@ -90,3 +92,11 @@ def test_out_may_be_a_view_a_list_or_plain(place):
 
     with warnings.catch_warnings(action="error"):
         assert type(agree(place, program, ar(2, 4), ar(4, 3))) is torch.Tensor
+
+
+def test_out_beside_another_written_argument(shard):
+    def program(x, mean, variance, y, saved_mean, saved_scale):
+        outs = {"out": y, "save_mean": saved_mean, "save_invstd": saved_scale}
+        torch.ops.aten._native_batch_norm_legit.out(x, None, None, mean, variance, True, 0.1, 1e-5, **outs)
+
+    agree(shard, program, ar(4, 3), ar(3), ar(3), *[torch.empty(0)] * 3, exact=False)

@@ -76,3 +76,16 @@ def test_a_language_model_infers_and_trains():
         return whole([logits, loss, [(p, p.grad) for p in model.parameters()]])
 
     assert_close(run(dm.parallelize(copy.deepcopy(plain), mesh)), run(plain), rtol=0, atol=0)
+
+
+def test_spectra_are_found_without_their_vectors():
+    def program(x):
+        return (
+            torch.linalg.svdvals(x),
+            torch.linalg.eigvalsh(x, "U"),
+            torch.linalg.eigvals(x),
+            torch.linalg.cond(x),
+        )
+
+    agree(placer((1,), [S(0)]), program, torch.randn(2, 9, 9))
+    agree(placer((1,), [S(0)]), lambda x: program(x)[0].sum().backward(), torch.randn(9, 9).requires_grad_())

@@ -17,6 +17,11 @@ CONJ_VIEW = torch.ops.aten._conj.default
 NEG_VIEW = torch.ops.aten._neg_view.default
 CAN_SHARE_DATA = torch.ops.aten._has_compatible_shallow_copy_type.default
 PAD_PACKED_SEQUENCE = torch.ops.aten._pad_packed_sequence.default
+VALUES_ONLY: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.linalg_svdvals.default: lambda x, **rest: torch._linalg_svd(x, False, False, **rest)[1],
+    torch.ops.aten.linalg_eigvalsh.default: lambda x, UPLO="L": torch._linalg_eigh(x, UPLO, False)[0],
+    torch.ops.aten.linalg_eigvals.default: torch.ops.aten._linalg_eigvals.default,
+}
 PARAMETER_FLAG = "_is_param"
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 forbid_data_ptr: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr

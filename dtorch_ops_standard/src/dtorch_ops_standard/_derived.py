@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -32,7 +33,11 @@ def _functional(op: Any, name: str) -> Any:
 
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
     candidates = [getattr(packet, variant) for variant in packet.overloads()] if packet else []
-    matching = (c for c in candidates if signature(c) == signature(op) and not _compat.schema(c).is_mutable)
+    matching = (
+        c
+        for c in candidates
+        if signature(c) == signature(op) and not any(map(_is_out, _compat.schema(c).arguments))
+    )
     return next(matching, None)
 
 
@@ -50,14 +55,15 @@ def _tensors(value: Any) -> list[torch.Tensor]:
     return found
 
 
-def _check_dtypes(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mapping[str, Any]) -> None:
-    """Ask torch's own kernel whether it takes targets of these dtypes. Operators differ in that."""
-    for longest in (1, sys.maxsize):  # tiny tensors will do, unless an argument such as `k` needs the shapes
+def _constant(longest: int, value: int, x: torch.Tensor) -> torch.Tensor:
+    return torch.full([min(length, longest) for length in x.shape], value, dtype=x.dtype, device="cpu")
 
-        def zeros(x: torch.Tensor, longest: int = longest) -> torch.Tensor:
-            return torch.zeros([min(length, longest) for length in x.shape], dtype=x.dtype, device="cpu")
 
-        plain_args, plain_kwargs = _map(zeros, (args, kwargs))
+def _check_dtypes(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mapping[str, Any]) -> bool:
+    """Let torch's own kernel refuse targets of these dtypes. Returns whether it could be asked."""
+    # Tiny tensors will do, unless an argument such as `k` needs the shapes. Indices need zeros, pivots ones.
+    for longest, value in product((1, sys.maxsize), (1, 0)):
+        plain_args, plain_kwargs = _map(partial(_constant, longest, value), (args, kwargs))
         try:
             functional(*plain_args, **plain_kwargs)
         except (RuntimeError, IndexError):
@@ -68,7 +74,8 @@ def _check_dtypes(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mappin
                 **plain_kwargs,
                 **_map(lambda x: torch.empty(0, dtype=x.dtype, device="cpu"), outs),
             )
-        return
+        return True
+    return False
 
 
 def _results(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mapping[str, Any]) -> list[torch.Tensor]:
@@ -79,10 +86,14 @@ def _results(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mapping[str
     results = _tensors(functional(*args, **options))
     if len(results) != len(targets):
         raise dt.InputError(f"{op} gives {len(results)} tensors, but got {len(targets)} to write them to")
-    if any(
-        target.dtype != result.dtype for target, result in zip(targets, results, strict=True)
-    ) or options.get("dtype") not in (kwargs.get("dtype"), args[0].dtype if "dtype" in options else None):
-        _check_dtypes(op, functional, args, kwargs, outs)
+    casts = [
+        (y.dtype, target.dtype) for y, target in zip(results, targets, strict=True) if y.dtype != target.dtype
+    ]
+    implied = options.get("dtype") != kwargs.get("dtype") and options["dtype"] != args[0].dtype
+    if (casts or implied) and not _check_dtypes(op, functional, args, kwargs, outs):
+        for made, wanted in casts:
+            if not torch.can_cast(made, wanted):
+                raise dt.InputError(f"result type {made} can't be cast to the desired output type {wanted}")
     return results
 
 
@@ -104,7 +115,7 @@ def _in_place_view(functional: Any, target: torch.Tensor, /, *args: Any, **kwarg
 def _store(op: Any, outs: Mapping[str, Any], results: Sequence[torch.Tensor]) -> Any:
     for target, result in zip(_tensors(outs), results, strict=True):
         if target.shape != result.shape:
-            target.resize_as_(result, memory_format=torch.preserve_format)  # type: ignore[call-arg]
+            target.resize_as_(result, memory_format=torch.preserve_format)
         target.copy_(result)
     returned = tuple(outs.values())[: len(_compat.schema(op).returns)]
     return returned if len(returned) > 1 else next(iter(returned), None)
@@ -143,7 +154,7 @@ def _fill_expanded(op: Any, target: torch.Tensor, /, *args: Any) -> torch.Tensor
     return target
 
 
-def _stack(tensors: list[torch.Tensor], dim: int = 0) -> torch.Tensor:
+def _stack(tensors: list[torch.Tensor], dim: int = 0) -> Any:
     if len({tensor.shape for tensor in tensors}) > 1:
         raise dt.InputError(
             f"stack expects each tensor to be equal size, but got {[list(t.shape) for t in tensors]}"
@@ -175,7 +186,10 @@ def derive(op: Any) -> Callable[..., Any] | None:
     name, arguments = str(op).split(".")[1], _compat.schema(op).arguments
     random = torch.Tag.nondeterministic_seeded in op.tags
     if outs := [argument.name for argument in arguments if _is_out(argument)]:
-        return partial(_into, op, None if random else _functional(op, name), outs)
+        functional = _functional(op, name)
+        if any(a.alias_info and a.alias_info.is_write and not _is_out(a) for a in arguments):
+            return functional and partial(_into, op, functional, outs)  # stand-ins would not take that write
+        return partial(_into, op, None if random else functional, outs)
     functional = _functional(op, name[:-1]) if name.endswith("_") and not random else None
     if functional and torch.Tag.inplace_view in op.tags and _compat.schema(functional).returns[0].alias_info:
         return partial(_in_place_view, functional)

@@ -26,7 +26,8 @@ class FlaggedTensor(Tensor):
     """A dt.Tensor with `is_conj()` or `is_neg()`. Being another type, it costs the others no check."""
 
     def _resolved(self) -> Tensor:
-        return _apply_flags(self, _flagged(self, False, False))
+        value: Tensor = _apply_flags(self, _flagged(self, False, False))
+        return value
 
     def _copy_to(self, spec: Spec) -> Tensor:
         return self._resolved()._copy_to(spec)

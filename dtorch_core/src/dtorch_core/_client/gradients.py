@@ -18,7 +18,6 @@ from dtorch_core._graph.site import current_site
 _hooked: Any = WeakIdKeyDictionary()
 
 
-@unserializable_hook
 def _to_plain(grad: Any) -> Any:
     if not isinstance(grad, Tensor):
         return grad
@@ -30,6 +29,9 @@ def _to_plain(grad: Any) -> Any:
     if grad.requires_grad and torch.is_grad_enabled():
         return grad.full_tensor()
     return gather(runtime(), [grad._resolved()], current_site(), "the gradient of a plain tensor")[0]
+
+
+unserializable_hook(_to_plain)  # so that saving a hooked tensor does not warn
 
 
 def keep_plain(tensor: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The few torch calls that look inside a tensor before `__torch_dispatch__` could hear of them."""
+"""The few torch calls that go wrong for a tensor subclass before `__torch_dispatch__` hears of them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from dtorch_core import _compat
 from dtorch_core._client import storage
 from dtorch_core._client.tensor import Tensor
+from dtorch_core._errors import InputError
 
 _aten = torch.ops.aten
 
@@ -47,6 +48,19 @@ def _set_to_window(proceed: Any, x: Any, *args: Any) -> Any:
         return storage.CALLS[_aten.set_.source_Tensor_storage_offset](x, *args)
 
 
+def _rank_into(proceed: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:
+    """For a subclass, torch returns the rank and leaves `out` unwritten."""
+    rank = _aten.linalg_matrix_rank(*args, **kwargs)
+    if not torch.can_cast(rank.dtype, out.dtype):
+        raise InputError(f"result type {rank.dtype} can't be cast to the desired output type {out.dtype}")
+    return out.resize_as_(rank).copy_(rank)
+
+
+def _spare_vectors(values_only: Any, proceed: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a subclass, torch also computes the vectors that a gradient would need, which rounds otherwise."""
+    return (values_only if _compat.bypassable(args, kwargs) else proceed)(*args, **kwargs)
+
+
 @cache
 def install() -> None:
     for op, position in _READ_ON_HOST.items():
@@ -55,3 +69,8 @@ def install() -> None:
         _compat.intercept(packet.default, _show_offset)
     _compat.intercept(_compat.CAN_SHARE_DATA, _can_share_data)
     _compat.intercept(_aten.set_.source_Tensor_storage_offset, _set_to_window)
+    for variant in _aten.linalg_matrix_rank.overloads():
+        if "out" in variant:
+            _compat.intercept(getattr(_aten.linalg_matrix_rank, variant), _rank_into)
+    for op, values_only in _compat.VALUES_ONLY.items():
+        _compat.intercept(op, partial(_spare_vectors, values_only))

@@ -69,7 +69,9 @@ def _restride(x: Tensor, meta: TensorMeta, offset: int) -> Tensor:
         with rt.lock:
             old = wrap_view(rt, root, x)
             grown: Any = old.new_empty(-(-needed // held.dtype.itemsize))
-            refs.outgrow(root, _window(grown, held.shape, held.stride, 0).copy_(old)._ref)
+            kept = _window(grown, held.shape, held.stride, 0)
+            kept.copy_(old)
+            refs.outgrow(root, kept._ref)
     return _point_at(x, as_strided(x, meta.shape, meta.stride, offset))
 
 
@@ -93,7 +95,7 @@ def _resize_as(x: torch.Tensor, the_template: torch.Tensor, *, memory_format: An
     """A tensor with an empty storage also takes the template's placements, which is what `out=` needs."""
     if not isinstance(x, Tensor):
         like = torch.empty_strided(the_template.shape, the_template.stride(), device="meta")
-        return x.resize_as_(like, memory_format=memory_format)  # type: ignore[call-arg]
+        return x.resize_as_(like, memory_format=memory_format)
     if _is_bare(x) and getattr(the_template, "device_mesh", None) == x.device_mesh:
         form = memory_format or torch.contiguous_format
         return _point_at(x, torch.empty_like(the_template, dtype=x.dtype, memory_format=form))
@@ -115,7 +117,7 @@ def _set(x: torch.Tensor, source: Any = None, *window: Any) -> Tensor:
     _point_at(x, source)
     if not window:
         return x
-    offset, size, stride = (*window, ())[:3]
+    offset, size, stride = window[0], window[1], window[2] if window[2:] else ()
     meta = TensorMeta(size, stride, x.dtype) if stride else TensorMeta.contiguous(size, x.dtype)
     return _restride(x, meta, source.storage_offset() + offset)
 

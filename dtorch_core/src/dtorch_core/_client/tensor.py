@@ -72,16 +72,14 @@ class Tensor(torch.Tensor):
         """
         rt, source = runtime(), self._spec
         mesh = source.mesh if device_mesh is None else device_mesh
+        if not isinstance(mesh, DeviceMesh):
+            raise PlacementError(f"expected a dt.DeviceMesh, not {mesh!r}; pass placements as placements=")
         if placements is not None:
             check_placements(placements, mesh, len(source.meta.shape))
         key = ("redistribute", source, mesh, tuple([placement_key(p) for p in placements or ()]))
         target = rt.recipes.get(key)
         if target is None:
             source.check_live()
-            if not isinstance(mesh, DeviceMesh):
-                raise PlacementError(
-                    f"expected a dt.DeviceMesh, not {mesh!r}; pass placements as placements="
-                )
             rt.executor.check_mesh(mesh)
             layout = Layout.of(placements, mesh, source.meta.shape)
             same = mesh == source.mesh and layout == source.layout
@@ -177,7 +175,7 @@ class Tensor(torch.Tensor):
             return result.requires_grad_(options.get("requires_grad", False))
         return self._beside(self._plain_empty().new_tensor(data, **options))
 
-    def new(self, *args: Any, **options: Any) -> torch.Tensor:
+    def new(self, *args: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
         if len(args) == 1 and isinstance(args[0], torch.Tensor):
             if args[0].dtype != self.dtype:
                 raise TypeError(f"expected a tensor of {self.dtype}, not {args[0].dtype}")

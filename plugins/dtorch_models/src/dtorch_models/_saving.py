@@ -21,7 +21,7 @@ def full_state_dict(source: nn.Module | Mapping[str, Any]) -> dict[str, Any]:
             alike = gathered.setdefault(value.shape, [])
             whole = next((whole for other, whole in alike if other.is_set_to(value)), None)
             if whole is None:
-                whole = value.detach().full_tensor().cpu()
+                whole = value.full_tensor_async().result().cpu()
                 alike.append((value, whole))
             state[name] = whole
     return state
