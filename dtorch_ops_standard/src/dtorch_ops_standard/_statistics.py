@@ -122,7 +122,7 @@ class OrderStatistic(Reduction):
     torch_ops = overloads("kthvalue median.dim nanmedian.dim mode")
 
     def probe(self, shapes: Any = None, **changes: Any) -> Any:
-        return super().probe(**({"k": 1} if "k" in self.options else {}))
+        return super().probe(k=1) if "k" in self.options else super().probe()
 
     def check_input(self) -> None:
         length = math.prod(self.inputs[0].shape[dim] for dim in self.dims)
