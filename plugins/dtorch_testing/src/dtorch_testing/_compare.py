@@ -31,8 +31,8 @@ def show(label: str, tensor: torch.Tensor) -> str:
 def identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a.shape != b.shape or a.dtype != b.dtype:
         return False
-    if a.element_size() == 1 and a.is_floating_point():  # float8 has no comparison kernels
-        a, b = a.float(), b.float()
+    if a.dtype == torch.complex32 or (a.element_size() == 1 and a.is_floating_point()):
+        a, b = _wide(a), _wide(b)  # these have no comparison kernels
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
@@ -85,7 +85,10 @@ def expect_same(
     got = got.to(wanted.device)
     if case.hints.uninitialized or identical(got, wanted):
         return
-    wrong = (got != wanted).cpu() if exact and not slack.summands else _mismatches(case, got, wanted, slack)
+    if exact and not slack.summands and is_inexact(wanted):
+        wrong = _wide(got) != _wide(wanted)
+    else:
+        wrong = _mismatches(case, got, wanted, slack)
     if wrong.any():
         first = tuple(wrong.nonzero()[0].tolist())
         raise Fault(
