@@ -47,7 +47,7 @@ def timed(model: Any, prompt: list[int], threads: int) -> tuple[float, list[int]
 
 
 def dtensor_rank(rank: int, store: str, prompt: list[int], pipe: Any) -> None:
-    """One gloo rank. SmolLM2's 3 KV heads do not divide by 2, so DTensor shards only the MLPs and the head."""
+    """One rank. SmolLM2's 3 KV heads do not divide by 2, so DTensor shards only the MLPs and the head."""
     from torch.distributed.tensor import Replicate, init_device_mesh
     from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -128,9 +128,8 @@ def main() -> None:
     for name, values in times.items():
         print(f"{name:<26}{medians[name]:>8.1f}{min(values):>8.1f}{max(values):>8.1f}")
     print(f"\nDTorch is {medians[theirs] / medians[ours]:.2f} times as fast as DTensor.")
-    print(
-        f"DTorch takes {medians[ours] / min(medians[name] for name in plains):.2f} times plain torch's best time."
-    )
+    best = min(medians[name] for name in plains)
+    print(f"DTorch takes {medians[ours] / best:.2f} times plain torch's best time.")
 
 
 if __name__ == "__main__":

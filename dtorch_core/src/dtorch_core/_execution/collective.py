@@ -18,10 +18,9 @@ _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch
 
 
 class Collective:
-    shortcut = None
-
     def __init__(self, transfer: Transfer, device: Device, torch_device: torch.device) -> None:
         sources, targets = transfer.source.mesh.devices, transfer.target.mesh.devices
+        self.quick = transfer.source.meta.nbytes < _LEND_BYTES
         self.is_source = device in sources
         self.is_target = device in targets
         self.receivers: list[Device] = []
@@ -53,12 +52,25 @@ class Collective:
             for senders, source, target in transfer.routes(index)
         ]
         self.senders = list(dict.fromkeys(sender for senders, _, _ in self._routes for sender in senders))
+        on_cpu = sources[0].type == targets[0].type == "cpu"
+        self._pair = (
+            on_cpu
+            and not self._wide
+            and self._routes == [(self.senders[:2], None, None)]
+            and len(self.senders) == 2
+        )
 
     def pack(self, shard: torch.Tensor) -> streams.Parcel:
         return streams.pack(shard if self.lends else shard.clone())
 
     def assemble(self, parcels: Mapping[Device, streams.Parcel]) -> list[torch.Tensor]:
-        shards = {sender: streams.unpack(parcel) for sender, parcel in parcels.items()}
+        return [self.build({sender: streams.unpack(parcel) for sender, parcel in parcels.items()})]
+
+    def build(self, shards: Mapping[Device, torch.Tensor]) -> torch.Tensor:
+        if self._pair:  # the commonest all-reduce is one call
+            result: torch.Tensor = self._combine(shards[self.senders[0]], shards[self.senders[1]])
+            if result.stride() == self._meta.stride:
+                return result
         result = allocate(self._meta, self._device)
         if self._zeroed:
             result.zero_()
@@ -66,11 +78,9 @@ class Collective:
             parts = [shards[sender] if source is None else take(shards[sender], source) for sender in senders]
             if target is not None:
                 put(result, target, self._reduce(parts))
-            elif len(parts) == 2 and not result.is_cuda and not parts[0].is_cuda:
-                self._combine(parts[0], parts[1], out=result)
             else:
                 result.copy_(self._reduce(parts))
-        return [result]
+        return result
 
     def _reduce(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         """Fold from the left, so that every device, in every run, gets the same bits."""

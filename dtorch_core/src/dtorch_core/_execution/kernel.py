@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from dtorch_core._execution import streams
 from dtorch_core._layout.meta import TensorMeta, dim_order
 from dtorch_core._layout.spec import allocate
 from dtorch_core._operators.plan import Plan
+
+_QUICK_SECONDS = 500e-6  # this decides which thread runs a kernel, never what it gives
 
 
 class Kernel:
@@ -30,16 +33,19 @@ class Kernel:
         ]
         self.passed = False  # it has one output, which was as declared
         self.stride: tuple[int, ...] | None = None  # of that output, unless it is a view
-        self.shortcut: Any = None  # for the runner
+        self.quick = False  # it has been seen to end sooner than another thread could be woken
+        self._small = plan.weight == 1 and not operator.side_effects
         self._empty = not (plan.shared or operator.side_effects or any(meta.numel for meta in self._metas))
+        if self._empty and self._metas:  # many kernels refuse, or crash on, an empty shard
+            self.compute = self._allocate
         self._specialized: Callable[..., torch.Tensor] | None = None
 
     def run(self, inputs: Sequence[Any]) -> Any:
-        if self._empty:  # many kernels refuse, or crash on, an empty shard
-            return self._allocate()
-        if not self.passed and len(self._metas) == 1:
+        if not self.passed and len(self._metas) == 1 and not self._empty:
             self._specialized = self._operator.specialize(self.shard)
+        started = time.perf_counter()
         outputs = [self._specialized(*inputs)] if self._specialized else self.compute(inputs, self.shard)
+        self.quick = self._small and time.perf_counter() - started < _QUICK_SECONDS
         if self.passed and (self.stride is None or outputs[0].stride() == self.stride):
             return outputs
         return self.conform(inputs, outputs)
@@ -57,7 +63,7 @@ class Kernel:
         streams.drain(self.shard.device)  # the caller's thread may use the value at once
         return value, [inputs[source] for source in self._unreturned]
 
-    def _allocate(self) -> list[torch.Tensor]:
+    def _allocate(self, inputs: Sequence[Any], shard: Any) -> Any:
         return [allocate(meta, self.shard.device) for meta in self._metas]
 
     def conform(self, inputs: Sequence[Any], outputs: Any) -> list[torch.Tensor]:

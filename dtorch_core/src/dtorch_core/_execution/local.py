@@ -8,10 +8,10 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._errors import DeviceError, DTorchError
+from dtorch_core._execution.crew import Crew
 from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.network import Network
 from dtorch_core._execution.runner import DeviceRunner
-from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device, DeviceMesh
 
 
@@ -54,19 +54,18 @@ class InlineExecutor(LocalExecutor):
     def __init__(self, *, fold: bool | None = None) -> None:
         super().__init__(fold=fold)
         self._runners: dict[Device, DeviceRunner] = {}
+        self._crews: dict[tuple[Device, ...], Crew] = {}
 
     def submit(self, batch: Batch) -> None:
         for device in batch.devices - self._runners.keys():
             self._runners[device] = DeviceRunner(device, self._torch_device(device), self._network)
-        runners = [self._runners[device] for device in sorted(batch.devices)]
+        devices = tuple(sorted(batch.devices))
+        runners = [self._runners[device] for device in devices]
+        if devices not in self._crews:
+            self._crews[devices] = Crew(runners, self._network)
         try:
             with _compat.plain_torch(), torch.inference_mode():
-                for entry in batch.entries:
-                    if isinstance(entry, Node):
-                        for runner in runners:
-                            runner.send(entry)
-                    for runner in runners:
-                        runner.finish(entry) if isinstance(entry, Node) else runner.free(entry)
+                self._crews[devices].run(batch.entries)
         except BaseException:  # Ctrl-C: the halves of a collective must not meet those of the next
             self._network.reset_channels()
             for runner in runners:
@@ -79,7 +78,8 @@ class InlineExecutor(LocalExecutor):
         self._network.raise_unseen()
 
     def close(self) -> None:
-        self._runners.clear()
+        for runner in self._runners.values():
+            runner.clear()
 
 
 class MetaExecutor(Executor):

@@ -49,6 +49,7 @@ class Handover:
 class Network:
     def __init__(self) -> None:
         self.stopped = False
+        self.baton: threading.Lock | None = None
         self.abandoned = WorkerError("the runtime was shut down before this value was computed")
         self.lost = WorkerError("this value was never computed: the call that makes it was interrupted")
         self._channels: dict[tuple[Device, Device, str], SimpleQueue[Any]] = {}

@@ -1,15 +1,15 @@
 """The shards of one device, and the running of nodes on them.
 
 Every device takes nodes in program order, and waits only for parts of the same or an earlier node. So no wait
-can be circular. A failed operand is simply missing from `_values`, as is one that the communicate stream is
+can be circular. A failed operand is simply missing from `values`, as is one that the communicate stream is
 still making: the common path pays for neither.
 """
 
 from __future__ import annotations
 
-import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,7 @@ _Outcome = Sequence[torch.Tensor] | WorkerError
 class DeviceRunner:
     """`side` runs a job on the device's communicate stream. Without it, the caller runs everything.
 
-    `baton` is a lock that the caller holds, and that is let go during long kernels and waits.
+    The caller holds the network's baton, which is let go during long kernels and waits.
     """
 
     def __init__(
@@ -42,51 +42,16 @@ class DeviceRunner:
         torch_device: torch.device,
         network: Network,
         side: Callable[[Callable[[], None]], None] | None = None,
-        baton: threading.Lock | None = None,
     ) -> None:
         self.device = device
         self.torch_device = torch_device
         self._network = network
         self._side = side
-        self._baton = baton
-        self._values: dict[Handle | None, Any] = {None: None}
+        self.values: dict[Handle | None, Any] = {None: None}
         self._failed: dict[Handle | None, WorkerError] = {}
         self._pending: dict[Handle | None, tuple[Handover, int]] = {}
         self._side_jobs: deque[Handover] = deque()
         self._loans: deque[tuple[int, Handover]] = deque()  # storages that another stream may be reading
-
-    def run(self, entries: Sequence[Any]) -> None:
-        """The hot path of a worker: the commonest kernels run right here, without a frame of ours."""
-        values, network = self._values, self._network
-        for entry in entries:
-            if type(entry) is Handle:
-                if values.pop(entry, None) is None:
-                    self.free(entry)
-                continue
-            plan, inputs, outputs, _, _ = entry
-            task = plan.kernels.get(self) or self.task(plan)
-            if task.shortcut is None or network.stopped:
-                self.send(entry)
-                self.finish(entry)
-                continue
-            try:
-                if len(inputs) == 1:
-                    arguments: Any = (values[inputs[0]],)
-                elif len(inputs) == 2:
-                    arguments = values[inputs[0]], values[inputs[1]]
-                else:
-                    arguments = [values[handle] for handle in inputs]
-            except KeyError:
-                self.finish(entry)
-                continue
-            try:
-                result = task.shortcut(*arguments)
-                if task.stride is not None and result.stride() != task.stride:
-                    (result,) = task.conform(arguments, [result])
-                values[outputs[0]] = result
-            except Exception as error:
-                self._store(outputs, network.fail(entry, self.device, error))
-            arguments = result = None
 
     def task(self, plan: Plan) -> Any:
         """This device's part of a plan."""
@@ -101,20 +66,26 @@ class DeviceRunner:
             plan.kernels[self] = task
         return task
 
-    def _offer_shortcut(self, plan: Plan, kernel: Kernel) -> None:
-        """Let `run` call a kernel directly, once it has passed its checks and if it needs no other care."""
-        special = plan.written or plan.stream_kind != "compute" or self._network.observed
-        if plan.inputs and not special and (direct := kernel.direct()):
-            kernel.shortcut = partial(self._without_baton, direct) if _is_heavy(plan) else direct
+    def accept(self, node: Node, inputs: Sequence[Any], result: Any) -> None:
+        """Take over from a direct call of a kernel that raised, or gave other strides than before."""
+        if isinstance(result, Exception):
+            self._store(node.outputs, self._network.fail(node, self.device, result))
+        else:
+            self._store(node.outputs, self._guard(node, self.task(node.plan).conform, inputs, [result]))
 
-    def _without_baton(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if self._baton is None:
-            return function(*arguments)
-        self._baton.release()
+    def _without_baton(self, function: Callable[[], Any]) -> Any:
+        baton = self._network.baton
+        if baton is None:
+            return function()
+        baton.release()
         try:
-            return function(*arguments)
+            return function()
         finally:
-            self._baton.acquire()
+            baton.acquire()
+
+    def finish_with_baton(self, node: Node) -> None:
+        with self._network.baton or nullcontext():
+            self.finish(node)
 
     def _await(self, handover: Handover) -> Any:
         if not handover.done:
@@ -123,7 +94,7 @@ class DeviceRunner:
         return handover.value
 
     def free(self, handle: Handle | None) -> None:
-        self._values.pop(handle, None)
+        self.values.pop(handle, None)
         self._failed.pop(handle, None)
         self._pending.pop(handle, None)
 
@@ -137,15 +108,15 @@ class DeviceRunner:
                 outcome = self._await(job)
                 failed = isinstance(outcome, WorkerError)
                 self._store([handle], outcome if failed else [streams.unpack(outcome[position])])
-            if handle not in self._values:
+            if handle not in self.values:
                 return self._failed.get(handle) or self._network.lost
-        return [self._values[handle] for handle in handles]
+        return [self.values[handle] for handle in handles]
 
     def _store(self, handles: Sequence[Handle | None], outcome: _Outcome) -> None:
         if isinstance(outcome, WorkerError):
             self._failed.update(dict.fromkeys(handles, outcome))
         else:
-            self._values.update(zip(handles, outcome, strict=True))
+            self.values.update(zip(handles, outcome, strict=True))
 
     def _lend(self, tensor: torch.Tensor, loan: Handover) -> Handover:
         while self._loans and self._loans[0][1].done and streams.has_fired(self._loans[0][1].event):
@@ -166,7 +137,7 @@ class DeviceRunner:
         if type(task) is not Collective or not task.receivers:
             return
         inputs = self._fetch(node.inputs)
-        parcel = inputs if isinstance(inputs, WorkerError) else self._guard(node, task.pack, inputs[0])
+        parcel: Any = inputs if isinstance(inputs, WorkerError) else self._guard(node, task.pack, inputs[0])
         lent = task.lends and not isinstance(parcel, WorkerError)
         for receiver in task.receivers:
             loan = self._lend(parcel.tensor, Handover()) if lent else None
@@ -216,7 +187,6 @@ class DeviceRunner:
         self._on_stream(node, work)
         if plan.written:  # so that views of the storage see a write on the other stream
             self._fetch(node.outputs)
-        self._offer_shortcut(plan, kernel)
 
     def _receive(self, node: Node, collective: Collective, on_side: bool) -> Any:
         """Take all parcels and return their loans, even after an error."""
@@ -261,7 +231,7 @@ class DeviceRunner:
             function = partial(
                 network.observe, plan.operator, Stream(self.device, plan.stream_kind), function
             )
-        if not on_side and _is_heavy(plan):
+        if not on_side and not self.task(plan).quick:
             function = partial(self._without_baton, function)
         return self._guard(node, function)
 
@@ -281,16 +251,11 @@ class DeviceRunner:
         self._loans.clear()
 
     def clear(self) -> None:
-        for handle in {*self._values, *self._failed, *self._pending} - {None}:
+        for handle in {*self.values, *self._failed, *self._pending} - {None}:
             self.free(handle)
 
 
 class _Idle:
     """The task of a device that a plan does not involve."""
 
-    shortcut = None
-
-
-def _is_heavy(plan: Plan) -> bool:
-    """Whether a kernel may take long, so that other workers should run Python meanwhile."""
-    return plan.weight > 1 or plan.operator.side_effects
+    quick = True

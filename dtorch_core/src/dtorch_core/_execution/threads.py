@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from itertools import repeat
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -14,73 +16,84 @@ import torch
 
 from dtorch_core._errors import worker_error
 from dtorch_core._execution import streams
+from dtorch_core._execution.crew import Crew, Helper
 from dtorch_core._execution.executor import Batch
 from dtorch_core._execution.local import LocalExecutor
-from dtorch_core._execution.network import Handover
+from dtorch_core._execution.network import Handover, Network
 from dtorch_core._execution.runner import DeviceRunner
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device, DeviceMesh
 
-_MAX_QUEUED_BATCHES = 16
+_MAX_QUEUED_BATCHES = 8
+_CREW_NODES = 32  # in a batch of fewer, gathering a crew would cost more than it saves
 _CLOSE_SECONDS = 10.0
 
 
 class _Worker:
-    """A thread with a CUDA stream of its own. It passes what it is given to `handle`, until None."""
+    """A thread with a CUDA stream of its own. It calls what it is given, until None."""
 
-    def __init__(self, name: str, device: torch.device, handle: Callable[[Any], None]) -> None:
-        self.queue: SimpleQueue[Any] = SimpleQueue()
-        self.thread = threading.Thread(target=self._loop, args=(device, handle), name=name, daemon=True)
+    def __init__(self, name: str, device: torch.device) -> None:
+        self.queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.thread = threading.Thread(target=self._loop, args=(device,), name=name, daemon=True)
         self.thread.start()
 
-    def _loop(self, device: torch.device, handle: Callable[[Any], None]) -> None:
+    def _loop(self, device: torch.device) -> None:
         streams.own_streams(device)
         with torch.inference_mode():  # gradients are the client's business, and kernels dispatch faster here
-            while (item := self.queue.get()) is not None:
-                handle(item)
-                del item
+            while (job := self.queue.get()) is not None:
+                job()
+                del job
+
+
+class _Cores:
+    """The cores of this process, as they were when the runtime started."""
+
+    def __init__(self) -> None:
+        self._threads = torch.get_num_threads()
+        self._allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
+    def use_threads(self, count: int) -> None:
+        """Set the calling worker's intra-op threads."""
+        torch.get_num_threads()  # or torch's lazy set-up of this thread would undo the next line
+        torch.set_num_threads(count)
+        # That also set the default for the user's future threads, which only another thread can put back.
+        restore = threading.Thread(target=torch.set_num_threads, args=(self._threads,))
+        with suppress(RuntimeError):  # no thread can start while the interpreter exits
+            restore.start()
+            restore.join()
+
+    def use_share(self, position: int, count: int) -> None:
+        """Keep the calling worker to its part of the cores. Linux often wakes a thread on the waker's own."""
+        self.use_threads(max(1, self._threads // count))
+        total = len(self._allowed)
+        own = self._allowed[position * total // count : (position + 1) * total // count]
+        with suppress(OSError):  # the process may have lost cores since
+            if total:
+                os.sched_setaffinity(0, own if count <= total else self._allowed)
 
 
 class _DeviceWorkers:
     """The compute worker of a device, and its communicate worker once one is needed."""
 
-    def __init__(self, executor: ThreadsExecutor, device: Device) -> None:
-        self._executor = executor
-        self._runner = DeviceRunner(
-            device, executor._torch_device(device), executor._network, self._on_side, executor._baton
-        )
+    def __init__(self, device: Device, torch_device: torch.device, network: Network, cores: _Cores) -> None:
+        self.runner = DeviceRunner(device, torch_device, network, self._on_side)
+        self.alone = Crew([self.runner], network)
+        self.compute = _Worker(f"dtorch-{device}-compute", torch_device)
+        self._cores = cores
         self._side: _Worker | None = None
-        self._threads = 0
-        self.compute = _Worker(f"dtorch-{device}-compute", self._runner.torch_device, self._handle)
+        self._share: tuple[int, int] | None = None
 
     def _on_side(self, job: Callable[[], None]) -> None:
         if self._side is None:
-            name = f"dtorch-{self._runner.device}-communicate"
-            self._side = _Worker(name, self._runner.torch_device, lambda job: job())
-            self._side.queue.put(lambda: self._executor._use_threads(1))
+            self._side = _Worker(f"dtorch-{self.runner.device}-communicate", self.runner.torch_device)
+            self._side.queue.put(partial(self._cores.use_share, 0, 1))
+            self._side.queue.put(partial(self._cores.use_threads, 1))
         self._side.queue.put(job)
 
-    def _handle(self, item: Batch | Handover) -> None:
-        executor = self._executor
-        if executor._full:
-            with executor._room:
-                executor._room.notify_all()
-        with executor._baton:
-            if isinstance(item, Handover):
-                self._drain(item)
-                return
-            widest = max((len(e.plan.devices) for e in item.entries if type(e) is Node), default=0)
-            if widest and (share := max(1, executor._cores // widest)) != self._threads:
-                self._threads = executor._use_threads(share)
-            self._runner.run(item.entries)
-
-    def _drain(self, drained: Handover) -> None:
-        try:
-            self._runner.drain()
-        except RuntimeError as error:  # CUDA reports a kernel's fault only now
-            drained.give(worker_error(f"a kernel failed on {self._runner.device}: {error}", error))
-        else:
-            drained.give(None)
+    def take_share(self, share: tuple[int, int] | None) -> None:
+        if share is not None and share != self._share and self.runner.device.type == "cpu":
+            self._share = share
+            self._cores.use_share(*share)
 
     def join(self, deadline: float) -> None:
         self.compute.thread.join(max(0.0, deadline - time.monotonic()))
@@ -88,14 +101,14 @@ class _DeviceWorkers:
             self._side.queue.put(None)
             self._side.thread.join(max(0.0, deadline - time.monotonic()))
         if not self.compute.thread.is_alive():
-            self._runner.clear()
+            self.runner.clear()
 
 
 class ThreadsExecutor(LocalExecutor):
-    """Compute workers pass a baton: one runs small kernels at a time, and lets go for a large one or a wait.
+    """Runs a batch of many nodes on one CPU mesh as a Crew, and any other batch on each device by itself.
 
-    torch drops the GIL in every kernel. Without the baton, workers would trade it at each tiny call, and each
-    trade costs more than the call.
+    Compute workers pass a baton: one runs small kernels at a time, and lets go for a long one or a wait.
+    torch drops the GIL in every kernel, so without it they would trade the GIL at each tiny call.
     """
 
     # On CPU devices the client and the workers compete for cores, caches and the GIL. Taking long turns is
@@ -104,26 +117,17 @@ class ThreadsExecutor(LocalExecutor):
 
     def __init__(self, *, fold: bool | None = None) -> None:
         super().__init__(fold=fold)
+        self._baton = self._network.baton = threading.Lock()
         self._workers: dict[Device, _DeviceWorkers] = {}
-        self._baton = threading.Lock()
+        self._crews: dict[tuple[Device, ...], Crew] = {}
         self._room = threading.Condition()
         self._full = False
-        self._cores = torch.get_num_threads()
+        self._cores = _Cores()
 
     def check_mesh(self, mesh: DeviceMesh) -> None:
         super().check_mesh(mesh)
         if mesh.device_type == "cuda":  # a GPU does work while the client records, so feed it early
             self.batch_weight = LocalExecutor.batch_weight
-
-    def _use_threads(self, count: int) -> int:
-        """Set the calling worker's intra-op threads."""
-        torch.get_num_threads()  # or torch's lazy set-up of this thread would undo the next line
-        torch.set_num_threads(count)
-        # That also set the default for the user's future threads, which only another thread can put back.
-        restore = threading.Thread(target=torch.set_num_threads, args=(self._cores,))
-        restore.start()
-        restore.join()
-        return count
 
     def _has_room(self) -> bool:
         return all(workers.compute.queue.qsize() < _MAX_QUEUED_BATCHES for workers in self._workers.values())
@@ -136,16 +140,70 @@ class ThreadsExecutor(LocalExecutor):
                 self._full = False
 
     def submit(self, batch: Batch) -> None:
-        for device in sorted(batch.devices - self._workers.keys()):
-            self._workers[device] = _DeviceWorkers(self, device)
-        queues = [self._workers[device].compute.queue for device in batch.devices]
+        devices = tuple(sorted(batch.devices))
+        for device in devices:
+            if device not in self._workers:
+                self._workers[device] = _DeviceWorkers(
+                    device, self._torch_device(device), self._network, self._cores
+                )
+        members = [self._workers[device] for device in devices]
+        works: list[Callable[[], None]]
+        plans = [entry.plan for entry in batch.entries if type(entry) is Node]
+        groups = {plan.devices for plan in plans}
+        # Only nodes decide the shares. Which frees a batch holds can depend on timing, and results must not.
+        busy = sorted(set[Device]().union(*groups))
+        if (
+            len(plans) >= _CREW_NODES
+            and groups == {frozenset(devices)}
+            and devices[-1].type == devices[0].type == "cpu"
+        ):
+            crew = self._crew(devices)
+            works = [partial(self._lead, crew, batch.entries), *(helper.serve for helper in crew.helpers)]
+        else:
+            works = [partial(self._lead, workers.alone, batch.entries) for workers in members]
+        jobs = [
+            partial(self._work, workers, (busy.index(device), len(busy)) if device in busy else None, work)
+            for device, workers, work in zip(devices, members, works, strict=True)
+        ]
         # One loop in C, which Ctrl-C cannot cut: a batch that reached only some devices would hang them.
-        deque(map(SimpleQueue.put, queues, repeat(batch)), maxlen=0)
+        deque(map(SimpleQueue.put, [workers.compute.queue for workers in members], jobs), maxlen=0)
+
+    def _crew(self, devices: tuple[Device, ...]) -> Crew:
+        if devices not in self._crews:
+            runners = [self._workers[device].runner for device in devices]
+            self._crews[devices] = Crew(runners, self._network, [Helper() for _ in devices[1:]])
+        return self._crews[devices]
+
+    def _work(self, workers: _DeviceWorkers, share: tuple[int, int] | None, work: Callable[[], None]) -> None:
+        if self._full:
+            with self._room:
+                self._room.notify_all()
+        workers.take_share(share)
+        work()
+
+    def _lead(self, crew: Crew, entries: Sequence[Any]) -> None:
+        for helper in crew.helpers:
+            helper.results.get()
+        with self._baton:
+            crew.run(entries)
+        for helper in crew.helpers:
+            helper.jobs.put(None)
+
+    def _drain(self, runner: DeviceRunner, drained: Handover) -> None:
+        try:
+            with self._baton:
+                runner.drain()
+        except RuntimeError as error:  # CUDA reports a kernel's fault only now
+            drained.give(worker_error(f"a kernel failed on {runner.device}: {error}", error))
+        else:
+            drained.give(None)
 
     def synchronize(self) -> None:
         markers = [(workers, Handover()) for workers in list(self._workers.values())]
         for workers, marker in markers:
-            workers.compute.queue.put(marker)
+            workers.compute.queue.put(
+                partial(self._work, workers, None, partial(self._drain, workers.runner, marker))
+            )
         for _, marker in markers:
             marker.wait()
         self._network.raise_unseen()

@@ -1,0 +1,162 @@
+"""The hot path of the workers: one thread taking one or several devices through a batch.
+
+A small kernel is mostly Python and holds the GIL, so other threads could not run it any sooner, and waking
+one costs more than the kernel. The leading thread therefore runs the small kernels of all the crew's devices,
+and gives each long one to its device's own worker.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from dtorch_core._execution.collective import Collective
+from dtorch_core._execution.network import Network
+from dtorch_core._execution.runner import DeviceRunner
+from dtorch_core._graph.graph import Node
+from dtorch_core._graph.operand import Handle
+
+
+class Helper:
+    """Lends a worker's thread to the leader of a crew."""
+
+    def __init__(self) -> None:
+        self.jobs: SimpleQueue[Any] = SimpleQueue()
+        self.results: SimpleQueue[Any] = SimpleQueue()
+
+    def serve(self) -> None:
+        """Say that this device has finished its earlier batches, then run jobs until None."""
+        self.results.put(None)
+        while (job := self.jobs.get()) is not None:
+            self.results.put(_attempt(*job))
+            del job
+
+
+def _attempt(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    try:
+        return function(*arguments)
+    except Exception as error:
+        return error
+
+
+class Crew:
+    """`helpers` stand for the runners after the first. Without them, the caller's thread runs everything."""
+
+    def __init__(
+        self, runners: Sequence[DeviceRunner], network: Network, helpers: Sequence[Helper] = ()
+    ) -> None:
+        self._runners = runners
+        self._network = network
+        self.helpers = helpers
+
+    def run(self, entries: Sequence[Any]) -> None:
+        network, stores = self._network, [(runner.values, runner) for runner in self._runners]
+        for entry in entries:
+            if type(entry) is Handle:
+                for values, runner in stores:
+                    if values.pop(entry, None) is None:
+                        runner.free(entry)
+                continue
+            plan, inputs, outputs, _, _ = entry
+            steps = plan.kernels.get(self)
+            if type(steps) is not list or network.stopped:
+                if steps is None or network.stopped or not steps(entry):
+                    self._carefully(entry)
+                continue
+            for values, function, stride, runner in steps:
+                try:
+                    if len(inputs) == 1:
+                        arguments: Any = (values[inputs[0]],)
+                    elif len(inputs) == 2:
+                        arguments = values[inputs[0]], values[inputs[1]]
+                    else:
+                        arguments = [values[handle] for handle in inputs]
+                except KeyError:
+                    runner.finish(entry)
+                    continue
+                try:
+                    result = function(*arguments)
+                    if stride is None or result.stride() == stride:
+                        values[outputs[0]] = result
+                        continue
+                except Exception as error:
+                    result = error
+                runner.accept(entry, arguments, result)
+            arguments = result = None
+
+    def _carefully(self, node: Node) -> None:
+        """The general way, which every plan takes at first. It then looks for a shorter one."""
+        runners, tasks = self._runners, [runner.task(node.plan) for runner in self._runners]
+        for runner in runners:
+            runner.send(node)
+        if self.helpers and not all(task.quick for task in tasks):
+            self._together([(runner.finish_with_baton, (node,)) for runner in runners])
+        else:
+            for runner in runners:
+                runner.finish(node)
+        if not self._network.observed:
+            node.plan.kernels[self] = self._shorter_way(node, tasks)
+
+    def _shorter_way(self, node: Node, tasks: list[Any]) -> Any:
+        """Steps for `run` itself, a function that says if it could run a node, or None."""
+        plan = node.plan
+        if plan.written or plan.stream_kind != "compute" or not plan.inputs:
+            return None
+        if plan.transfer:
+            inside = plan.devices == {runner.device for runner in self._runners} == set(plan.mesh.devices)
+            light = plan.weight == 1 and plan.transfer.same_mesh and plan.mesh.device_type == "cpu"
+            return partial(self._exchange, tasks) if inside and light else None
+        working = [
+            (runner, task)
+            for runner, task in zip(self._runners, tasks, strict=True)
+            if runner.device in plan.devices
+        ]
+        steps = [(runner.values, task.direct(), task.stride, runner) for runner, task in working]
+        if not all(function for _, function, _, _ in steps):
+            return None
+        if all(task.quick for _, task in working):
+            return steps
+        return partial(self._long, steps) if plan.weight > 1 else None
+
+    def _exchange(self, collectives: list[Collective], node: Node) -> bool:
+        """A small collective within the crew needs no messages: every shard is at hand."""
+        try:
+            shards = {runner.device: runner.values[node.inputs[0]] for runner in self._runners}
+            results = [collective.build(shards) for collective in collectives]
+        except Exception:  # nothing has changed, so the careful way can find and report the cause
+            return False
+        for runner, result in zip(self._runners, results, strict=True):
+            runner.values[node.outputs[0]] = result
+        return True
+
+    def _long(self, steps: list[Any], node: Node) -> bool:
+        try:
+            jobs = [
+                (function, [values[handle] for handle in node.inputs]) for values, function, _, _ in steps
+            ]
+        except KeyError:
+            return False
+        for (values, _, stride, runner), job, result in zip(steps, jobs, self._together(jobs), strict=True):
+            if not isinstance(result, Exception) and (stride is None or result.stride() == stride):
+                values[node.outputs[0]] = result
+            else:
+                runner.accept(node, job[1], result)
+        return True
+
+    def _together(self, jobs: list[Any]) -> list[Any]:
+        """Run one job on each device's own thread."""
+        baton = self._network.baton
+        if baton is None:
+            return [_attempt(*job) for job in jobs]
+        baton.release()
+        try:
+            for helper, job in zip(self.helpers, jobs[1:], strict=True):
+                helper.jobs.put(job)
+            results = [_attempt(*jobs[0])]
+            for helper in self.helpers:
+                results.append(helper.results.get())
+            return results
+        finally:
+            baton.acquire()

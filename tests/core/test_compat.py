@@ -1,0 +1,69 @@
+"""The behaviour that the core needs from torch's private names."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dtorch_core as dt
+from dtorch_core import _compat
+
+aten = torch.ops.aten
+
+
+def test_the_wrapper_has_global_meta_and_no_address(mesh):
+    x = dt.distribute_tensor(torch.ones(2, 3).t(), mesh, [dt.Shard(0)])
+    assert (x.shape, x.stride(), x.dtype) == ((3, 2), (1, 3), torch.float32)
+    assert not torch.overrides.has_torch_function((x,))
+    with pytest.raises(RuntimeError):
+        x.data_ptr()
+
+
+def test_a_composite_arrives_whole_unless_a_gradient_is_needed(mesh):
+    x, w = dt.ones(2, 3, device_mesh=mesh), dt.ones(4, 3, device_mesh=mesh, requires_grad=True)
+
+    def names():
+        with dt.trace() as trace:
+            torch.nn.functional.linear(x, w)
+        return [record.name for record in trace.operators]
+
+    assert names() == ["aten.t.default", "aten.mm.default"]
+    with torch.no_grad():
+        assert names() == ["aten.linear.default"]
+        with torch.autocast("cpu"):
+            assert torch.nn.functional.linear(x, w).dtype == torch.bfloat16
+
+
+def test_composites_and_schemas_can_be_asked_for():
+    assert _compat.is_composite(aten.reshape.default)
+    assert not _compat.is_composite(aten.view.default)
+    assert _compat.run_composite(aten.reshape.default, (torch.ones(4), [2, 2]), {}).shape == (2, 2)
+    assert _compat.schema(aten.add_.Tensor).arguments[0].alias_info.is_write
+
+
+def test_each_layer_of_torch_forbids_a_bypass():
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    assert _compat.bypassable((torch.ones(1),), {})
+    assert not _compat.bypassable((), {"other": [torch.ones(1, requires_grad=True)]})
+    for layer in (torch.autocast("cpu"), forward_ad.dual_level(), Mode()):
+        with layer:
+            assert not _compat.bypassable((), {})
+    assert not torch.vmap(lambda x: x * _compat.bypassable((), {}))(torch.ones(1)).item()
+    with torch.device("meta"):
+        assert _compat.function_modes()
+
+
+def test_plain_torch_undoes_the_callers_settings():
+    x = torch.ones(2, 2, requires_grad=True)
+    with torch.autocast("cpu"), torch.device("meta"), _compat.plain_torch():
+        y, made = x @ x, torch.ones(1)
+    assert (y.dtype, y.requires_grad, made.device.type) == (torch.float32, False, "cpu")
+
+
+def test_setting_data_moves_the_payload(mesh):
+    x = torch.nn.Parameter(dt.ones(2, device_mesh=mesh))
+    x.data = dt.zeros(3, device_mesh=mesh, dtype=torch.float64)
+    assert (x.shape, x.dtype, x.tolist(), _compat.is_parameter(x)) == ((3,), torch.float64, [0, 0, 0], True)

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dtorch_core as dt
+from dtorch_core import Partial, Replicate, Shard
+from layouts import check_redistribution
+
+
+@settings(max_examples=600)
+@given(st.data())
+def test_any_layout_to_any_other_keeps_the_value(executor, data):
+    check_redistribution(data)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kinds", "elements"),
+    [
+        (Shard(0), Replicate(), ["all_gather"], 16),
+        (Partial(), Replicate(), ["all_reduce"], 32),
+        (Partial("max"), Shard(1), ["reduce_scatter"], 16),
+        (Shard(0), Shard(1), ["all_to_all"], 8),
+        (Shard(0), Shard(0, sizes=[3, 1]), ["all_to_all"], 4),
+        (Replicate(), Shard(0), [], 0),
+        (Replicate(), Partial(), [], 0),
+        (Shard(0), Partial(), [], 0),
+    ],
+)
+def test_the_right_collective(mesh, before, after, kinds, elements):
+    x = dt.ones(4, 4, device_mesh=mesh, placements=[before])
+    with dt.trace() as trace:
+        x.redistribute(placements=[after])
+    assert [record.kind for record in trace.collectives] == kinds
+    assert sum(record.bytes for record in trace.collectives) == 4 * elements
+    assert [record.op_type for record in trace.operators] == ["dtorch::redistribute"]
+    assert not any(record.implicit for record in trace.collectives)
+
+
+def test_a_collective_stays_on_its_mesh_dim():
+    x = dt.ones(4, 4, device_mesh=dt.init_device_mesh("cpu", (2, 2)), placements=[Shard(0), Partial()])
+    with dt.trace() as trace:
+        x.redistribute(placements=[Shard(0), Replicate()])
+        x.redistribute(dt.DeviceMesh("cpu", [7]), [Replicate()])
+    found = [(record.kind, record.mesh_dims) for record in trace.collectives]
+    assert found == [("all_reduce", (1,)), ("all_reduce", (1,)), ("send", ())]
+
+
+@pytest.mark.parametrize("length", [3, 200_000])
+def test_sums_fold_from_the_left_on_every_device(length):
+    parts = [torch.randn(length) * 10**k for k in (0, 6, 3, 1)]
+    x = dt.from_local_tensors(parts, dt.init_device_mesh("cpu", (4,)), [Partial()])
+    for local in x.redistribute(placements=[Replicate()]).local_tensors():
+        assert torch.equal(local, parts[0] + parts[1] + parts[2] + parts[3])
+
+
+def test_half_precision_sums_accumulate_in_float32():
+    parts = [torch.tensor([value], dtype=torch.float16) for value in (60000, 60000, -60000)]
+    assert dt.from_local_tensors(parts, dt.init_device_mesh("cpu", (3,)), [Partial()]).item() == 60000
+
+
+def test_a_result_keeps_the_order_of_dims_and_owns_its_memory(mesh):
+    whole = torch.arange(24.0).view(2, 3, 4)
+    x = dt.distribute_tensor(whole, mesh)
+    y = x.permute(2, 0, 1).redistribute(placements=[Shard(0)])
+    y.permute(1, 2, 0).view(6, 4).zero_()
+    assert y.stride() == whole.permute(2, 0, 1).stride()
+    assert not y.full_tensor().any()
+    assert torch.equal(x.full_tensor(), whole)
+
+
+def test_gradients_flow_back_to_the_source_layout(mesh):
+    x = dt.ones(4, 2, device_mesh=mesh, placements=[Shard(0)], requires_grad=True)
+    (x.redistribute(dt.DeviceMesh("cpu", [2, 3]), [Shard(1)]).full_tensor() * 3).sum().backward()
+    assert (x.grad.device_mesh, x.grad.placements) == (mesh, x.placements)
+    assert torch.equal(x.grad.full_tensor(), torch.full((4, 2), 3.0))
