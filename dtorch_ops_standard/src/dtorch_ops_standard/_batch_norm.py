@@ -195,6 +195,10 @@ class BatchNormBackward(Gradients):
                 cls.torch_ops[0], torch.randn_like(x), x, weight, *running, *saved, training, 0.01, mask
             )
 
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        return dt.CheckHints(keep_layouts=range(2, 7))  # the kernel takes the vectors to be contiguous
+
 
 def _cudnn(x: Any, *rest: Any) -> tuple[Any, ...]:
     """cuDNN's overloads take the same arguments, and add a workspace whose size only it knows."""

@@ -26,36 +26,37 @@ class _Axis(NamedTuple):
     output_padding: int
 
 
+def _axes(arguments: Mapping[str, Any]) -> list[_Axis]:
+    x, weight, groups = arguments["input"], arguments["weight"], arguments["groups"]
+    if x.ndim != weight.ndim or not 3 <= x.ndim <= 5:
+        raise dt.InputError(
+            f"convolution needs an input and a weight of 3 to 5 dims, not {x.shape} and {weight.shape}"
+        )
+    names = ("stride", "padding", "dilation", "output_padding")
+    stride, padding, dilation, extra = (for_each_dim(arguments[name], x.ndim - 2) for name in names)
+    if groups < 1 or min(stride) < 1:
+        raise dt.InputError(f"groups and strides must be positive, not {groups} and {stride}")
+    extents = [step * (size - 1) + 1 for step, size in zip(dilation, weight.shape[2:], strict=True)]
+    return [_Axis(*each) for each in zip(x.shape[2:], extents, stride, padding, extra, strict=True)]
+
+
+def _result_shape(arguments: Mapping[str, Any], shape: Sequence[int]) -> tuple[int, ...]:
+    """What an input of this shape would give."""
+    weight, pairs = arguments["weight"], zip(shape[2:], _axes(arguments), strict=False)
+    if arguments["transposed"]:
+        spatial = [(n - 1) * a.stride - 2 * a.padding + a.extent + a.output_padding for n, a in pairs]
+        return shape[0], weight.shape[1] * arguments["groups"], *spatial
+    return shape[0], weight.shape[0], *[(n + 2 * a.padding - a.extent) // a.stride + 1 for n, a in pairs]
+
+
 class _Convolving(Layer):
     """Weights are [out, in / groups, ...], or [in, out / groups, ...] if transposed."""
 
     def check_input(self) -> None:
-        (x, weight), options = self.given("input weight"), self.options
-        self._groups = groups = options["groups"]
-        self._transposed = options["transposed"]
-        if x.ndim != weight.ndim or not 3 <= x.ndim <= 5:
-            raise dt.InputError(
-                f"convolution needs an input and a weight of 3 to 5 dims, not {x.shape} and {weight.shape}"
-            )
-        names = ("stride", "padding", "dilation", "output_padding")
-        stride, padding, dilation, extra = (for_each_dim(options[name], x.ndim - 2) for name in names)
-        if groups < 1 or min(stride) < 1:
-            raise dt.InputError(f"groups and strides must be positive, not {groups} and {stride}")
-        extents = [step * (size - 1) + 1 for step, size in zip(dilation, weight.shape[2:], strict=True)]
-        self._axes = [_Axis(*each) for each in zip(x.shape[2:], extents, stride, padding, extra, strict=True)]
-
-    def result_shape(self, batch: int, lengths: Sequence[int]) -> tuple[int, ...]:
-        (weight,) = self.given("weight")
-        pairs = zip(lengths, self._axes, strict=True)
-        if self._transposed:
-            spatial = [(n - 1) * a.stride - 2 * a.padding + a.extent + a.output_padding for n, a in pairs]
-            return batch, weight.shape[1] * self._groups, *spatial
-        return batch, weight.shape[0], *[(n + 2 * a.padding - a.extent) // a.stride + 1 for n, a in pairs]
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        (x,) = self.given("input")
-        return self.result_shape(x.shape[0], x.shape[2:])
+        arguments = self.arguments(self.inputs)
+        self._groups, self._transposed = arguments["groups"], arguments["transposed"]
+        self._axes = _axes(arguments)
+        self.shape = _result_shape(arguments, arguments["input"].shape)
 
     def rehearsal(self) -> list[Any]:
         """A run with all the channels, but only a few samples and positions."""
@@ -64,8 +65,9 @@ class _Convolving(Layer):
         lengths = [
             min(a.length, 2 + 2 * a.padding if self._transposed else a.extent + a.stride) for a in self._axes
         ]
-        shapes = {"input": (batch, x.shape[1], *lengths), "weight": weight.shape, "bias": bias and bias.shape}
-        return self.rehearse(shapes | {"grad_output": self.result_shape(batch, lengths)})
+        small = (batch, x.shape[1], *lengths)
+        shapes = {"input": small, "weight": weight.shape, "bias": bias and bias.shape}
+        return self.rehearse(shapes | {"grad_output": _result_shape(self.arguments(self.inputs), small)})
 
     def channel_splits(self) -> Iterator[tuple[dt.Placement, dt.Placement, dt.Placement, dt.Placement]]:
         """The placements of the input, weight, bias and result when channels are split."""
@@ -174,11 +176,12 @@ class ConvolutionBackward(_Convolving, Gradients):
 
     @classmethod
     def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
-        return super().takes(op, arguments) and 0 not in arguments["input"].shape
+        shape = arguments["input"].shape
+        fits = arguments["grad_output"].shape == _result_shape(arguments, shape)
+        return super().takes(op, arguments) and fits and 0 not in shape
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         _, x, weight = self.inputs
-        self.expect("grad_output", self.shape)
         return self.grown(self.rehearsal(), [x.shape, weight.shape, self.shape[1:2]])
 
     def placement_signature(self) -> dt.PlacementSignature:

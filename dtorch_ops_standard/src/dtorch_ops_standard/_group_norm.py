@@ -98,11 +98,13 @@ class GroupNorm(_Grouped):
             return None
         x = widened(x)
         mean = self.group_means(x)
-        x = x - self.on_channels(mean, x.ndim)
-        scale = (self.group_means(x * x) + self.options["eps"]).rsqrt()
-        y = x * self.on_channels(scale, x.ndim)
-        y = y if weight is None else y * per_channel(weight, x.ndim)
-        y = y if bias is None else y + per_channel(bias, x.ndim)
+        level = self.on_channels(mean, x.ndim)
+        scale = (self.group_means((x - level).square()) + self.options["eps"]).rsqrt()
+        # As one multiplication and one addition, so that infinities come out as they do from the kernel.
+        slope = self.on_channels(scale, x.ndim)
+        slope = slope if weight is None else slope * per_channel(weight, x.ndim)
+        offset = -slope * level if bias is None else per_channel(bias, x.ndim) - slope * level
+        y = x * slope + offset
         return [finished(*pair) for pair in zip((y, mean, scale), self.output_metas, strict=True)]
 
     @classmethod
@@ -138,15 +140,15 @@ class GroupNormBackward(_Grouped, Gradients):
         grad, x, mean, scale, weight = self.given("grad_out input mean rstd weight", inputs)
         if not self.cuts_groups(x):
             return None
-        ndim, grad = x.ndim, widened(grad)
-        scale = self.on_channels(scale, ndim)
-        unit = (widened(x) - self.on_channels(mean, ndim)) * scale
+        ndim, grad, x = x.ndim, widened(grad), widened(x)
+        mean, scale = (self.on_channels(widened(y), ndim) for y in (mean, scale))
         inner = grad if weight is None else grad * per_channel(weight, ndim)
-        level, slope = (self.on_channels(self.group_means(y), ndim) for y in (inner, inner * unit))
-        others = [0, *range(2, ndim)]
-        return self.as_declared(
-            [(inner - level - unit * slope) * scale, (grad * unit).sum(others), grad.sum(others)]
-        )
+        plain, weighted = (self.on_channels(self.group_means(y), ndim) for y in (inner, inner * x))
+        slope = (plain * mean - weighted) * scale**3
+        grad_x = inner * scale + x * slope - (slope * mean + plain * scale)
+        sums, products = _over_space(grad), _over_space(grad * x)
+        grad_weight = ((products - sums * mean.flatten(1)) * scale.flatten(1)).sum(0)
+        return self.as_declared([grad_x, grad_weight, sums.sum(0)])
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
