@@ -40,6 +40,11 @@ def _splits(q: Any, k: Any, masks: Sequence[Any], is_causal: bool) -> Iterator[l
         yield [queries, keys, *[dt.Shard(dim, block=queries.block) if p.is_shard() else p for p in masked]]
 
 
+def _strides(x: Any) -> Sequence[int]:
+    strides: Sequence[int] = x.stride if isinstance(x, dt.Operand) else x.stride()
+    return strides
+
+
 def _flops(q: Any, k: Any, v: Any) -> int:
     flops: int = 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
     return flops
@@ -62,6 +67,8 @@ class Attention(TorchOperator):
             return False
         if not (q.shape[-3] and k.shape[-3]) or ("enable_gqa" not in arguments and 0 in q.shape + k.shape):
             return False  # torch's kernels divide by these sizes
+        if "enable_gqa" not in arguments and any(_strides(x)[-1] != 1 < x.shape[-1] for x in (q, k, v)):
+            return False  # the flash kernel would misread them
         grouped = arguments.get("enable_gqa", True) and q.shape[-3] % k.shape[-3] == 0
         same_heads = q.shape[-3] == k.shape[-3]
         return bool(q.shape[:-3] == k.shape[:-3] and k.shape[:-1] == v.shape[:-1] and (grouped or same_heads))
@@ -118,6 +125,10 @@ class Attention(TorchOperator):
         yield cls.example(op, *qkv(4, 1), torch.rand(2, 1, 5, 7) > 0.3, enable_gqa=True)
         if not torch.cuda.is_available():  # this overload has no CUDA kernel
             yield cls.example(getattr(aten, _FLASH).default, *qkv(6, 3), attn_mask=torch.randn(2, 1, 5, 7))
+
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        return dt.CheckHints(finite=True)  # a shard's strides may choose another kernel
 
 
 class AttentionBackward(Layer):

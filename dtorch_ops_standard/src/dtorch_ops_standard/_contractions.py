@@ -39,7 +39,7 @@ class _Product(TorchOperator):
             raise dt.InputError(
                 f"{self.op_name}: a bias of {self.inputs[self.bias].shape} does not fit {shape}"
             )
-        return [dt.TensorMeta.contiguous(shape, self.probe([[1] * x.ndim for x in self.inputs]).dtype)]
+        return [dt.TensorMeta.contiguous(shape, self.probe().dtype)]
 
     def rules(self, terms: Sequence[str], result: str) -> dt.PlacementSignature:
         equation = f"{', '.join(terms)} -> {result}"
@@ -126,7 +126,7 @@ class Matmul(_Product):
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         if self.bias is not None and not self.adds_bias(shard):
-            return [self.rerun([inputs[0].new_zeros(()), *inputs[1:]])]
+            return [self.rerun([inputs[0].new_zeros(shard.output_shapes[0]), *inputs[1:]])]
         return [self.call(inputs)]
 
     @classmethod

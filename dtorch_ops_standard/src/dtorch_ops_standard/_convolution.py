@@ -105,6 +105,10 @@ class _Convolving(Layer):
         )
         return count
 
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        return dt.CheckHints(finite=True)  # torch picks a backend by the sizes of a shard
+
     @staticmethod
     def cases() -> Iterator[tuple[Any, ...]]:
         def case(

@@ -86,6 +86,12 @@ class Norm(Layer):
         yield cls.example(aten.rms_norm.default, x, [6], torch.randn(6), 1e-6)
         yield cls.example(aten.rms_norm.default, x, [4, 6])
 
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        return dt.CheckHints(
+            finite="native" in param.op
+        )  # a running mean of infinities depends on their order
+
 
 class LayerNormBackward(Gradients):
     op_type = "standard::layer_norm_backward"
@@ -128,7 +134,8 @@ class LayerNormBackward(Gradients):
 
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:
-        return dt.CheckHints(keep_layouts=[2, 3])  # the kernel takes the statistics to be contiguous
+        # The kernel takes the statistics to be contiguous.
+        return dt.CheckHints(keep_layouts=[2, 3], finite=True)
 
 
 def rms_norm_backward(

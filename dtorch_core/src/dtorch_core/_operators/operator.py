@@ -62,6 +62,7 @@ class CheckHints:
     `keep_layouts`: the kernel relies, without checking, on these inputs lying in memory as in the example.
     `late_errors`: inference cannot tell all shapes and dtypes that the kernel refuses.
     `tolerance`: a factor on the tolerance for floats, for an ill-conditioned function.
+    `finite`: what non-finite inputs give depends on which of its kernels torch picks, so none are drawn.
     """
 
     uninitialized: bool = False
@@ -69,6 +70,7 @@ class CheckHints:
     keep_layouts: Sequence[int] = ()
     late_errors: bool = False
     tolerance: float = 1.0
+    finite: bool = False
 
 
 class Operator(ABC):

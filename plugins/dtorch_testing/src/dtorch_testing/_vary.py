@@ -136,7 +136,7 @@ class Variations:
             return integers(-3, 4) + (integers(-3, 3) * 1j if x.is_complex() else 0)
         wide = torch.complex128 if x.is_complex() else torch.float64
         values = torch.randn(shape, generator=generator, dtype=wide) * 2
-        if mode != "extreme":
+        if mode != "extreme" or self.example.hints.finite:
             return values
         # Not always all of them, since a NaN would hide what an infinity does.
         count = int(torch.randint(3, 6, (), generator=generator))
