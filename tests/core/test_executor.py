@@ -13,6 +13,7 @@ import torch
 import dtorch_core as dt
 from dtorch_core import Partial, Replicate, Shard
 from dtorch_core._client.runtime import runtime
+from dtorch_core._execution import streams
 from toys import elementwise
 
 LARGE = 400_000  # elements: its collectives run on the communicate streams
@@ -281,3 +282,48 @@ def test_a_forked_child_gets_an_error_not_a_hang():
         print(x.tolist())
     """)
     assert "its data is gone\n[1.0, 1.0]" in result.stdout
+
+
+def test_a_kernel_cannot_end_its_worker(executor, mesh):
+    x = dt.ones(2, device_mesh=mesh)
+    with pytest.raises(dt.WorkerError, match="SystemExit"):
+        elementwise(lambda x, shard: sys.exit())(x).full_tensor_async().result(PATIENCE)
+    assert x.tolist() == [1, 1]
+
+
+def test_a_dead_worker_is_an_error_on_every_wait(mesh, monkeypatch):
+    x = dt.ones(LARGE, device_mesh=mesh, placements=[Shard(0)])
+    x.redistribute().full_tensor()
+    monkeypatch.setattr(streams, "has_fired", lambda event: 1 / 0)  # as a broken CUDA context would
+    for wait in (lambda: x.redistribute().full_tensor_async().result(PATIENCE), x.tolist, dt.synchronize):
+        with pytest.raises(dt.WorkerError, match=r"the worker dtorch-cpu:\d-compute died: ZeroDivisionError"):
+            wait()
+
+
+def test_a_kernel_that_waits_for_a_tensor_fails(mesh):
+    x = dt.ones(1, device_mesh=mesh)
+    with pytest.raises(dt.WorkerError, match="wait for itself"):
+        elementwise(lambda local, shard: local * x.item())(x).full_tensor_async().result(PATIENCE)
+
+
+def test_an_error_keeps_no_shard_alive(executor, mesh):
+    shards = []
+    y = elementwise(lambda x, shard: shards.append(weakref.ref(x)) or 1 / 0)(dt.ones(2, device_mesh=mesh))
+    with pytest.raises(dt.WorkerError):
+        y.full_tensor()
+    dt.ones(1, device_mesh=mesh).item()  # the batch that frees the input
+    assert [shard() for shard in shards] == [None, None]
+
+
+def test_ctrl_c_in_a_full_queue_never_splits_a_write(mesh, monkeypatch):
+    p = dt.from_local_tensors([torch.ones(2)] * 2, mesh, [Partial()])
+    p.full_tensor()  # it now has a reduced copy
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(runtime().executor, "wait_for_room", interrupt)
+        runtime().eager.room = 1
+        p.mul_(2)
+    assert torch.equal(p.full_tensor(), sum(p.local_tensors()))

@@ -196,3 +196,28 @@ def test_an_incomplete_operator_is_refused():
         dt.register(type("Empty", (dt.Operator,), {}))
     with pytest.raises(dt.PluginError, match="no operator takes"):
         dt.call(type("Unknown", (dt.OpParam,), {})(), WHOLE)
+
+
+def test_a_param_that_could_change_is_refused(mesh):
+    with pytest.raises(dt.InputError, match="must be hashable"):
+        elementwise(lambda x, shard: x + 1)(dt.ones(2, device_mesh=mesh), value=[1.0])
+
+
+def test_a_kernel_that_only_sometimes_returns_its_input(mesh):
+    clean = elementwise(lambda x, shard: x.nan_to_num() if x.isnan().any() else x)
+    for _ in range(3):
+        clean(dt.full((2,), torch.nan, device_mesh=mesh))
+    x = dt.ones(2, device_mesh=mesh)
+    clean(x).add_(1)
+    assert x.tolist() == [1, 1]
+
+
+def test_a_decomposition_is_not_recorded_with_the_callers_autocast(mesh):
+    square = elementwise(
+        None, placement_signature=no_rows, decompose=lambda self, xs: (xs[0] @ xs[0]).float()
+    )
+    whole = torch.randn(4, 4)
+    x = dt.distribute_tensor(whole, mesh, [Shard(0)])
+    with torch.autocast("cpu"):
+        square(x)
+    torch.testing.assert_close(square(x).full_tensor(), whole @ whole)

@@ -30,7 +30,7 @@ from dtorch_core._errors import (
 from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.future import Future
-from dtorch_core._graph.graph import LogicalGraph
+from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.operand import Operand
 from dtorch_core._layout.mesh import DeviceMesh, init_device_mesh
 from dtorch_core._layout.meta import TensorMeta
@@ -39,7 +39,7 @@ from dtorch_core._layout.ranges import Ranges
 from dtorch_core._layout.spec import ShardInfo
 from dtorch_core._operators.factory import OperatorFactory
 from dtorch_core._operators.library import LibraryOperator
-from dtorch_core._operators.operator import CheckHints, Cost, Operator, OperatorAssignInfo, OpParam
+from dtorch_core._operators.operator import CheckHints, Cost, Operator, OperatorAssignInfo, OpParam, Stream
 from dtorch_core._operators.signature import PlacementSignature
 from dtorch_core.hookspecs import hookimpl
 
@@ -57,6 +57,7 @@ __all__ = [
     "InputError",
     "LibraryOperator",
     "LogicalGraph",
+    "Node",
     "OpParam",
     "Operand",
     "Operator",
@@ -71,6 +72,7 @@ __all__ = [
     "Replicate",
     "Shard",
     "ShardInfo",
+    "Stream",
     "Tensor",
     "TensorMeta",
     "Trace",

@@ -23,6 +23,7 @@ VALUES_ONLY: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.linalg_eigvals.default: torch.ops.aten._linalg_eigvals.default,
 }
 PARAMETER_FLAG = "_is_param"
+no_autocast: Any = _C._DisableAutocast
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 forbid_data_ptr: Callable[[torch.Tensor], None] = _C._set_throw_on_mutable_data_ptr
 disabled_torch_function = _C._disabled_torch_function_impl
@@ -138,8 +139,14 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
+_AUTOGRAD = _C.DispatchKey.AutogradFunctionality
+
+
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    """Inside `__torch_dispatch__` none counts, since autograd has already dealt with the outer call."""
+    if forward_ad._current_level < 0 or _C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from dtorch_core import _compat
 from dtorch_core._client.moves import copy_to
 from dtorch_core._client.recipes import Recipe
 from dtorch_core._client.refs import Ref, current
@@ -71,7 +72,8 @@ def try_decompositions(recipe: Recipe, inputs: Sequence[Any]) -> list[Any] | Non
     candidates, recipe.decompositions = recipe.decompositions, []
     try:
         results = (function(operator, inputs) for function in candidates)
-        result = next((result for result in results if result is not None), None)
+        with _compat.no_autocast():  # it must give what `compute` gives, and is replayed outside this context
+            result = next((result for result in results if result is not None), None)
     finally:
         recipe.decompositions = candidates
     if result is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -30,6 +31,8 @@ def freeze(value: Any) -> Any:
         return value
     if isinstance(value, float | complex):
         return kind, value if value == value and value and isinstance(value, float) else repr(value)
+    if isinstance(value, Number):  # such as numpy's
+        return kind, repr(value)
     if isinstance(value, list | tuple):
         return tuple([freeze(item) for item in value])
     if isinstance(value, Placement):
@@ -133,6 +136,8 @@ def recipe_for(
     key = (cls, freeze(param), mesh, torch.get_default_dtype(), *specs)
     try:
         recipe: Recipe | None = rt.recipes.get(key)
+        if recipe is None:
+            hash(param)  # the recipe keeps it, so it must hold nothing that can change, such as a list
     except TypeError as error:
         raise InputError(f"{param} must be hashable: {error}") from None
     if recipe is None:

@@ -37,7 +37,7 @@ class Helper:
 def _attempt(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     try:
         return function(*arguments)
-    except Exception as error:
+    except BaseException as error:
         return error
 
 
@@ -81,7 +81,7 @@ class Crew:
                     if stride is None or result.stride() == stride:
                         values[outputs[0]] = result
                         continue
-                except Exception as error:
+                except BaseException as error:
                     result = error
                 runner.accept(entry, arguments, result)
             arguments = result = None
@@ -92,7 +92,9 @@ class Crew:
         for runner in runners:
             runner.send(node)
         if self.helpers and not all(task.quick for task in tasks):
-            self._together([(runner.finish_with_baton, (node,)) for runner in runners])
+            for escaped in self._together([(runner.finish_with_baton, (node,)) for runner in runners]):
+                if escaped is not None:
+                    raise escaped
         else:
             for runner in runners:
                 runner.finish(node)
@@ -139,7 +141,7 @@ class Crew:
         except KeyError:
             return False
         for (values, _, stride, runner), job, result in zip(steps, jobs, self._together(jobs), strict=True):
-            if not isinstance(result, Exception) and (stride is None or result.stride() == stride):
+            if not isinstance(result, BaseException) and (stride is None or result.stride() == stride):
                 values[node.outputs[0]] = result
             else:
                 runner.accept(node, job[1], result)

@@ -9,7 +9,10 @@ import weakref
 from queue import SimpleQueue
 from typing import Any
 
+from dtorch_core._errors import DTorchError
+from dtorch_core._execution import streams
 from dtorch_core._execution.executor import Batch, Executor
+from dtorch_core._execution.future import Future
 from dtorch_core._graph.graph import LogicalGraph
 from dtorch_core._graph.operand import Handle, Operand
 from dtorch_core._layout.mesh import Device
@@ -30,6 +33,7 @@ class EagerGraphExecutor:
         self.lock = threading.RLock()
         self.room = executor.batch_weight  # the weight that may still be recorded before a flush
         self.flushes = 0
+        self.writing = False  # a write is half recorded: do not block, which is where Ctrl-C lands
         self._rewrites = [each for _, found in plugins().collect("dtorch_rewrites", list) for each in found]
         self._observer = plugins().observer("dtorch_batch_submitted")
         self._doorbell: SimpleQueue[Any] = SimpleQueue()
@@ -44,8 +48,13 @@ class EagerGraphExecutor:
 
     def flush(self) -> None:
         """Submit all that has been recorded."""
+        if streams.on_worker():
+            raise DTorchError(
+                "a kernel or an observer cannot wait for a dt.Tensor: its worker would wait for itself"
+            )
         with self.lock:
-            self.executor.wait_for_room()
+            if not self.writing:
+                self.executor.wait_for_room()
             self.room, self.flushes = self.executor.batch_weight, self.flushes + 1
             taken = LogicalGraph(self.graph.entries[:])
             count = len(taken.entries)
@@ -61,7 +70,11 @@ class EagerGraphExecutor:
         devices = set[Device]().union(*{entry.plan.devices for entry in entries})
         batch = Batch(entries, devices)
         self.graph.entries[:count] = kept
-        if devices and not self._closed:
+        if self._closed:
+            for node in batch.nodes:
+                if isinstance(node.payload, Future):
+                    node.payload.abort(DTorchError("the runtime was shut down before this call could run"))
+        elif devices:
             self.executor.submit(batch)
             if self._observer:
                 self._observer(batch=batch)

@@ -36,12 +36,23 @@ class Future(Generic[T]):
     def deliver(self, index: int, value: Any = None, error: Exception | None = None) -> None:
         """For executors: give the answer of the mesh's device number `index`."""
         with self._lock:
+            if not self._missing:  # it was aborted
+                return
             self._values[index] = value
             if error is not None:
                 self._errors[index] = error
             self._missing -= 1
             last = not self._missing
         if last:
+            self._arrived.set_result(None)
+
+    def abort(self, error: Exception) -> None:
+        """For executors: end it with an error, since some device will never answer."""
+        with self._lock:
+            waiting, self._missing = self._missing, 0
+            if waiting:
+                self._errors[-1] = error
+        if waiting:
             self._arrived.set_result(None)
 
     def done(self) -> bool:

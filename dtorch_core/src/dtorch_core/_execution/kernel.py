@@ -18,7 +18,7 @@ _QUICK_SECONDS = 500e-6  # this decides which thread runs a kernel, never what i
 
 
 class Kernel:
-    """Outputs are checked in full the first time. After that only the strides of new tensors are compared."""
+    """Outputs are checked in full the first time, then briefly. Of `specialize`, only strides are rechecked."""
 
     def __init__(self, plan: Plan, index: int, device: torch.device) -> None:
         operator = plan.operator
@@ -46,16 +46,27 @@ class Kernel:
         started = time.perf_counter()
         outputs = [self._specialized(*inputs)] if self._specialized else self.compute(inputs, self.shard)
         self.quick = self._small and time.perf_counter() - started < _QUICK_SECONDS
-        if self.passed and (self.stride is None or outputs[0].stride() == self.stride):
-            return outputs
-        return self.conform(inputs, outputs)
+        return outputs if self.passed and self._fits(inputs, outputs[0]) else self.conform(inputs, outputs)
+
+    def _fits(self, inputs: Sequence[Any], output: torch.Tensor) -> bool:
+        """The short check, for a kernel that has passed. What it returns may still depend on values."""
+        if self.stride is None:
+            return True
+        meta, address = self._metas[0], output.untyped_storage().data_ptr()
+        if output.stride() != self.stride or output.shape != meta.shape or output.dtype != meta.dtype:
+            return False
+        return not any(x is not None and x.untyped_storage().data_ptr() == address for x in inputs)
 
     def direct(self) -> Callable[..., torch.Tensor] | None:
         """Once it has passed: the shortest way from input shards to the output, which must have `stride`."""
         if not self.passed:
             return None
-        compute, shard = self.compute, self.shard
-        return self._specialized or (lambda *inputs: compute(inputs, shard)[0])
+
+        def run(*inputs: Any) -> Any:
+            outputs = self.compute(inputs, self.shard)
+            return outputs[0] if self._fits(inputs, outputs[0]) else self.conform(inputs, outputs)[0]
+
+        return self._specialized or run
 
     def answer(self, inputs: Sequence[Any]) -> tuple[Any, list[torch.Tensor]]:
         """For an operator with no output tensor: its value, and the inputs that it wrote."""

@@ -41,9 +41,9 @@ class Handover:
         self.value, self.done = value, True
         self._gate.release()
 
-    def wait(self) -> None:
-        with self._gate:
-            pass
+    def wait(self, timeout: float = -1) -> None:
+        if not self.done and self._gate.acquire(timeout=timeout):
+            self._gate.release()
 
 
 class Network:
@@ -78,7 +78,11 @@ class Network:
 
     def fail(self, node: Node, device: Device, cause: BaseException) -> WorkerError:
         """Record a kernel's exception. Devices that fail in the same node share one error."""
-        traceback.clear_frames(cause.__traceback__)
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause
+        # Kept as text, since its frames would keep the kernel's shards alive.
+        cause.add_note("In the worker:\n" + "".join(traceback.format_tb(cause.__traceback__)).rstrip())
+        cause.__traceback__ = None
         name, line = node.operator.describe(), describe_site(node.site)
         where = f"{name} failed on {device}, called at {line}"
         error = worker_error(f"{where}: {type(cause).__name__}: {cause}", cause)

@@ -68,7 +68,7 @@ class DeviceRunner:
 
     def accept(self, node: Node, inputs: Sequence[Any], result: Any) -> None:
         """Take over from a direct call of a kernel that raised, or gave other strides than before."""
-        if isinstance(result, Exception):
+        if isinstance(result, BaseException):
             self._store(node.outputs, self._network.fail(node, self.device, result))
         else:
             self._store(node.outputs, self._guard(node, self.task(node.plan).conform, inputs, [result]))
@@ -238,7 +238,7 @@ class DeviceRunner:
     def _guard(self, node: Node, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return function(*arguments)
-        except Exception as error:
+        except BaseException as error:
             return self._network.fail(node, self.device, error)
 
     def drain(self) -> None:

@@ -25,6 +25,10 @@ def own_streams(device: torch.device) -> None:
         _stream(device)
 
 
+def on_worker() -> bool:
+    return hasattr(_thread, "streams")
+
+
 def _stream(device: torch.device) -> Any:
     streams = getattr(_thread, "streams", None)
     if streams is None:

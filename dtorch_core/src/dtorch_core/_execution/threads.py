@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
-from dtorch_core._errors import worker_error
+from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
+from dtorch_core._execution.cores import Cores
 from dtorch_core._execution.crew import Crew, Helper
 from dtorch_core._execution.executor import Batch
+from dtorch_core._execution.future import Future, report
 from dtorch_core._execution.local import LocalExecutor
 from dtorch_core._execution.network import Handover, Network
 from dtorch_core._execution.runner import DeviceRunner
@@ -32,60 +33,47 @@ _CLOSE_SECONDS = 10.0
 class _Worker:
     """A thread with a CUDA stream of its own. It calls what it is given, until None."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, on_death: Callable[[BaseException], None]) -> None:
+        self._on_death = on_death
         self.queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self.thread = threading.Thread(target=self._loop, args=(device,), name=name, daemon=True)
         self.thread.start()
 
     def _loop(self, device: torch.device) -> None:
-        streams.own_streams(device)
-        with torch.inference_mode():  # gradients are the client's business, and kernels dispatch faster here
-            while (job := self.queue.get()) is not None:
-                job()
-                del job
-
-
-class _Cores:
-    """The cores of this process, as they were when the runtime started."""
-
-    def __init__(self) -> None:
-        self._threads = torch.get_num_threads()
-        self._allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-
-    def use_threads(self, count: int) -> None:
-        """Set the calling worker's intra-op threads."""
-        torch.get_num_threads()  # or torch's lazy set-up of this thread would undo the next line
-        torch.set_num_threads(count)
-        # That also set the default for the user's future threads, which only another thread can put back.
-        restore = threading.Thread(target=torch.set_num_threads, args=(self._threads,))
-        with suppress(RuntimeError):  # no thread can start while the interpreter exits
-            restore.start()
-            restore.join()
-
-    def use_share(self, position: int, count: int) -> None:
-        """Keep the calling worker to its part of the cores. Linux often wakes a thread on the waker's own."""
-        self.use_threads(max(1, self._threads // count))
-        total = len(self._allowed)
-        own = self._allowed[position * total // count : (position + 1) * total // count]
-        with suppress(OSError):  # the process may have lost cores since
-            if total:
-                os.sched_setaffinity(0, own if count <= total else self._allowed)
+        try:
+            streams.own_streams(device)
+            with torch.inference_mode():  # gradients are the client's business, and dispatch is faster here
+                while (job := self.queue.get()) is not None:
+                    job()
+                    del job
+        except BaseException as error:  # not a kernel's, but such as a broken CUDA context's
+            self._on_death(error)
 
 
 class _DeviceWorkers:
     """The compute worker of a device, and its communicate worker once one is needed."""
 
-    def __init__(self, device: Device, torch_device: torch.device, network: Network, cores: _Cores) -> None:
+    def __init__(
+        self,
+        device: Device,
+        torch_device: torch.device,
+        network: Network,
+        cores: Cores,
+        on_death: Callable[[BaseException], None],
+    ) -> None:
+        self._on_death = on_death
         self.runner = DeviceRunner(device, torch_device, network, self._on_side)
         self.alone = Crew([self.runner], network)
-        self.compute = _Worker(f"dtorch-{device}-compute", torch_device)
+        self.compute = _Worker(f"dtorch-{device}-compute", torch_device, on_death)
         self._cores = cores
         self._side: _Worker | None = None
         self._share: tuple[int, int] | None = None
 
     def _on_side(self, job: Callable[[], None]) -> None:
         if self._side is None:
-            self._side = _Worker(f"dtorch-{self.runner.device}-communicate", self.runner.torch_device)
+            self._side = _Worker(
+                f"dtorch-{self.runner.device}-communicate", self.runner.torch_device, self._on_death
+            )
             self._side.queue.put(partial(self._cores.use_share, 0, 1))
             self._side.queue.put(partial(self._cores.use_threads, 1))
         self._side.queue.put(job)
@@ -122,7 +110,22 @@ class ThreadsExecutor(LocalExecutor):
         self._crews: dict[tuple[Device, ...], Crew] = {}
         self._room = threading.Condition()
         self._full = False
-        self._cores = _Cores()
+        self._cores = Cores()
+        self._futures: WeakSet[Future[Any]] = WeakSet()
+        self._broken: WorkerError | None = None
+
+    def _break_down(self, cause: BaseException) -> None:
+        """A worker has died. Its peers may wait for it for ever, so end every wait of the client's."""
+        name = threading.current_thread().name
+        message = (
+            f"the worker {name} died: {type(cause).__name__}: {cause}. Call dt.shutdown() to start anew."
+        )
+        with self._room:
+            self._broken = self._broken or worker_error(message, cause)
+            self._network.stopped, self._network.abandoned = True, self._broken
+            for future in self._futures:
+                future.abort(self._broken)
+            self._room.notify_all()
 
     def check_mesh(self, mesh: DeviceMesh) -> None:
         super().check_mesh(mesh)
@@ -136,24 +139,31 @@ class ThreadsExecutor(LocalExecutor):
         if not self._has_room():
             with self._room:
                 self._full = True
-                self._room.wait_for(self._has_room)
+                self._room.wait_for(lambda: self._broken or self._has_room())
                 self._full = False
 
     def submit(self, batch: Batch) -> None:
+        nodes = [entry for entry in batch.entries if type(entry) is Node]
+        with self._room:
+            futures = [node.payload for node in nodes if type(node.payload) is Future]
+            self._futures.update(futures)
+            if self._broken:
+                for future in futures:
+                    future.abort(self._broken)
+                return
         devices = tuple(sorted(batch.devices))
         for device in devices:
             if device not in self._workers:
                 self._workers[device] = _DeviceWorkers(
-                    device, self._torch_device(device), self._network, self._cores
+                    device, self._torch_device(device), self._network, self._cores, self._break_down
                 )
         members = [self._workers[device] for device in devices]
         works: list[Callable[[], None]]
-        plans = [entry.plan for entry in batch.entries if type(entry) is Node]
-        groups = {plan.devices for plan in plans}
+        groups = {node.plan.devices for node in nodes}
         # Only nodes decide the shares. Which frees a batch holds can depend on timing, and results must not.
         busy = sorted(set[Device]().union(*groups))
         if (
-            len(plans) >= _CREW_NODES
+            len(nodes) >= _CREW_NODES
             and groups == {frozenset(devices)}
             and devices[-1].type == devices[0].type == "cpu"
         ):
@@ -205,7 +215,10 @@ class ThreadsExecutor(LocalExecutor):
                 partial(self._work, workers, None, partial(self._drain, workers.runner, marker))
             )
         for _, marker in markers:
-            marker.wait()
+            while not marker.done:
+                if self._broken:
+                    raise report(self._broken)
+                marker.wait(timeout=0.1)
         self._network.raise_unseen()
         for _, marker in markers:
             if marker.value is not None:
@@ -216,6 +229,6 @@ class ThreadsExecutor(LocalExecutor):
         closing, self._workers = self._workers.values(), {}
         for workers in closing:
             workers.compute.queue.put(None)
-        deadline = time.monotonic() + _CLOSE_SECONDS
+        deadline = time.monotonic() + (0 if self._broken else _CLOSE_SECONDS)
         for workers in closing:
             workers.join(deadline)
