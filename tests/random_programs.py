@@ -5,8 +5,6 @@ All values are small integers, so the two must agree exactly. `make test-program
 
 import argparse
 import copy
-import math
-import pickle
 import random
 import warnings
 from collections import Counter
@@ -21,6 +19,16 @@ import dtorch_core as dt
 
 MESHES = [(2,), (3,), (4,), (2, 2), (2, 3), (1, 2)]
 DTYPES = ["torch.float64"] * 4 + ["torch.int64", "torch.complex128", "torch.bool"]
+STEPS = {
+    "create": 1,
+    "compute": 2,
+    "view": 3,
+    "write": 3,
+    "rebind": 1,
+    "redistribute": 1,
+    "read": 1,
+    "drop": 1,
+}
 LARGEST = 200
 MOST_TENSORS = 7
 # The calls that torch runs and DTorch refuses, as docs/semantics.md lists them.
@@ -67,15 +75,16 @@ class Programs(RuleBasedStateMachine):
     def start(self, shape, rng):
         dt.init(self.executor)
         self.mesh = mesh = dt.init_device_mesh("cpu", shape)
-        shared = {"torch": torch, "values": values, "copy": copy, "pickle": pickle}
+        shared = {"torch": torch, "values": values, "copy": copy}
         shared |= {kind.__name__: kind for kind in (dt.Shard, dt.Replicate, dt.Partial)}
         self.plain = shared | {"place": lambda x, _: x, "move": lambda x, _: x}
         self.dist = shared | {
             "place": lambda x, placements: spread(x, mesh, placements),
             "move": lambda x, placements: x.redistribute(placements=placements),
-            "source": lambda x: x,
+            "source": lambda x: x if isinstance(x, dt.Tensor) else x.clone(),
         }
         self.names, self.lines = [], [f"# {self.executor}, mesh {shape}"]
+        self.salt = rng.getrandbits(64)
         self.create(rng)
 
     def teardown(self):
@@ -243,6 +252,11 @@ class Programs(RuleBasedStateMachine):
         return size, stride, x.numel() and x.storage_offset() + offset
 
     @rule(rng=rngs)
+    def step(self, rng):
+        """One rule for all steps: with one each, hypothesis leaves views or writes out of many programs."""
+        rng.seed(rng.getrandbits(64) ^ self.salt)  # hypothesis often repeats a seed in another program
+        getattr(self, rng.choices(list(STEPS), list(STEPS.values()))[0])(rng)
+
     def create(self, rng):
         lengths = [1, 2, 2, 3, 3, 4, 4, 4, 5, 6, 6]
         shape = [
@@ -314,12 +328,6 @@ class Programs(RuleBasedStateMachine):
         self.run(rng.choice(choices))
         self.prune()
 
-    # Hypothesis picks evenly among rules, so the commonest steps are listed more than once.
-    compute_1, compute_2 = (rule(rng=rngs)(lambda self, rng: self.compute(rng)) for _ in range(2))
-    view_1, view_2, view_3 = (rule(rng=rngs)(lambda self, rng: self.view(rng)) for _ in range(3))
-    write_1, write_2, write_3 = (rule(rng=rngs)(lambda self, rng: self.write(rng)) for _ in range(3))
-
-    @rule(rng=rngs)
     def rebind(self, rng):
         name, x = self.pick(rng, self.distributed)
         other, y = self.pick(rng, self.distributed)
@@ -342,14 +350,12 @@ class Programs(RuleBasedStateMachine):
         self.compare_meta(name)
         self.prune()
 
-    @rule(rng=rngs)
     def redistribute(self, rng):
         name, x = self.pick(rng, self.distributed)
         if self.distributed(name):
             placements = self.placements(rng, x.shape, x.dtype)
             self.define(f"move({name}, {placements}).clone(memory_format=torch.contiguous_format)")
 
-    @rule(rng=rngs)
     def read(self, rng):
         name, x = self.pick(rng)
         other, y = self.pick(rng)
@@ -361,7 +367,6 @@ class Programs(RuleBasedStateMachine):
             self.counts["steps"] += 1
             self.compare(name)
 
-    @rule(rng=rngs)
     def drop(self, rng):
         self.counts["steps"] += 1
         self.forget(rng.choice(self.names))
@@ -396,9 +401,9 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     total, turn = Counter(), 0
     while total["steps"] < arguments.steps:
-        programs = min(100, math.ceil(arguments.steps / 100))
         executor = ("threads", "inline")[turn % 2]
-        total += run_programs(executor, programs, arguments.seed * 1000 + turn, not arguments.no_shrink)
+        # Later programs of a long search are mostly variations of earlier ones, so searches are short.
+        total += run_programs(executor, 20, arguments.seed * 10_000 + turn, not arguments.no_shrink)
         turn += 1
         print(", ".join(f"{count} {what}" for what, count in total.items()), flush=True)
     print("no difference found")

@@ -199,6 +199,13 @@ def test_forward_mode_passes_through_a_redistribution(shard):
             assert forward_ad.unpack_dual(moved).tangent.tolist() == (-ar(4)).tolist()
 
 
+def test_forward_mode_adds_nothing_to_a_recorded_decomposition(shard):
+    with forward_ad.dual_level():
+        forward_ad.make_dual(shard(ar(4, 2)), shard(ar(4, 2))).softmax(0)
+    with dt.strict(fallbacks=False):
+        assert shard(ar(4, 2)).softmax(0).placements == (dt.Shard(0),)
+
+
 def test_dt_call_refuses_a_tangent_that_it_would_drop(shard):
     with forward_ad.dual_level(), pytest.raises(dt.InputError, match="forward-mode"):
         dual = forward_ad.make_dual(shard(ar(4)), shard(ar(4)))

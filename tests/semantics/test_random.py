@@ -95,6 +95,13 @@ def test_factories_match_torch(mesh):
         assert torch.equal(x.full_tensor(), expected)
 
 
+def test_attention_drops_the_weights_that_torch_drops(place):
+    def program(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.4)
+
+    agree(place, program, torch.randn(2, 2, 5, 4), exact=False)
+
+
 def test_dropout_has_torchs_gradient(place):
     agree(place, lambda x: F.dropout(x, 0.5).sum().backward(), ar(8, 6).requires_grad_())
 
