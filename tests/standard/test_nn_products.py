@@ -176,3 +176,7 @@ def test_a_write_to_an_expanded_tensor_is_refused_at_the_call(mesh):
     statistics = dt.ones(1, device_mesh=mesh).expand(6)
     with pytest.raises(dt.InputError, match="single memory location"):
         F.batch_norm(x, statistics, statistics, training=True)
+
+
+def test_addmv_where_a_device_holds_none_of_the_sum():
+    compare(torch.addmv, (randn(3),), (randn(3, 1), S1), (randn(1), S0), grad=False)

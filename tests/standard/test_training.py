@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import dtorch_core as dt
 import dtorch_models as dm
+from dtorch_core._compat import has_gradient_hooks
+from dtorch_ops_standard import _compat
 from nn_oracle import S0, S1, P, R, assert_same, distribute_module, largest_move, randn
 
 CONFIGS = {
@@ -209,6 +211,18 @@ def test_foreach_keeps_each_tensors_placement(mesh):
         assert_same(got, wanted)
     with pytest.raises(RuntimeError, match="same number"):
         torch._foreach_add(spread, spread[:1])
+
+
+def test_torch_has_a_generic_loop_for_foreach():
+    op = torch.ops.aten._foreach_neg.default
+    assert _compat.has_generic_kernel(op) and not _compat.has_generic_kernel(torch.ops.aten.linear.default)
+    assert _compat.run_generic(op, ([torch.ones(())],), {}) == [-1]
+
+
+def test_a_leaf_is_hooked_once(mesh):
+    leaf = dt.ones(4, device_mesh=mesh)
+    assert not has_gradient_hooks(leaf)
+    assert has_gradient_hooks(leaf.requires_grad_().requires_grad_()) and len(leaf._backward_hooks) == 1
 
 
 def test_a_fused_step_refuses_a_gradient_that_lies_differently(mesh):

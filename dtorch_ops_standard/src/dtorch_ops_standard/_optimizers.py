@@ -81,6 +81,10 @@ class FusedStep(TorchOperator):
             aten._fused_adagrad_.default, *lists(3), step, lr=0.1, lr_decay=0.1, eps=1e-8, **shared
         )
 
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        return dt.CheckHints(finite=True)  # the kernels' vector and scalar loops take NaN differently
+
 
 def _step_each(op: Any, /, *lists: Sequence[torch.Tensor], **kwargs: Any) -> None:
     if len({len(each) for each in lists if each}) > 1:
