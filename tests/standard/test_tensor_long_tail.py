@@ -121,7 +121,15 @@ def test_a_mask_of_the_wrong_shape_is_refused():
         x[torch.ones(1, dtype=torch.bool)] = 0
 
 
-def test_calls_that_the_sweep_once_failed():
+def test_tensors_that_are_not_dense_stay_plain():
+    x = placer((2,), [S(0)])(ar(4, 3))
+    assert type(x.to_sparse()) is torch.Tensor
+    assert torch.equal(torch.quantize_per_tensor(x, 1.0, 0, torch.quint8).dequantize(), ar(4, 3))
+    with pytest.raises(dt.InputError, match="only dense tensors"):
+        x + ar(4, 3).to_sparse()
+
+
+def test_calls_whose_meta_kernel_or_decomposition_does_not_serve():
     place = placer((2,), [S(0)])
     agree(place, lambda x: x.take(torch.tensor(3)), ar(4, 3))
     agree(place, lambda x: x.to_sparse().to_dense(), ar(4, 3))

@@ -47,7 +47,7 @@ def test_the_bytes_exchanged_do_not_grow_with_the_sharded_dim(name):
     for length in (30, 300):
         x = noise(4, length)
         sharded = placer((3,), [S(1)])(x)
-        with dt.trace() as trace, dt.strict(fallbacks=name == "dist"):
+        with dt.trace() as trace, dt.strict(fallbacks=False):
             result = function(sharded)
         assert_close(whole(result), whole(function(x)))
         assert not trace.fallbacks
