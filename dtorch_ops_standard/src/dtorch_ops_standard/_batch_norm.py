@@ -197,7 +197,8 @@ class BatchNormBackward(Gradients):
 
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:
-        return dt.CheckHints(keep_layouts=range(2, 7))  # the kernel takes the vectors to be contiguous
+        """The kernel misreads strided vectors, and a channels-last operand whose strides are ambiguous."""
+        return dt.CheckHints(keep_layouts=range(7))
 
 
 def _cudnn(x: Any, *rest: Any) -> tuple[Any, ...]:
