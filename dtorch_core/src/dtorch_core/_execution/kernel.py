@@ -18,7 +18,7 @@ _QUICK_SECONDS = 500e-6  # this decides which thread runs a kernel, never what i
 
 
 class Kernel:
-    """Outputs are checked in full the first time, then briefly. Of `specialize`, only strides are rechecked."""
+    """Outputs are checked in full once, then briefly. Of `specialize`, only strides are rechecked."""
 
     def __init__(self, plan: Plan, index: int, device: torch.device) -> None:
         operator = plan.operator

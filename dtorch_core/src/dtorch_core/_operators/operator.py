@@ -197,7 +197,7 @@ class Operator(ABC):
         """
 
     def specialize(self, shard: ShardInfo) -> Callable[..., torch.Tensor] | None:
-        """For speed, an operator with one output may give a function that stands in for `compute` on a device.
+        """For speed, an operator with one output may give a function that replaces `compute` on a device.
 
         It takes the input shards as its arguments and returns the output shard, whose shape, dtype and
         aliasing are checked only once.
