@@ -100,3 +100,8 @@ def test_topk_of_equal_values_names_distinct_places_that_hold_them():
 )
 def test_summaries_keep_the_range_and_precision_of_torchs_kernels(function, x):
     agree(placer((2,), [S(0)]), function, x, exact=False)
+
+
+def test_the_median_along_a_broadcast_dim_is_its_one_value():
+    x = placer((2,), [S(0)])(ar(4, 1))
+    assert x.expand(4, 3).median(1).values.tolist() == [0, 1, 2, 3]

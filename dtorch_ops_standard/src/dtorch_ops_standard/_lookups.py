@@ -29,6 +29,8 @@ class Embedding(TorchOperator):
                 "index_select(): Index is supposed to be a vector, and of one element for a scalar"
             )
         self._dim = dim = wrap_dim(self.options.get("dim", 0), table.ndim)
+        if table.ndim and not table.shape[dim] and index.meta.numel:
+            raise dt.InputError(f"{self.op_name} cannot look up indices in a dim of length 0")
         self._picked = index.shape if self.op_name == "embedding" else (index.meta.numel,) * bool(table.ndim)
         return [
             dt.TensorMeta.contiguous(

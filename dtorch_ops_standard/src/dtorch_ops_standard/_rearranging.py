@@ -10,7 +10,7 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard._base import Example, TorchOperator, Updating, aten, overloads
-from dtorch_ops_standard._shapes import count_before, formatted_meta, partials, wrap_dim
+from dtorch_ops_standard._shapes import count_before, formatted_meta, partials, suggested_meta, wrap_dim
 
 _MAX_REPEATS = 64
 
@@ -59,10 +59,15 @@ class Roll(_Rearrangement):
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         x, self._shifts = self.inputs[0], dict[int, int]()
         self.probe()
+        meta = x.meta
         for shift, given in zip(self.options["shifts"], self.options["dims"], strict=True):
             dim = wrap_dim(given, x.ndim)
             self._shifts[dim] = (self._shifts.get(dim, 0) + shift) % x.shape[dim]
-        return self.on_meta() if x.ndim in (4, 5) else [dt.TensorMeta.contiguous(x.shape, x.dtype)]
+            # Torch joins the two parts with `cat`, one dim at a time, and that decides the layout.
+            lengths = shift % x.shape[dim], -shift % x.shape[dim]
+            shapes = [(*x.shape[:dim], length, *x.shape[dim + 1 :]) for length in lengths]
+            meta = suggested_meta(x.shape, x.dtype, [dt.TensorMeta(s, meta.stride, x.dtype) for s in shapes])
+        return [meta]
 
     def moved(self, dim: int) -> Any:
         length, shift = self.inputs[0].shape[dim], self._shifts.get(dim)
@@ -72,6 +77,8 @@ class Roll(_Rearrangement):
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         held, lengths = shard.input_ranges[0], self.inputs[0].shape
+        if inputs[0].shape == lengths:
+            return [self.call(inputs)]
         shifts = [-count_before(held[dim], lengths[dim] - shift) for dim, shift in self._shifts.items()]
         return [inputs[0].roll(shifts, list(self._shifts))]
 

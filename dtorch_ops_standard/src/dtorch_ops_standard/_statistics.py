@@ -131,6 +131,14 @@ class OrderStatistic(Reduction):
                 f"kthvalue(): selected number k out of range for dimension {self.options['dim']}"
             )
 
+    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+        return self.call([inputs[0].contiguous()] if 0 in inputs[0].stride() else inputs)
+
+    @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        """Torch's median reads past the end of a broadcast dim, so it is no oracle there."""
+        return dt.CheckHints(keep_layouts=[0] if "median" in param.op else [])
+
     @classmethod
     def examples(cls) -> Iterator[Example]:
         yield cls.example(aten.kthvalue.default, torch.randn(3, 4, 6), 2, 1)

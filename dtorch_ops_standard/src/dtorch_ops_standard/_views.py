@@ -89,7 +89,7 @@ class Reshape(View):
                 targets = [
                     k
                     for k, (n, step) in enumerate(after)
-                    if n > 1 and step < length * inner and inner < n * step
+                    if n > 1 and step < length * inner and inner < n * step and n * step % inner == 0
                 ]
             for target in targets:
                 block = after[target][1] // math.gcd(inner, after[target][1])
