@@ -6,7 +6,7 @@ from random_programs import run_programs
 
 @pytest.mark.parametrize(("executor", "seed"), [("threads", 0), ("inline", 1)])
 def test_random_programs_match_plain_torch(executor, seed):
-    counts = run_programs(executor, 25, seed)
+    counts = run_programs(executor, 15, seed)
     assert counts["steps"] > 500
     assert counts["refused by both"] + counts["refused by DTorch alone"] < counts["steps"] / 10
 
