@@ -10,7 +10,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=LAYOUTS)
+@pytest.fixture(params=[name for name in LAYOUTS if name != "P"])  # "P,S0" covers it
 def place(request):
     return placer(*LAYOUTS[request.param])
 
