@@ -249,7 +249,8 @@ def test_ctrl_c_and_exit_never_hang():
     result = run_script("""
         import os, signal, threading
         kept = dt.ones(300, 300, device_mesh=mesh, placements=[dt.Shard(0)])
-        dt.synchronize()
+        kept.sum().item()  # torch imports more of itself at the first call, which an interrupt would break
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
         for k in range(20):
             timer = threading.Timer(0.01 + k * 0.004, os.kill, (os.getpid(), signal.SIGINT))
             try:

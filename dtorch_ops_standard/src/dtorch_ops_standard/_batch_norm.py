@@ -90,6 +90,11 @@ class BatchNorm(Layer):
         return _normalise(self.arguments(inputs), self.output_metas)
 
     @classmethod
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        """Torch folds the weight into a scale and shift on some layouts only, so its own NaNs vary."""
+        return dt.CheckHints(finite=True)
+
+    @classmethod
     def examples(cls) -> Iterator[Example]:
         def vectors() -> list[torch.Tensor]:
             return [torch.randn(6), torch.randn(6), torch.randn(6), torch.rand(6) + 0.5]

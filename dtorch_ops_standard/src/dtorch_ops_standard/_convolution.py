@@ -182,7 +182,9 @@ class ConvolutionBackward(_Convolving, Gradients):
     def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
         shape = arguments["input"].shape
         fits = arguments["grad_output"].shape == _result_shape(arguments, shape)
-        return super().takes(op, arguments) and fits and 0 not in shape
+        # Whether torch refuses mixed dtypes depends on its backend, and so on the shapes of the shards.
+        alike = arguments["grad_output"].dtype == arguments["input"].dtype == arguments["weight"].dtype
+        return super().takes(op, arguments) and fits and alike and 0 not in shape
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         _, x, weight = self.inputs
