@@ -124,6 +124,20 @@ class Fourier(_Batched):
                 f"{x.shape[self._dims[-1]]} frequencies do not make a signal of length {length}"
             )
 
+    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
+        """On the CPU the meta kernels order the result's dims otherwise than the real ones, so ask those."""
+        (x,), (meta,) = self.inputs, self._metas
+        if self.device_mesh.device_type != "cpu":
+            return [meta]
+        shape = [min(length, 2) for length in x.shape]
+        dense = dt.TensorMeta.dense(shape, x.dtype, sorted(range(x.ndim), key=lambda dim: -x.stride[dim]))
+        stride = [step if own else 0 for step, own in zip(dense.stride, x.stride, strict=True)]
+        tiny = torch.zeros(dense.numel, dtype=x.dtype, device="cpu").as_strided(shape, stride)
+        length = self.options.get("last_dim_size")
+        result = self.rerun([tiny], **({"last_dim_size": min(length, 2)} if length else {}))
+        order = sorted(range(x.ndim), key=lambda dim: -result.stride(dim))
+        return [dt.TensorMeta.dense(meta.shape, meta.dtype, order)]
+
     def batch_dims(self) -> Iterator[tuple[Sequence[int], int]]:
         return (([dim], dim) for dim in range(self.inputs[0].ndim) if dim not in self._dims)
 
@@ -133,6 +147,8 @@ class Fourier(_Batched):
         yield cls.example(aten._fft_r2c.default, torch.randn(3, 4, 6), [2], 0, True)
         yield cls.example(aten._fft_c2c.default, signal, [0, 2], 1, False)
         yield cls.example(aten._fft_c2r.default, signal, [1], 2, 6)
+        yield cls.example(aten._fft_c2r.default, signal.permute(2, 1, 0), [1], 2, 6)
+        yield cls.example(aten._fft_r2c.default, torch.randn(3, 4, 6), [0, 1], 0, True)
 
 
 class Structured(_Batched):
