@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -5,7 +7,8 @@ from hypothesis import strategies as st
 
 import dtorch_core as dt
 from dtorch_core import Partial, Replicate, Shard
-from layouts import check_redistribution
+from dtorch_core._layout.transfer import transfers
+from layouts import check_redistribution, meshes, placements
 
 
 @settings(max_examples=600)
@@ -35,6 +38,23 @@ def test_the_right_collective(mesh, before, after, kinds, elements):
     assert sum(record.bytes for record in trace.collectives) == 4 * elements
     assert [record.op_type for record in trace.operators] == ["dtorch::redistribute"]
     assert not any(record.implicit for record in trace.collectives)
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_the_bytes_reported_are_those_that_the_routes_move(data):
+    mesh, meta = data.draw(meshes()), dt.TensorMeta.contiguous((5, 7), torch.int8)
+    source, target = (
+        dt.Operand.of(meta, mesh, data.draw(placements(mesh, meta.shape))).spec for _ in range(2)
+    )
+    for step in transfers(source, target):
+        assert step.bytes == sum(
+            math.prod(ranges.size for ranges in route.source)
+            for index in range(mesh.size())
+            for route in step.routes(index)
+            for sender in route.senders
+            if sender != index
+        )
 
 
 def test_a_collective_stays_on_its_mesh_dim():

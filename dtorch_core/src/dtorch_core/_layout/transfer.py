@@ -89,10 +89,21 @@ class Transfer:
                     crossed.update(dim for dim, (a, b) in enumerate(pairs) if a != b)
         return elements * self.source.meta.dtype.itemsize, tuple(sorted(crossed))
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         """The bytes that pass between devices, over all devices."""
-        return self._traffic[0]
+        if self.spread or not self.same_mesh:
+            return self._traffic[0]
+        # Matching asks this of many transfers that never run, so it is counted without finding routes.
+        parts, elements = math.prod([self.source.mesh.shape[dim] for dim in self.reduced]), 0
+        for index in range(self.source.mesh.size()):
+            wanted = own = 1
+            for held, needed in zip(self.source.region(index), self.target.region(index), strict=True):
+                size = needed.size
+                wanted *= size
+                own *= size if held == needed else (held & needed).size
+            elements += parts * wanted - own
+        return elements * self.source.meta.dtype.itemsize
 
     @property
     def mesh_dims(self) -> tuple[int, ...]:
