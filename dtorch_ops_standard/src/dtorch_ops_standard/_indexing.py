@@ -172,6 +172,8 @@ class IndexPut(_Advanced):
         return rules.finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+        if not self.inputs[0].meta.numel and 0 in self._shape:  # torch does not check these indices
+            return [inputs[0] if self.mutates else inputs[0].clone()]
         x, values, (indices, mine) = inputs[0], inputs[-1], self._localise(inputs, shard)
         if mine is None:
             return [self.call(inputs)]

@@ -111,6 +111,10 @@ class LossBackward(_Elementwise):
         return [resized(self.rehearse()[0], self.shape)]
 
     def placement_signature(self) -> dt.PlacementSignature:
+        # These overflow inside their float16 kernels, and the wider sum of a shard would hide torch's NaNs.
+        fragile = self.op_name in ("soft_margin_loss_backward", "binary_cross_entropy_backward")
+        if fragile and self.options["reduction"] == MEAN and self.output_metas[0].dtype == torch.float16:
+            return dt.PlacementSignature()
         return self.shared_rows(sums=False)
 
     @classmethod
