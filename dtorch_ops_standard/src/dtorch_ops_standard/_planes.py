@@ -172,6 +172,5 @@ class PlanesBackward(_Planewise):
 
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:
-        return dt.CheckHints(
-            keep_values=range(3)
-        )  # the kernels trust sizes and indices to be the forward pass's
+        """The kernels trust sizes and indices, and the indices' layout, to be the forward pass's."""
+        return dt.CheckHints(keep_values=range(3), keep_layouts=[2])
