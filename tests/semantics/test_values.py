@@ -6,6 +6,7 @@ from itertools import product
 import pytest
 import torch
 
+import dtorch_core as dt
 from same_answer import S, agree, ar, placer
 
 DTYPES = [
@@ -158,3 +159,13 @@ def test_conversions_to_python_numbers_refuse_what_torch_refuses(shard, convert,
             return type(error), str(error)
 
     assert outcome(shard(value)) == outcome(value)
+
+
+@pytest.mark.parametrize(
+    "scale",
+    [lambda y: y / 0, lambda y: y * torch.inf, lambda y: y.div_(0.0), lambda y: y.add(y, alpha=torch.inf)],
+)
+def test_a_number_never_turns_the_zero_parts_of_a_lookup_into_nan(scale):
+    whole = torch.tensor([[1.0, 2, 3], [4, 5, 6]])
+    x = dt.distribute_tensor(whole, dt.init_device_mesh("cpu", (3,)), [dt.Shard(1)])
+    assert scale(x[:, [0, 2]]).tolist() == scale(whole[:, [0, 2]]).tolist()

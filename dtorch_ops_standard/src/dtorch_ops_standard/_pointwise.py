@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -135,7 +136,7 @@ class Pointwise(Updating):
             yield from ((partial, range(count)) for partial in partials(self._dtype))
         elif name in ("maximum", "minimum"):
             yield dt.Partial(name[:3]), (0, 1)
-        elif self._dtype == torch.bool:
+        elif self._dtype == torch.bool or self._scales_without_bound(name):
             return
         elif name == "neg" or (name in ("add", "sub", "rsub") and count == 2):
             yield total, range(count)
@@ -147,6 +148,11 @@ class Pointwise(Updating):
             yield total, (1, 2)
         elif name.endswith("_backward"):
             yield total, (0,)
+
+    def _scales_without_bound(self, name: str) -> bool:
+        """Whether a number among the arguments would turn a part that is zero into NaN."""
+        numbers = [value for value in self.options.values() if isinstance(value, int | float | complex)]
+        return not all(map(cmath.isfinite, numbers)) or (name == "div" and 0 in numbers)
 
     def function(self) -> Callable[..., Any]:
         bound = self.op_name in _BOUND and len(self.param.args) <= 2
