@@ -11,6 +11,7 @@ import pluggy
 if TYPE_CHECKING:
     from dtorch_core._execution.executor import Batch, Executor
     from dtorch_core._graph.graph import LogicalGraph, Node
+    from dtorch_core._layout.spec import ShardInfo
     from dtorch_core._operators.operator import Operator, Stream
 
 __all__ = ["hookimpl"]
@@ -60,6 +61,16 @@ def dtorch_compile(
 
     `function` takes shards, may write to them, and returns new ones. It makes only torch calls. The hook and
     what it returns are called on that device's worker.
+    """
+
+
+@_hookspec(firstresult=True)
+def dtorch_kernel(operator: Operator, shard: ShardInfo) -> Callable[..., Any] | None:
+    """Return a faster kernel for an inferred operator of any pack, on one device, or None.
+
+    It is asked once, for an operator with one output, and stands in for `Operator.specialize`. The function
+    must work by torch calls alone. Its attribute `narrow_inputs` may list the float32 inputs that it also
+    takes in the 16-bit type that a weight is held in.
     """
 
 

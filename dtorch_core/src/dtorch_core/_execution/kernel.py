@@ -14,6 +14,7 @@ from dtorch_core._errors import PluginError
 from dtorch_core._execution import streams
 from dtorch_core._layout.meta import TensorMeta, dim_order
 from dtorch_core._layout.spec import allocate
+from dtorch_core._operators.factory import OperatorFactory
 from dtorch_core._operators.plan import Plan
 
 _QUICK_SECONDS = 500e-6  # this decides which thread runs a kernel, never what it gives
@@ -49,7 +50,8 @@ class Kernel:
 
     def run(self, inputs: Sequence[Any]) -> Any:
         if not self.passed and len(self._metas) == 1 and not self._empty:
-            self._specialized = self._operator.specialize(self.shard)
+            offered = OperatorFactory.default().kernel(self._operator, self.shard)
+            self._specialized = offered or self._operator.specialize(self.shard)
         started = time.perf_counter()
         outputs = [self._specialized(*inputs)] if self._specialized else self.compute(inputs, self.shard)
         self.quick = self._small and time.perf_counter() - started < _QUICK_SECONDS

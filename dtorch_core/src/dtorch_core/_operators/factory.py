@@ -15,7 +15,7 @@ from dtorch_core._errors import InputError, PlacementError, PluginError
 from dtorch_core._graph.operand import Operand
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.meta import TensorMeta
-from dtorch_core._layout.spec import Spec
+from dtorch_core._layout.spec import ShardInfo, Spec
 from dtorch_core._operators.operator import Operator, OpParam
 from dtorch_core._plugins import plugins
 
@@ -106,6 +106,13 @@ class OperatorFactory:
         """The decompositions to try for an operator, in order."""
         own = [cls.decompose] if cls.decompose is not Operator.decompose else []
         return [*self._decompositions.get(cls.op_type, ()), *own]
+
+    def kernel(self, operator: Operator, shard: ShardInfo) -> Callable[..., torch.Tensor] | None:
+        """The kernel that a pack offers for an operator with one output on this device, if any does."""
+        offered: Callable[..., torch.Tensor] | None = plugins().manager.hook.dtorch_kernel(
+            operator=operator, shard=shard
+        )
+        return offered
 
     def test_strategies(self, cls: type[Operator]) -> list[Any]:
         """The hypothesis strategies that the packs offer for an operator."""

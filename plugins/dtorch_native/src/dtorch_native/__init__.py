@@ -1,0 +1,1 @@
+"""The native runner and vector kernels for CPU devices."""
