@@ -7,8 +7,11 @@ PARTS := $(PROJECTS:%/pyproject.toml=./%)
 DEVICE ?= cuda
 # A GPU machine may have no network, so test-cuda takes the Python that is there and creates no environment.
 CUDA_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+NATIVE_SOURCES = $(shell find benchmarks $(PARTS) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+# llama-cpp-python builds llama.cpp when it is installed: for this CPU, and only the library.
+LLAMA_BUILD := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 
-.PHONY: setup demo test test-cluster test-deep test-programs test-models test-install cuda-bundle test-cuda test-bundle lint format conformance bench dist
+.PHONY: setup demo test test-reference test-cluster test-deep test-programs test-models test-install cuda-bundle test-cuda test-bundle lint format conformance bench dist
 
 setup: $(READY)
 
@@ -17,6 +20,11 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+# The core's Python runner, which `make test` reaches only where a test asks for it.
+test-reference: $(READY)
+	DTORCH_DISABLE_PLUGINS=native $(BIN)/pytest -n 2 --dist loadfile $(ARGS) \
+		tests/standard/test_tensor_op_db.py tests/semantics/test_programs.py tests/testing/test_executor_contract.py
 
 test-deep: $(READY)
 	$(BIN)/dtorch check --examples 1000 $(ARGS)
@@ -49,10 +57,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
 format: $(READY)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 conformance: $(READY)
 	$(BIN)/python benchmarks/conformance $(ARGS)
@@ -62,7 +72,9 @@ bench:
 	$(CUDA_PYTHON) scripts/cuda_bundle.py bench $(ARGS)
 else
 bench: $(READY)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -r benchmarks/requirements.txt || echo "Going on without them."
+	for peer in $$(grep -v '^#' benchmarks/requirements.txt); do \
+		CMAKE_ARGS="$(LLAMA_BUILD)" $(BIN)/python -m pip install --quiet -c constraints.txt $$peer || echo "Going on without $$peer."; \
+	done
 	$(BIN)/python benchmarks/table.py $(ARGS)
 endif
 
