@@ -19,7 +19,7 @@ from dtorch_core._client.creation import (
 from dtorch_core._client.runtime import init, scratch_runtime, shutdown, synchronize, used_meshes
 from dtorch_core._client.stages import one_batch
 from dtorch_core._client.tensor import Tensor
-from dtorch_core._client.trace import Trace, strict, trace
+from dtorch_core._client.trace import Trace, note_fallback, strict, trace
 from dtorch_core._errors import (
     CaptureError,
     DeviceError,
@@ -113,6 +113,7 @@ __all__ = [
     "init",
     "init_device_mesh",
     "linspace",
+    "note_fallback",
     "note_span",
     "one_batch",
     "ones",

@@ -14,7 +14,7 @@ from typing import Any
 from dtorch_core._client import trace_table
 from dtorch_core._execution.spans import Span, collectors
 from dtorch_core._graph.graph import LogicalGraph
-from dtorch_core._graph.site import Site, describe_site
+from dtorch_core._graph.site import Site, current_site, describe_site
 from dtorch_core._operators.operator import Operator
 
 log = logging.getLogger("dtorch")
@@ -189,9 +189,10 @@ def note_collective(
             opened.collectives.append(record)
 
 
-def note_fallback(name: str, reason: str, site: Site) -> None:
+def note_fallback(name: str, reason: str, site: Site = None) -> None:
+    """Tell the open traces and the log that `name` took a slow path, by default at the user's line."""
     if open_traces or log.isEnabledFor(logging.INFO):
-        record = FallbackRecord(name, reason, describe_site(site))
+        record = FallbackRecord(name, reason, describe_site(site or current_site()))
         log.info("fallback for %s at %s: %s", name, record.location, reason)
         for opened in open_traces:
             opened.fallbacks.append(record)
