@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 from types import ModuleType
 
+from dtorch_native import _instruction_sets
 from dtorch_native._cache import Build, BuildError, Library, torch_compile_flags, torch_link_flags
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -24,7 +25,21 @@ def module_library() -> Library:
     """The extension module. Only module.cpp includes torch's headers, which are slow to parse."""
     units = {path: ["-O2"] for path in sorted(SOURCES.glob("*.cpp"))}
     units[SOURCES / "module.cpp"] = ["-O1", *torch_compile_flags(), f"-isystem{_PYTHON_HEADERS}"]
-    return Library("module", units, sorted(SOURCES.glob("*.h")), [*torch_link_flags(), "-ltorch_python"])
+    headers = [*sorted(SOURCES.glob("*.h")), SOURCES / "kernels/api.h"]
+    return Library("module", units, headers, [*torch_link_flags(), "-ltorch_python", "-ldl"])
+
+
+def kernel_flags(instruction_set: str) -> list[str]:
+    """How the vector kernels are compiled. They fuse a product and a sum only where the source says so."""
+    own = _instruction_sets.INSTRUCTION_SETS[instruction_set].flags.split()
+    return ["-O2", "-ffp-contract=off", "-fno-math-errno", *own]
+
+
+def kernels_library(instruction_set: str) -> Library:
+    """The vector kernels for one instruction set."""
+    folder = SOURCES / "kernels"
+    units = {folder / "kernels.cpp": kernel_flags(instruction_set)}
+    return Library(f"kernels-{instruction_set}", units, sorted(folder.glob("*.h")))
 
 
 def _start() -> None:
@@ -32,18 +47,18 @@ def _start() -> None:
     if _build is None and _module is None and _problem is None:
         no_headers = f"Python's headers are not in {_PYTHON_HEADERS}: install python3-dev"
         try:
-            _build = Build(
-                "the native pack", [module_library()], needs={_PYTHON_HEADERS / "Python.h": no_headers}
-            )
+            libraries = [module_library(), kernels_library(_instruction_sets.chosen())]
+            _build = Build("the native pack", libraries, needs={_PYTHON_HEADERS / "Python.h": no_headers})
         except BuildError as error:
             _problem = str(error)
 
 
-def _import(path: Path) -> ModuleType:
+def _import(path: Path, kernels: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location("_dtorch_native", path)
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    module.use_kernels(os.fsencode(kernels))
     return module
 
 

@@ -52,7 +52,7 @@ def _words(variable: str) -> list[str]:
 
 
 def _folder() -> Path:
-    chosen = os.environ.get("DTORCH_CACHE_DIR") or "~/.cache/dtorch"
+    chosen = os.environ.get("DTORCH_CACHE_DIR") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/dtorch"
     return Path(os.path.expanduser(chosen)).absolute() / "native"
 
 

@@ -1,0 +1,34 @@
+"""Building another pack's C++ operators through the same cache."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import torch
+
+from dtorch_native._cache import Build, BuildError, Library, torch_compile_flags, torch_link_flags
+
+
+def load_ops(name: str, sources: Iterable[str | os.PathLike[str]], flags: Sequence[str] = ("-O2",)) -> None:
+    """Build C++ files that define `TORCH_LIBRARY` operators, unless the cache has them, and load them.
+
+    `sources` also lists the pack's own headers, so that a change in one builds it again. The operators are
+    then in `torch.ops`. Raises BuildError if they cannot be built or loaded.
+    """
+    if not re.fullmatch(r"[\w-]+", name):
+        raise ValueError(f"a library's name must be letters, digits, _ and -, not {name!r}")
+    if isinstance(sources, str | os.PathLike) or isinstance(flags, str):
+        raise TypeError("sources and flags must each be a list")
+    paths = [Path(source).absolute() for source in sources]
+    headers = [path for path in paths if path.suffix in (".h", ".hh", ".hpp")]
+    units = {path: [*flags, *torch_compile_flags()] for path in paths if path not in headers}
+    if not units:
+        raise ValueError(f"{name} needs at least one source file that is not a header")
+    (library,) = Build(name, [Library(f"ops-{name}", units, headers, [*flags, *torch_link_flags()])]).wait()
+    try:
+        torch.ops.load_library(str(library))  # type: ignore[no-untyped-call]
+    except OSError as error:
+        raise BuildError(f"the built library cannot be loaded: {error.__cause__ or error}") from None
