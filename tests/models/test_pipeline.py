@@ -10,7 +10,6 @@ from torch import nn
 import diffusion
 import dtorch_core as dt
 import dtorch_models as dm
-from dtorch_models._decoding import CapturedGenerate
 from dtorch_models._pipeline_stages import balance
 from pipelined import (
     DECODER,
@@ -217,7 +216,7 @@ def test_a_decode_step_in_micro_batches_is_captured():
     plain, model = pair(lambda: llama(num_hidden_layers=2), 2)
     options = {"attention_mask": TEXT["attention_mask"], "max_new_tokens": 6, "do_sample": False}
     with dt.trace() as trace:
-        tokens = CapturedGenerate(model)(IDS, **options)
+        tokens = dm.CapturedGenerate(model)(IDS, **options)
     assert tokens.tolist() == plain.generate(IDS, **options).tolist()
     assert any(isinstance(record.operator, dt.SubGraphOp) for record in trace.operators)
 

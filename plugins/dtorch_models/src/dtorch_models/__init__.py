@@ -19,8 +19,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from dtorch_models._decoding import CapturedGenerate
     from dtorch_models._divergence import Divergence, find_divergence
+    from dtorch_models._generation.reserving import CapturedGenerate
     from dtorch_models._loading import from_pretrained
     from dtorch_models._parallelize import parallelize
     from dtorch_models._plan import TensorParallelPlan
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from dtorch_models._styles import ColumnParallel, EmbeddingParallel, Replicated, RowParallel
 else:
     _MODULES = {
-        "CapturedGenerate": "_decoding",
+        "CapturedGenerate": "_generation.reserving",
         "ColumnParallel": "_styles",
         "Divergence": "_divergence",
         "EmbeddingParallel": "_styles",

@@ -1,4 +1,4 @@
-"""This package's uses of torch's private names."""
+"""This package's uses of the private names of torch and transformers."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-__all__ = ["tree_leaves", "tree_map_only"]  # the names that are only imported here
+# The names that are only imported here.
+__all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
 TO_COPY = torch.ops.aten._to_copy.default
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
@@ -37,6 +38,19 @@ def hollow(cls: Any, shape: Any, stride: Any, dtype: torch.dtype) -> Any:
 
 def forward_hook_tables(module: nn.Module) -> list[Any]:
     return [module._forward_hooks, module._forward_pre_hooks]
+
+
+_OWN_HOOKS = ("dtorch_", "transformers.modeling_utils", "transformers.utils.output_capturing")
+
+
+def has_foreign_hooks(module: nn.Module) -> bool:
+    """Whether it has a forward hook that is neither DTorch's nor transformers'."""
+    hooks = [hook for table in forward_hook_tables(module) for hook in table.values()]
+    return not all(str(getattr(hook, "__module__", "")).startswith(_OWN_HOOKS) for hook in hooks)
+
+
+def has_global_forward_hooks() -> bool:
+    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
 
 
 def use_torch_attention(config: Any) -> None:
@@ -67,3 +81,47 @@ def set_own_threads(count: int) -> None:
     """The calling thread's intra-op threads. torch's own setter also changes the default of all others."""
     with suppress(AttributeError, OSError, TypeError):  # this torch shows no OpenMP
         ctypes.pythonapi.omp_set_num_threads(count)
+
+
+# What follows is transformers' `generate()`. These are the methods that run its decoding loops.
+SAMPLING_LOOP = "_sample"
+OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
+
+
+def has_known_loop() -> bool:
+    """Whether transformers is 5.17 or later. Earlier ones prepare a step's inputs in other ways."""
+    return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= (5, 17)
+
+
+def has_static_step(model: nn.Module) -> bool:
+    """Whether the model declares that it works with a cache of fixed length."""
+    return bool(getattr(model, "_can_compile_fullgraph", False))
+
+
+def overrides(model: nn.Module, method: str) -> bool:
+    """Whether the model or its class replaces this method of GenerationMixin."""
+    mixin = sys.modules["transformers.generation.utils"].GenerationMixin
+    return getattr(getattr(model, method), "__func__", None) is not getattr(mixin, method)
+
+
+def has_own_progression(model: nn.Module) -> bool:
+    return overrides(model, "_update_model_kwargs_for_generation")
+
+
+def prefill(model: Any, ids: torch.Tensor, config: Any, arguments: dict[str, Any]) -> Any:
+    return model._prefill(ids, config, arguments, is_first_iteration=True)
+
+
+def next_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) -> Any:
+    two_part = model.config.is_encoder_decoder
+    return model._update_model_kwargs_for_generation(outputs, arguments, is_encoder_decoder=two_part)
+
+
+def pad_token(config: Any) -> Any:
+    """Of a generation config in use: a tensor, which is the end token if there is no other, or None."""
+    return config._pad_token_tensor
+
+
+def is_callers(cache: object) -> bool:
+    """Whether a cache was passed to `generate()`."""
+    return bool(getattr(cache, "_is_user_defined", False))

@@ -15,6 +15,7 @@ import dtorch_core as dt
 from dtorch_models._compat import tree_leaves
 from dtorch_models._context import install_context
 from dtorch_models._context_pipelines import denoisers_of, plain_outputs
+from dtorch_models._generation.install import install_generation
 from dtorch_models._meshes import dim_names, dim_size, moved, only
 from dtorch_models._pipeline import assign_stages, check_micro_batches, install_pipeline
 from dtorch_models._planning import PLAN_ATTRIBUTE, make_plan, output_head
@@ -188,4 +189,5 @@ def distribute_model(
     install_context(model, mesh, homes)
     install_pipeline(model, mesh, homes, micro_batches)
     install_saving(model)
+    install_generation(model)
     return model

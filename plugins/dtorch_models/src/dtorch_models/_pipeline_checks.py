@@ -13,7 +13,6 @@ from dtorch_models import _compat
 from dtorch_models._pipeline_batches import SHARED, UnsplittableError, leaves, tensors_in
 
 _LIBRARIES = ("transformers.", "diffusers.")
-_OWN_HOOKS = ("dtorch_", "transformers.modeling_utils", "transformers.utils.output_capturing")
 # The arguments that those libraries lay out batch first, with the fewest dims that each then has.
 _BATCH_FIRST = {
     **dict.fromkeys(("class_labels", "guidance", "timestep"), 0),
@@ -47,9 +46,7 @@ def check_layers(modules: Iterable[nn.Module]) -> None:
 def check_hooks(modules: Iterable[nn.Module]) -> None:
     """A hook that keeps or changes a layer's output expects one call, with every row."""
     for module in modules:
-        hooks = [hook for table in _compat.forward_hook_tables(module) for hook in table.values()]
-        ours = all(str(getattr(hook, "__module__", "")).startswith(_OWN_HOOKS) for hook in hooks)
-        if not ours or "_diffusers_hook" in vars(module):
+        if _compat.has_foreign_hooks(module) or "_diffusers_hook" in vars(module):
             raise UnsplittableError(f"a hook on its {type(module).__name__} would see only some rows")
 
 

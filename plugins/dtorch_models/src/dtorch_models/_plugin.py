@@ -7,12 +7,13 @@ from typing import Any
 import dtorch_core as dt
 from dtorch_models._context_attention import decompose_attention
 from dtorch_models._context_operators import BlockAttention, MergeAttention, RepeatHeads
+from dtorch_models._generation.attention import CacheAttention
 from dtorch_models._loading_operator import ReadWeight
 
 
 @dt.hookimpl
 def dtorch_operators() -> list[type[dt.Operator]]:
-    return [BlockAttention, MergeAttention, ReadWeight, RepeatHeads]
+    return [BlockAttention, CacheAttention, MergeAttention, ReadWeight, RepeatHeads]
 
 
 @dt.hookimpl

@@ -31,18 +31,15 @@ from dtorch_models._meshes import parse_mesh
 )
 @click.option("--executor", help="By default DTORCH_EXECUTOR, or else auto.")
 @click.option(
-    "--compile/--no-compile",
-    default=None,
-    help="Compile the decode step on CPUs, which takes about a minute once. By default for 16 new "
-    "tokens or more of a model of 64 MB or more.",
-)
-@click.option(
     "--trace",
     type=click.Path(dir_okay=False, writable=True),
     help="Write a timeline of the run to this file, for Perfetto or Chrome.",
 )
 def command(**options: Any) -> None:
     """Generate text with MODEL, a hub name or a folder, split over a mesh of devices."""
-    from dtorch_models._generation import Request, generate
+    import dtorch_core as dt
+
+    dt.init(options.pop("executor"))  # first, so that packs get ready while transformers is imported
+    from dtorch_models._generation.run import Request, generate
 
     generate(Request(**options))

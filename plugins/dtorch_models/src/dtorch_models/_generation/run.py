@@ -16,13 +16,8 @@ import torch
 import transformers
 
 import dtorch_core as dt
-from dtorch_models._decoding import CapturedGenerate
 from dtorch_models._loading import from_pretrained
 from dtorch_models._meshes import mesh_text
-
-# For less, compiling the decode step would take far longer than all the steps.
-_COMPILED_BYTES, _COMPILED_TOKENS = 64 << 20, 16
-_WARM_UP_TOKENS = 4  # the prompt, then a step each to record, to list its calls and to compile them
 
 
 @dataclass(frozen=True)
@@ -35,21 +30,22 @@ class Request:
     seed: int | None
     device: str | None
     dtype: str | None
-    executor: str | None
-    compile: bool | None
     trace: str | None
 
 
 class _Streamer(transformers.TextStreamer):
-    """Prints the text, and calls `on_first_token` once."""
+    """Prints the text, notes when each token came, and calls `on_first_token` once."""
 
     def __init__(self, tokenizer: Any, on_first_token: Callable[[], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._pending = [on_first_token]
+        self.times: list[float] = []
+        self._on_first_token = on_first_token
 
-    def put(self, value: Any) -> None:
-        if self._pending and not self.next_tokens_are_prompt:
-            self._pending.pop()()
+    def put(self, value: torch.Tensor) -> None:
+        if not self.next_tokens_are_prompt:
+            self.times.append(time.perf_counter())
+            if len(self.times) == 1:
+                self._on_first_token()
         super().put(value)  # type: ignore[no-untyped-call]
 
 
@@ -112,26 +108,16 @@ def _weight_megabytes(model: Any) -> str:
     return most if least == most else f"{least}-{most}"
 
 
-def _warmed_up(request: Request, model: Any, ids: torch.Tensor, options: dict[str, Any]) -> CapturedGenerate:
-    """Any compiling is done here, so that its progress does not break into the text."""
-    budget, compile = options["max_new_tokens"], request.compile
-    if compile is None:
-        size = sum(p.numel() * p.element_size() for p in model.parameters())
-        compile = size >= _COMPILED_BYTES and budget >= _COMPILED_TOKENS
-    run = CapturedGenerate(model, compile=compile, reserve=ids.shape[1] + budget)
-    if compile and budget >= _WARM_UP_TOKENS and not model.config.is_encoder_decoder:
-        started, start = time.perf_counter(), ids[:, :2]
-        lengths = {"min_new_tokens": _WARM_UP_TOKENS, "max_new_tokens": _WARM_UP_TOKENS}
-        run(start, attention_mask=torch.ones_like(start), **options | lengths)
-        click.echo(f"Warmed up in {time.perf_counter() - started:.1f} s", err=True)
-    return run
+def _speed(started: float, times: list[float]) -> str:
+    """The prompt's time apart from the rest, which includes the steps that were recorded."""
+    text = f"first token in {times[0] - started:.2f} s"
+    return f"{text}, then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if times[1:] else text
 
 
 def generate(request: Request) -> None:
     save = None if request.trace is None else _timeline_writer(request.trace)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    dt.init(request.executor)
     count = math.prod(request.mesh.values())
     device = request.device or ("cuda" if torch.cuda.device_count() >= count else "cpu")
     mesh = dt.init_device_mesh(device, tuple(request.mesh.values()), mesh_dim_names=tuple(request.mesh))
@@ -146,8 +132,6 @@ def generate(request: Request) -> None:
         options["temperature"] = request.temperature
     if model.generation_config.pad_token_id is None:
         options["pad_token_id"] = tokenizer.eos_token_id
-    ids = inputs.to(model.device)["input_ids"]
-    run = _warmed_up(request, model, ids, options)
     if request.seed is not None:
         torch.manual_seed(request.seed)
     dt.synchronize()
@@ -161,15 +145,14 @@ def generate(request: Request) -> None:
             if save is None:  # tracing every step would slow them
                 tracing.close()
 
-        output = run(**inputs, **options, streamer=_Streamer(tokenizer, count_collectives))
+        streamer = _Streamer(tokenizer, count_collectives)
+        model.generate(**inputs.to(model.device), **options, streamer=streamer)
         dt.synchronize()
-    seconds = time.perf_counter() - started
     if save is not None:
         save(trace)
-    tokens = output.shape[1] - (1 if model.config.is_encoder_decoder else ids.shape[1])
     click.echo(
         f"{count} {device} device{'s' * (count > 1)} ({mesh_text(request.mesh)}), "
-        f"{tokens / seconds:.1f} tokens/s, {_weight_megabytes(model)} MB of weights per device, "
+        f"{_speed(started, streamer.times)}, {_weight_megabytes(model)} MB of weights per device, "
         f"{len(collectives)} collectives per token",
         err=True,
     )

@@ -1,0 +1,155 @@
+"""A decode step with fixed shapes, captured together with the state that it advances by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+import dtorch_core as dt
+from dtorch_models import _compat
+from dtorch_models._generation.cache import Cursor, Form, fixed_cache, put
+from dtorch_models._generation.greedy import Chooser, Rules
+from dtorch_models._generation.inputs import Names, StepInputs
+from dtorch_models._generation.routing import CacheRouting
+
+_Result = TypeVar("_Result")
+_ran_python = ContextVar("dtorch_ran_decode_step", default=False)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that a Decoder's recordings depend on, but for its capacity and the model's own state.
+
+    The keys and values in `states` have no tokens. `constants` are the leaves of a tree, with Forms for
+    tensors. `window` is the sliding window that all layers share, if they do.
+    """
+
+    names: Names
+    states: tuple[Form, ...]
+    cross: tuple[Form, ...]
+    tokens: Form
+    mask_dtype: torch.dtype
+    positions: Form | None
+    constants: tuple[object, ...]
+    tree: Any
+    logits: Form
+    window: int | None
+
+    @classmethod
+    def of(
+        cls,
+        inputs: StepInputs,
+        states: list[dt.Tensor],
+        cross: list[dt.Tensor],
+        logits: Form,
+        window: int | None,
+    ) -> Signature:
+        first = states[0].device_mesh
+        leaves, tree = _compat.tree_flatten(inputs.constants)
+        return cls(
+            names=inputs.names,
+            states=tuple([Form.of(x, first, whole=2).resized(2, 0) for x in states]),
+            cross=tuple([Form.of(x, first, whole=2) for x in cross]),
+            tokens=Form.of(inputs.tokens.long(), first),
+            mask_dtype=inputs.mask.dtype,
+            positions=None if inputs.positions is None else Form.of(inputs.positions, first),
+            constants=tuple([Form.of(x, first) if isinstance(x, torch.Tensor) else x for x in leaves]),
+            tree=tree,
+            logits=logits,
+            window=window,
+        )
+
+
+class Step:
+    """The distributed state of one request, and the functions that advance it by a token."""
+
+    def __init__(self, model: nn.Module, signature: Signature, capacity: int) -> None:
+        self._model, self._names, self._window = model, signature.names, signature.window
+        rows, first = signature.tokens.shape[0], signature.tokens.mesh
+        self.states = [form.resized(2, capacity).zeros() for form in signature.states]
+        self.cross = [form.zeros() for form in signature.cross]
+        self.cursor = Cursor([form.mesh for form in signature.states])
+        self.tokens = signature.tokens.zeros()
+        self.positions = None if signature.positions is None else signature.positions.zeros()
+        self.mask = dt.zeros(rows, capacity, dtype=signature.mask_dtype, device_mesh=first)
+        self.constants = [x.zeros() if isinstance(x, Form) else x for x in signature.constants]
+        self.chooser = Chooser(rows, signature.logits.shape[1], capacity, signature.logits.mesh)
+        self._arguments = _compat.tree_unflatten(self.constants, signature.tree)
+        self._arguments[self._names.cache] = fixed_cache(self.states, self.cross, self.cursor)
+
+    def decode_step(self) -> torch.Tensor:
+        """Run the model on `tokens`, and return its logits."""
+        _ran_python.set(True)
+        names, mask = self._names, self.mask
+        if self._window is not None:  # some models leave it to a growing cache to forget
+            oldest = self.cursor.counts[mask.device_mesh] - self._window
+            mask = mask.masked_fill(torch.arange(mask.shape[1], device=mask.device) <= oldest, 0)
+        arguments = self._arguments | {names.tokens: self.tokens, names.mask: mask, "return_dict": True}
+        if self.positions is not None:
+            arguments[names.positions] = self.positions
+        with CacheRouting(self.states):
+            logits: torch.Tensor = self._model(**arguments).logits
+        self.cursor.advance()
+        if self.positions is not None:
+            self.positions.add_(1)
+        return logits[:, -1]
+
+    def greedy_step(self, bans: bool, penalty: float | None) -> None:
+        """Run the model on `tokens`, and replace them by the likeliest next ones."""
+        put(self.tokens, self.chooser.choose(self.decode_step(), bans, penalty))
+
+
+class Decoder:
+    """A Step and its recordings. It serves one request at a time."""
+
+    def __init__(self, model: nn.Module, signature: Signature, capacity: int) -> None:
+        self.signature, self.capacity = signature, capacity
+        self.step = Step(model, signature, capacity)
+        self._decode_step = dt.capture(self.step.decode_step)
+        self._greedy_step = dt.capture(self.step.greedy_step)
+        self.nbytes = sum(x.nbytes for x in self.step.states + self.step.cross)
+        self.replayed = False  # whether the last step ran no Python
+        self._used = False
+
+    def load(self, inputs: StepInputs, states: list[dt.Tensor], cross: list[dt.Tensor]) -> None:
+        """Take over a request. `states` end with its last token, and each is dropped once it is copied."""
+        step, length = self.step, inputs.length
+        for target in step.states:
+            source = states.pop(0)
+            if self._used:  # attention may read hidden places, where an earlier text may have left a NaN
+                target.zero_()
+            put(target.narrow(2, length - source.shape[2], source.shape[2]), source)
+        self._used = True
+        for target, source in zip(step.cross, cross, strict=True):
+            put(target, source)
+        step.cursor.set(length)
+        step.tokens.copy_(inputs.tokens)
+        step.mask.copy_(torch.nn.functional.pad(inputs.mask, (0, self.capacity - length - 1), value=1))
+        if step.positions is not None and inputs.positions is not None:
+            step.positions.copy_(inputs.positions)
+        for target, source in zip(step.constants, _compat.tree_leaves(inputs.constants), strict=True):
+            if isinstance(target, dt.Tensor):
+                put(target, source)
+
+    def decode_step(self) -> torch.Tensor:
+        return self._run(self._decode_step)
+
+    def greedy_steps(self, rules: Rules, most: int) -> int:
+        """Start up to `most` steps, and return how many. One that runs Python is the last."""
+        with dt.one_batch():
+            for done in range(most):
+                self._run(self._greedy_step, bool(rules.bans), rules.penalty)
+                if not self.replayed:
+                    return done + 1
+        return most
+
+    def _run(self, step: Callable[..., _Result], *args: object) -> _Result:
+        _ran_python.set(False)
+        result = step(*args)
+        self.replayed = not _ran_python.get()
+        return result

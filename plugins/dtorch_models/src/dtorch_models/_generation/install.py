@@ -1,0 +1,83 @@
+"""Making a distributed model's own `generate()` take the captured step.
+
+transformers looks its decoding loops up on the model's class, and wrappers such as peft's and Whisper's call
+them from their own `generate()`. So the loops of `GenerationMixin` are wrapped, once. For a model that has no
+Pool the wrappers only call the originals.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+from torch import nn
+
+import dtorch_core as dt
+from dtorch_models import _compat
+from dtorch_models._generation.pool import Pool
+
+_POOL_ATTRIBUTE = "_dtorch_decoders"
+
+
+def install_generation(model: nn.Module) -> None:
+    """On inner models too, such as the one in a PeftModel. It imports transformers only if the model has."""
+    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
+    for part in model.modules() if mixin else ():
+        if isinstance(part, mixin):  # type: ignore[arg-type]
+            vars(part)[_POOL_ATTRIBUTE] = Pool()
+            _wrap_loops(mixin)
+
+
+def _pool_of(model: nn.Module) -> Pool | None:
+    """None for a plain model, which is what the pickle of a distributed one gives."""
+    pool: Pool | None = vars(model).get(_POOL_ATTRIBUTE)
+    return pool if pool and isinstance(next(model.parameters(), None), dt.Tensor) else None
+
+
+@cache
+def _wrap_loops(mixin: type) -> None:
+    setattr(mixin, _compat.SAMPLING_LOOP, _capturing(getattr(mixin, _compat.SAMPLING_LOOP)))
+    for name, mode in _compat.OTHER_LOOPS.items():
+        setattr(mixin, name, _noting(getattr(mixin, name), f"{mode} reorders or crops the cache"))
+
+
+def _noting(loop: Callable[..., Any], reason: str) -> Callable[..., Any]:
+    @wraps(loop)
+    def noting(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if _pool_of(model):
+            from dtorch_models._generation.refusal import note_uncaptured
+
+            note_uncaptured(reason)
+        return loop(model, *args, **kwargs)
+
+    return noting
+
+
+def _capturing(loop: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(loop)
+    def capturing(
+        model: Any,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **arguments: Any,
+    ) -> Any:
+        request = input_ids, logits_processor, stopping_criteria, generation_config
+        if (pool := _pool_of(model)) and not synced_gpus:
+            from dtorch_models._generation.loop import cache_name, decode
+            from dtorch_models._generation.refusal import Uncapturable, check_request, note_uncaptured
+
+            try:
+                check_request(model, generation_config, cache_name(arguments))
+            except Uncapturable as reason:
+                note_uncaptured(reason)
+            else:
+                return decode(model, pool, *request, streamer, arguments)
+        return loop(model, *request, synced_gpus=synced_gpus, streamer=streamer, **arguments)
+
+    return capturing

@@ -1,0 +1,56 @@
+"""A model's idle Decoders, kept so that a later request records nothing, and the choice of their capacity."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dtorch_models._generation.decoder import Decoder, Signature
+
+_SHORTEST, _FIRST_ROOM, _QUADRUPLES_BELOW = 128, 256, 2048
+_MOST_DECODERS, _ALWAYS_AFFORDABLE = 4, 256 << 20
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def capacity_for(length: int, longest: int, growing: bool) -> int:
+    """For a text of `length` tokens that may reach `longest`. Each capacity costs two recordings."""
+    factor = 4 if length < _QUADRUPLES_BELOW else 2
+    wanted = length * factor if growing else length + _FIRST_ROOM
+    return max(power_of_two(min(wanted, longest)), _SHORTEST)
+
+
+class Pool:
+    """A request takes a Decoder out, so no two share one. A copy or a pickle of a pool is empty."""
+
+    __slots__ = ("_idle", "_lock")
+
+    def __init__(self) -> None:
+        self._idle: list[Decoder] = []  # the one used last is last
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type[Pool], tuple[()]]:
+        return Pool, ()
+
+    def take(self, signature: Signature, least: int, most: int) -> Decoder | None:
+        """The largest that has this signature and a capacity in this range."""
+        with self._lock:
+            # After model.to(dtype), recordings would keep the old weights alive.
+            self._idle = [x for x in self._idle if x.signature.states[0].dtype == signature.states[0].dtype]
+            fitting = [x for x in self._idle if least <= x.capacity <= most and x.signature == signature]
+            found = max(fitting, key=lambda x: x.capacity, default=None)
+            if found is not None:
+                self._idle.remove(found)
+            return found
+
+    def give_back(self, decoder: Decoder, weight_bytes: int) -> None:
+        """The oldest go, until the idle caches take at most 256 MiB or half as much as the weights."""
+        budget = max(_ALWAYS_AFFORDABLE, weight_bytes // 2)
+        if decoder.nbytes <= budget:
+            with self._lock:
+                self._idle.append(decoder)
+                while len(self._idle) > _MOST_DECODERS or sum(x.nbytes for x in self._idle) > budget:
+                    del self._idle[0]
