@@ -9,10 +9,10 @@ import dtorch_core as dt
 from same_answer import ar, whole
 
 
-def replays(place, make, calls=4, plain=(), **options):
+def replays(place, make, calls=4, plain=()):
     """`make(place)` gives a function and its state. Compare results, arguments and state after each call."""
     (expected, expected_state), (function, state) = make(torch.clone), make(place)
-    captured = dt.capture(function, **options)
+    captured = dt.capture(function)
     count = len(inspect.signature(function).parameters)
     for call in range(calls):
         values = [ar(4, 4).flip(k % 2) * (call + 1) + k for k in range(count)]

@@ -47,25 +47,19 @@ def test_a_tensor_made_inside_starts_afresh(mesh):
     replays(placer((2,), [R]), stateless(function))
 
 
-def test_python_runs_once_for_each_signature(mesh):
-    calls = []
-
-    @dt.capture
-    def scaled(x, factor=1):
-        calls.append(factor)
-        return x * factor
-
+def test_each_signature_is_replayed_from_its_third_call(mesh):
+    scaled = dt.capture(lambda x, factor=1: x * factor)
     x = dt.distribute_tensor(ar(4, 4, dtype=torch.int64), mesh, [S(0)])
-    for _ in range(3):
+    for replayed in (0, 0, 4, 8):
         for value, factor in [(x, 1), (x, 1.0), (x[1:], 1), (x.redistribute(), 1)]:
             assert_close(scaled(value, factor=factor).full_tensor(), value.full_tensor() * factor)
-    assert len(calls) == 4
+        assert scaled.replays == replayed
 
 
 def test_an_argument_is_not_confused_with_the_same_tensor_in_a_closure(mesh):
     weight, other = (dt.distribute_tensor(ar(4) + k, mesh) for k in range(2))
     captured = dt.capture(lambda x: x * 10 + weight)
-    for x in (weight, other, weight):
+    for x in (weight, weight, other, weight):
         assert_close(captured(x).full_tensor(), x.full_tensor() * 10 + ar(4))
 
 
@@ -75,7 +69,8 @@ def test_arguments_that_share_written_memory_run_uncaptured(mesh):
         return y * 2
 
     captured = dt.capture(function)
-    captured(*(dt.distribute_tensor(ar(4), mesh) for _ in range(2)))
+    for _ in range(2):
+        captured(*(dt.distribute_tensor(ar(4), mesh) for _ in range(2)))
     x = dt.distribute_tensor(ar(4), mesh)
     with dt.trace() as trace:
         assert_close(captured(x, x[:]).full_tensor(), (ar(4) + 1) * 2)
@@ -109,7 +104,7 @@ def test_recording_a_read_counts_as_no_write(mesh):
 def test_outputs_share_memory_as_they_would_uncaptured(mesh):
     captured = dt.capture(shared_outputs)
     x = dt.distribute_tensor(ar(4, 4), mesh, [S(1)])
-    earlier, later = [captured(x) for _ in range(3)][1:]
+    earlier, later = [captured(x) for _ in range(4)][2:]
     later["row"].zero_()
     assert later["all"][1].count_nonzero() == 0
     assert_close(earlier["all"].full_tensor(), ar(4, 4) * 2)
@@ -132,7 +127,7 @@ def test_changes_to_a_module_are_seen(mesh):
     captured, x = dt.capture(module), ar(2, 4)
     with torch.no_grad():
         for change in changes:
-            captured(x)
+            captured(x), captured(x)
             change()
             assert_close(captured(x).full_tensor(), module(x).full_tensor())
 
@@ -236,7 +231,7 @@ def test_random_operators_on_the_mesh_are_refused(mesh):
 def test_gradients_raise(mesh):
     weight = dt.distribute_tensor(ar(4).requires_grad_(), mesh)
     captured = dt.capture(lambda x: x * weight)
-    for _ in range(2):
+    for _ in range(3):
         with pytest.raises(dt.CaptureError, match="cannot differentiate"):
             (captured(ar(4)) + weight).sum().backward()
     with pytest.raises(dt.CaptureError, match="gradients are computed"):
@@ -246,7 +241,7 @@ def test_gradients_raise(mesh):
 def test_a_replayed_write_invalidates_what_autograd_saved(mesh):
     state = dt.ones(4, device_mesh=mesh)
     bump = dt.capture(lambda: state.add_(1))
-    assert bump() is state
+    assert bump() is bump() is state
     loss = (dt.ones(4, device_mesh=mesh, requires_grad=True) * state).sum()
     assert bump() is state
     with pytest.raises(RuntimeError, match="modified by an inplace"):
@@ -266,12 +261,12 @@ def test_a_trace_lists_the_collectives_inside_and_strict_forbids_them(mesh):
     captured = dt.capture(lambda x: x.sum().exp())
     x = dt.distribute_tensor(ar(4), mesh, [S(0)])
     traces = []
-    for _ in range(2):
+    for _ in range(3):
         with dt.trace() as trace:
             captured(x)
         traces.append(trace.collectives)
-    assert traces[0] == traces[1]
-    assert traces[1][0].implicit
+    assert traces[0] == traces[2]
+    assert traces[2][0].implicit
     with dt.strict(), pytest.raises(dt.PlacementError):
         captured(x)
 
@@ -288,7 +283,7 @@ def test_a_capture_spans_meshes(executor):
 def test_each_replay_has_its_own_error(executor, mesh):
     table = dt.distribute_tensor(ar(4, 4), mesh)
     captured = dt.capture(lambda ids: nn.functional.embedding(ids, table) + 1)
-    captured(torch.tensor([1]))
+    captured(torch.tensor([1])), captured(torch.tensor([1]))
     for _ in range(2):
         captured(torch.tensor([9]))
         with pytest.raises(IndexError, match=r"embedding.*test_capture\.py"):
@@ -298,7 +293,7 @@ def test_each_replay_has_its_own_error(executor, mesh):
 
 def test_autocast_is_part_of_the_signature(mesh):
     captured, x = dt.capture(lambda x: x @ x), dt.distribute_tensor(ar(4, 4), mesh)
-    for enabled in (False, True, False, True):
+    for enabled in (False, True) * 3:
         with torch.autocast("cpu", enabled=enabled):
             assert_close(captured(x).full_tensor(), ar(4, 4) @ ar(4, 4))
 
@@ -318,5 +313,5 @@ def test_the_meta_executor_replays():
         dt.capture(lambda x: (x @ x).relu()),
         dt.zeros(8, 8, device_mesh=dt.DeviceMesh("cpu", [0, 1])),
     )
-    assert [captured(x).shape for _ in range(2)] == [(8, 8)] * 2
+    assert [captured(x).shape for _ in range(3)] == [(8, 8)] * 3
     dt.synchronize()

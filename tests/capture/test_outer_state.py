@@ -160,32 +160,10 @@ def test_an_arguments_offset_and_attributes_count(mesh):
 def test_an_unfrozen_weights_gradient_is_not_lost(mesh):
     weight = dt.ones(4, device_mesh=mesh)
     captured = dt.capture(lambda: weight * 2)
-    captured()
+    captured(), captured()
     weight.requires_grad_()
     with pytest.raises(dt.CaptureError, match="cannot differentiate"):
         (captured() + weight).sum().backward()
-
-
-def test_a_tally_is_no_obstacle(mesh):
-    count, log, table, box = 0, [], collections.Counter(), [0]
-
-    class Tallying(nn.Module):
-        calls = 0
-
-        def forward(self, x):
-            nonlocal count
-            count += 1
-            self.calls += 1
-            table["calls"] += 1
-            box[0] += 1
-            log.append("in")
-            log.append("out")
-            return x + 1
-
-    captured = dt.capture(Tallying())
-    for _ in range(3):
-        captured(dt.ones(4, device_mesh=mesh))
-    assert count == 1
 
 
 def test_what_only_the_first_call_does_is_not_replayed(mesh):
@@ -234,7 +212,7 @@ def test_changes_from_outside_are_seen(mesh, monkeypatch):
     captured, arguments = dt.capture(function), (dt.ones(4, device_mesh=mesh), holder.get, array)
     for change in changes:
         with dt.trace() as trace:
-            captured(*arguments), captured(*arguments)
+            captured(*arguments), captured(*arguments), captured(*arguments)
         assert trace.operators[-1].op_type == "dtorch::subgraph"
         change()
         assert_close(whole(captured(*arguments)), whole(function(*arguments)))

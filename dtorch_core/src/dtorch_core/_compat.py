@@ -1,15 +1,23 @@
-"""Every private name of torch that the core uses."""
+"""Every private name of torch, and every detail of CPython, that the core uses."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import ctypes
+import gc
+import sys
+import threading
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from operator import attrgetter
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, cast
 
 import torch
+from torch._library import simple_registry
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _device, _python_dispatch, _pytree
 
 _C: Any = torch._C
 
@@ -132,25 +140,84 @@ any_requires_grad: Callable[..., bool] = _needs_grad
 flatten: Callable[..., tuple[Any, Any]] = _pytree.tree_flatten
 
 
-_compiling: list[None] = []
+def is_container(kind: type) -> bool:
+    """Whether `flatten` may open a value of this type."""
+    return kind in _pytree.SUPPORTED_NODES or issubclass(kind, tuple)
+
+
+# `_is_compiling` runs with the globals of torch.compiler, so these two names are looked up there.
+_is_compiling_flag = False
+_dtorch_recording_threads: list[int] = vars(torch.compiler).setdefault("_dtorch_recording_threads", [])
+_IS_COMPILING = torch.compiler.is_compiling
+_TORCHS_IS_COMPILING = _IS_COMPILING.__code__
+_compiling_lock = threading.Lock()
+
+
+def _is_compiling() -> bool:
+    import inspect
+    import threading
+
+    frame = inspect.currentframe()
+    for _ in range(2):
+        frame = frame.f_back if frame else None
+    # transformers would put its collector of hidden states in a global, where other threads' calls find it.
+    shares = frame is not None and frame.f_code.co_qualname == "CompileableContextVar.set"
+    return _is_compiling_flag or (not shares and threading.get_ident() in _dtorch_recording_threads)
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """Make `torch.compiler.is_compiling()` true, on all threads. Libraries then avoid reading values."""
-    compiler: Any = torch.compiler
-    _compiling.append(None)
-    compiler._is_compiling_flag = True
+    """Make `torch.compiler.is_compiling()` true on this thread. Libraries then avoid reading values.
+
+    The function's code is replaced, since libraries import the function itself.
+    """
+    with _compiling_lock:
+        _dtorch_recording_threads.append(threading.get_ident())
+        _IS_COMPILING.__code__ = _is_compiling.__code__
     try:
         yield
     finally:
-        _compiling.pop()
-        compiler._is_compiling_flag = bool(_compiling)
+        with _compiling_lock:
+            _dtorch_recording_threads.remove(threading.get_ident())
+            if not _dtorch_recording_threads:
+                _IS_COMPILING.__code__ = _TORCHS_IS_COMPILING
 
 
-def is_transformed() -> bool:
-    """Whether forward-mode AD or a transform such as vmap is in force."""
-    return bool(forward_ad._current_level >= 0 or _functorch())
+def is_intercepted() -> bool:
+    """Whether forward-mode AD, a transform such as vmap, a tracer or a mode wants to see each call."""
+    if forward_ad._current_level >= 0 or _functorch() or _dispatch_modes() or _C._is_tracing():
+        return True
+    return bool(function_modes()) and len(default_devices()) < function_modes()
+
+
+def dispatch_modes() -> int:
+    return int(_dispatch_modes())
+
+
+def default_devices() -> tuple[torch.device, ...]:
+    """Those of `torch.set_default_device` and `with torch.device(...)`, which are modes too."""
+    modes = map(_C._get_function_stack_at, range(function_modes()))
+    return tuple([mode.device for mode in modes if type(mode) is _device.DeviceContext])
+
+
+BACKEND_SWITCHES: tuple[Callable[[], object], ...] = (
+    _C._get_deterministic_algorithms,
+    _C._get_mkldnn_enabled,
+    _C._get_cudnn_enabled,
+    _C._get_flash_sdp_enabled,
+    _C._get_mem_efficient_sdp_enabled,
+    _C._get_math_sdp_enabled,
+    _C._get_cudnn_sdp_enabled,
+    lambda: _C._get_fp32_precision_getter("mkldnn", "matmul"),
+    lambda: _C._get_fp32_precision_getter("cuda", "matmul"),
+)
+RULES_FILE = simple_registry.__file__  # torch looks there before each call of a dispatch mode
+VERSION = _C.TensorBase._version
+
+
+def direct(op: Any) -> Callable[..., Any]:
+    """An overload's C function, which skips a Python frame."""
+    return op._op  # type: ignore[no-any-return]
 
 
 def autocast_state() -> Any:
@@ -241,3 +308,79 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 def overload_names() -> list[str]:
     """Every overload that the dispatcher knows, such as "aten::add.Tensor"."""
     return list(torch._C._dispatch_get_all_op_names())
+
+
+_WORD = ctypes.sizeof(ctypes.c_void_p)
+_HEADER = object.__basicsize__  # which ends with the object's type
+_IMMUTABLE_TYPE = 1 << 8
+_object_function = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)
+_generic_dict = _object_function(("PyObject_GenericGetDict", ctypes.pythonapi))
+_dict_address = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object)(
+    ("_PyObject_GetDictPtr", ctypes.pythonapi)
+)
+definition_of = attrgetter("__code__", "__defaults__", "__kwdefaults__")
+_DEFINITION = slice(5, 8)  # where a function's struct has those three, counted from its type
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """The real dict behind `vars(value)`, even of a class. It runs no `__getattribute__`."""
+    if issubclass(type(value), type):
+        return cast("dict[str, Any]", gc.get_referents(vars(type)["__dict__"].__get__(value))[0])
+    return cast("dict[str, Any]", _generic_dict(ctypes.py_object(value), None))
+
+
+def is_immutable(kind: type) -> bool:
+    return bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+def builtin_base(kind: type) -> type:
+    """The nearest of its classes that is written in C."""
+    for base in kind.__mro__:
+        new = vars(base).get("__new__")
+        if is_immutable(base) or (type(new) is BuiltinFunctionType and new.__self__ is base):
+            return base
+    return object
+
+
+def fields_of(base: type, value: object) -> bytes:
+    """The C struct of an instance of `base`: where an iterator keeps its position, for example."""
+    return ctypes.string_at(id(value) + _HEADER, base.__basicsize__ - _HEADER)
+
+
+class Stamps:
+    """Tells which of many dicts may have changed, and whether any of some other objects may have.
+
+    Up to Python 3.12 each change gives a dict a new version number. One gather reads those of thousands,
+    straight from memory, in microseconds. With them it reads the class and the `__dict__` pointer of each of
+    the `instances`, and all fields of the `structs`. The objects are held, so the addresses stay valid.
+    """
+
+    available = sys.version_info < (3, 13) and _WORD == 8
+
+    def __init__(
+        self, tables: Sequence[dict[Any, Any]], instances: Sequence[object], structs: Sequence[object]
+    ) -> None:
+        self._held, self._tables = (tables, instances, structs), len(tables)
+        addresses = [id(table) + _HEADER + _WORD for table in tables]  # after the count of items
+        addresses += [id(x) + _HEADER - _WORD for x in instances]
+        addresses += [_dict_address(ctypes.py_object(x)) for x in instances]
+        for x in structs:
+            fields = range(id(x) + _HEADER - _WORD, id(x) + type(x).__basicsize__, _WORD)
+            addresses += fields[_DEFINITION] if type(x) is FunctionType else fields
+        start = min(addresses)
+        memory = (ctypes.c_char * (max(addresses) + _WORD - start)).from_address(start)
+        with plain_torch():
+            self._memory = torch.frombuffer(memory, dtype=torch.int64)
+            self._places = (torch.frombuffer(array("q", addresses), dtype=torch.int64) - start) // _WORD
+            self._stamps = self._memory.index_select(0, self._places)
+
+    def stale(self) -> tuple[torch.Tensor, list[int], bool] | None:
+        """None if all is as before. Else the stamps, the dicts that differ, and whether more does."""
+        stamps, old = self._memory.index_select(0, self._places), self._stamps
+        if stamps.equal(old):
+            return None
+        places = stamps.ne(old).nonzero().view(-1).tolist()
+        return stamps, [k for k in places if k < self._tables], places[-1] >= self._tables
+
+    def accept(self, stamps: torch.Tensor) -> None:
+        self._stamps = stamps

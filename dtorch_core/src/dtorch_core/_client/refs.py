@@ -38,6 +38,16 @@ class Ref:
         self.operand = operand
 
 
+class Epoch:
+    """Changes whenever a root gets another spec, a parent or a rebind, so a capture need not check each."""
+
+    current = object()
+
+
+def new_epoch() -> None:
+    Epoch.current = object()
+
+
 def view_ref(parent: Ref, recipe: Recipe, position: int, operand: Operand) -> Ref:
     ref = Ref(operand)
     ref.parent = parent
@@ -71,6 +81,7 @@ def outgrow(root: Ref, view: Ref) -> None:
     view.root.writes = view.seen = max(view.root.writes, root.writes) + 1
     vars(root).update(vars(view))
     root.__class__ = _Outgrown
+    new_epoch()
 
 
 def is_copied(ref: Ref) -> bool:
@@ -118,6 +129,7 @@ def settle(rt: Runtime, ref: Ref, site: Site, cause: str) -> bool:
         return False
     root.operand = reduce(rt, root.operand, site, cause)
     root.writes += 1
+    new_epoch()
     return True
 
 

@@ -12,7 +12,7 @@ from torch.utils.hooks import unserializable_hook
 from dtorch_core import _compat
 from dtorch_core._client import moves, saving
 from dtorch_core._client.addresses import byte_offset
-from dtorch_core._client.refs import Ref, current, has_moved, root_of
+from dtorch_core._client.refs import Ref, current, has_moved, new_epoch, root_of
 from dtorch_core._client.runtime import Runtime, runtime
 from dtorch_core._errors import DTorchError, PlacementError
 from dtorch_core._execution.future import Future
@@ -276,6 +276,7 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
     root_of(tensor._ref).rebinds += 1
     tensor._ref = value._ref
     tensor.__class__ = type(value)
+    new_epoch()
 
 
 def wrap(rt: Runtime, ref: Ref) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from operator import is_
+from operator import call, is_
 from typing import Any
 
 import torch
@@ -16,26 +16,40 @@ from dtorch_core._client.tensor import Tensor, rebind
 from dtorch_core._client.trace import strictness
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
+_LEAVES = _SCALARS | {Tensor, torch.Tensor}
+
+
+def settings() -> tuple[object, ...]:
+    """Torch's switches and DTorch's, as far as they decide what a call does."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        _compat.autocast_state(),
+        _compat.function_modes() and _compat.default_devices(),
+        strictness.get(),
+        *map(call, _compat.BACKEND_SWITCHES),
+    )
 
 
 class Call:
-    """The signature of one call, its distinct tensors, and the other objects that count by identity."""
+    """The signature of one call, its distinct tensors, and the other objects that count by identity.
+
+    An `obstacle` says why these arguments cannot be captured.
+    """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], by_offset: bool) -> None:
-        self.annotated = False  # whether a tensor has attributes, which its stand-in would lack
+        self.obstacle: str | None = None
         self.args, self.kwargs = args, kwargs
-        self.values, self.shape = args, None
-        if kwargs or not all(isinstance(x, torch.Tensor) or type(x) in _SCALARS for x in args):
+        self.values, self.shape = [*args, *kwargs.values()], None
+        if any(map(_compat.is_container, set(map(type, self.values)) - _LEAVES)):
             self.values, self.shape = _compat.flatten((args, kwargs))
         self.tensors: list[Any] = []
         self.objects: list[Any] = []
         self.positions: dict[int, int] = {}
-        modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), _compat.autocast_state()
         self.key = (
-            self.shape,
-            *modes,
-            torch.get_default_dtype(),
-            strictness.get(),
+            self.shape or tuple(kwargs),
+            settings(),
             *map(self._key, self.values),
             by_offset and tuple([x.storage_offset() for x in self.tensors if x.layout == torch.strided]),
         )
@@ -47,7 +61,10 @@ class Call:
                 return torch.Tensor, position
             self.tensors.append(value)
             for name in vars(value):
-                self.annotated |= name[0] != "_"
+                if name[0] != "_":  # its stand-in would lack them
+                    self.obstacle = "a tensor among its arguments has attributes of its own"
+            if type(value) is not Tensor and isinstance(value, Tensor):
+                self.obstacle = "it is called with a conjugate or negative view"
             return value._spec if isinstance(value, Tensor) else plain_key(value), value.requires_grad
         kind: Any = type(value)
         if kind in _SCALARS or (kind.__eq__ is not object.__eq__ and _is_hashable(value)):
@@ -59,7 +76,9 @@ class Call:
 
     def with_tensors(self, tensors: list[Any]) -> tuple[Any, Any]:
         values = [tensors[self.positions[id(x)]] if isinstance(x, torch.Tensor) else x for x in self.values]
-        return (values, {}) if self.shape is None else self.shape.unflatten(values)
+        if self.shape is not None:
+            return self.shape.unflatten(values)  # type: ignore[no-any-return]
+        return values[: len(self.args)], dict(zip(self.kwargs, values[len(self.args) :], strict=True))
 
 
 def _is_hashable(value: Any) -> bool:

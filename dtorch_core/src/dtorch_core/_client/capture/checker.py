@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Callable, Container
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._client.capture.prelude import read_error, tensors_in
+from dtorch_core._client.capture.prelude import plain_key, read_error, tensors_in
 from dtorch_core._client.capture.recorder import Recorder
+from dtorch_core._client.capture.snapshot import same
+from dtorch_core._client.capture.usage import unobserved
+from dtorch_core._client.tensor import Tensor
 from dtorch_core._errors import CaptureError
 from dtorch_core._graph.site import current_site, describe_site
 
@@ -17,21 +22,41 @@ _SHARES_MEMORY = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlp
 _READS = {torch.Tensor.tolist, torch.Tensor.__repr__, torch.Tensor.__format__, torch.Tensor.__reduce_ex__}
 _READS_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 _BACKWARD = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
+_ORDINARY = _PLAIN | {Tensor}
 _GRAD: Any = torch.Tensor.grad
 _DATA: Any = torch.Tensor.data
+_REQUIRES_GRAD: Any = torch.Tensor.requires_grad
+_FLAGS = {_REQUIRES_GRAD.__get__, _compat.VERSION.__get__}
+_SETS_FLAG = {_REQUIRES_GRAD.__set__, torch.Tensor.requires_grad_}
+
+Readings = list[tuple[Callable[[], object], object]]
+"""Ways to read what a tensor keeps outside its values and its `__dict__`, and what each gave."""
+
+
+def still_hold(readings: Readings) -> bool:
+    return all(same(read(), value) for read, value in readings)
 
 
 class CallChecker(_compat.FunctionMode):
-    """`existed` has the ids of the objects from before the call, and `arguments` each by its stand-in's id.
+    """`arguments` has each by its stand-in's id.
 
-    It notes whether any tensor in use requires a gradient, and each tensor's `grad` that is looked up.
+    It notes whether any tensor in use requires a gradient, and the random `generators` that calls are given.
     """
 
-    def __init__(self, recorder: Recorder, existed: Container[int], arguments: dict[int, Any]) -> None:
+    def __init__(self, recorder: Recorder, arguments: dict[int, Any]) -> None:
         super().__init__()
-        self._recorder, self._existed, self._arguments = recorder, existed, arguments
+        self._recorder, self._arguments = recorder, arguments
         self.needs_grad = False
-        self.gradients: list[tuple[torch.Tensor, torch.Tensor | None]] = []
+        self.generators: list[torch.Generator] = []
+        self._readings: dict[tuple[int, Any], tuple[torch.Tensor, object]] = {}
+
+    def readings_of(self, outside: Container[int]) -> Readings:
+        """Those of the tensors with these ids, and the shapes of the prelude's. It drops the others."""
+        found, self._readings = self._readings, {}
+        kept = {key: reading for key, reading in found.items() if key[0] in outside}
+        kept |= {(id(x), plain_key): (x, plain_key(x)) for x in self._recorder.plain.held.values()}
+        return [(partial(read, x), value) for (_, read), (x, value) in kept.items()]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, recorder = kwargs or {}, self._recorder
@@ -45,9 +70,13 @@ class CallChecker(_compat.FunctionMode):
             )
         if function == _DATA.__set__ and recorder.plain.varies(args[0]) and not recorder.rt.is_busy():
             recorder.refuse("it changes the shape or storage of a tensor from outside")
-        generator = kwargs.get("generator")
-        if generator not in (None, torch.default_generator) and id(generator) not in self._existed:
-            recorder.refuse("it makes a random generator. Make it before the call")
+        if kwargs.get("generator") not in (None, torch.default_generator):
+            self.generators.append(kwargs["generator"])
+        if function in _FLAGS or function in _SETS_FLAG:
+            self._read(function if function in _FLAGS else _REQUIRES_GRAD.__get__, args[0])
+        for x in (*args, *kwargs.values()):
+            if type(x) in _PLAIN and not x.is_nested and not recorder.plain.knows(x):
+                self._read(plain_key, x)  # the call may only ask for its shape, which no step would show
         read = []
         if function in _READS or function in _SHARES_MEMORY:
             read = [args[0]]
@@ -55,7 +84,9 @@ class CallChecker(_compat.FunctionMode):
             read = tensors_in([x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)])
         if read and (function in _SHARES_MEMORY or any(map(recorder.plain.varies, read))):
             raise read_error(current_site())
-        return function(*args, **kwargs)
+        if type(function) is FunctionType or _compat.dispatch_modes() > 1 or not _ORDINARY.issuperset(types):
+            return function(*args, **kwargs)
+        return unobserved(function, args, kwargs)  # only torch and the core run beneath it
 
     def _gradient(self, access: Any, tensor: torch.Tensor, *value: Any) -> Any:
         """Get, set or delete `grad`. A stand-in has none of its own."""
@@ -65,5 +96,9 @@ class CallChecker(_compat.FunctionMode):
         if access != _GRAD.__get__:
             self._recorder.refuse("it replaces a tensor's .grad. Write into it, with zero_ for example")
             return access(tensor, *value)
-        self.gradients.append((tensor, access(tensor)))
-        return self.gradients[-1][1]
+        return self._read(access, tensor)
+
+    def _read(self, read: Any, tensor: torch.Tensor) -> object:
+        value = read(tensor)
+        self._readings.setdefault((id(tensor), read), (tensor, value))
+        return value

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -11,10 +13,13 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dtorch_core import _compat
+from dtorch_core._client import moves
 from dtorch_core._client.arguments import map_tensors, written_tensors
+from dtorch_core._client.runtime import runtime
 from dtorch_core._client.tensor import Tensor
 from dtorch_core._errors import CaptureError
-from dtorch_core._graph.site import current_site, describe_site
+from dtorch_core._graph.operand import Operand
+from dtorch_core._graph.site import Site, current_site, describe_site
 from dtorch_core._layout.spec import Spec
 
 
@@ -63,28 +68,64 @@ class Step(NamedTuple):
     writes: list[int]
 
 
-class Prelude(NamedTuple):
-    """`held` are the tensors from outside that are not arguments, by slot, with their keys."""
+@dataclass
+class Prelude:
+    """`held` are the tensors from outside that are not arguments, by slot. `fixed` ones never change."""
 
     steps: list[Step]
     held: dict[int, torch.Tensor]
-    keys: list[Any]
+    fixed: set[int]
 
-    def holds(self) -> bool:
-        return list(map(plain_key, self.held.values())) == self.keys
+    def fold(self) -> Prelude:
+        """Make the `fixed` tensors now, and return the prelude that holds them instead of their steps."""
+        once = [step for step in self.steps if step.makes and self.fixed.issuperset(step.makes)]
+        rest = [step for step in self.steps if not (step.makes and self.fixed.issuperset(step.makes))]
+        made = Prelude(once, {}, set()).run([], {}, None)
+        read = {slot for step in rest for slot in step.reads}
+        return Prelude(rest, self.held | {slot: x for slot, x in made.items() if slot in read}, set())
 
-    def run(self, arguments: Sequence[torch.Tensor], upload: Callable[..., None]) -> dict[int, Any]:
-        """Return the tensors by slot. The arguments have the first."""
+    @cached_property
+    def _calls(self) -> list[Any]:
+        """Each step, with where its arguments have slots, or None if any lies deeper."""
+        calls = []
+        for op, args, kwargs, reads, makes, _ in self.steps:
+            places = [(k, slot) for k, slot in enumerate(args) if type(slot) is _Slot]
+            calls.append(
+                (
+                    op and _compat.direct(op),
+                    args,
+                    kwargs,
+                    places if len(places) == len(reads) else None,
+                    makes,
+                )
+            )
+        return calls
+
+    def run(
+        self, arguments: Sequence[torch.Tensor], uploaded: dict[int, Operand], site: Site
+    ) -> dict[int, Any]:
+        """Return the tensors by slot, of which the arguments have the first. Fill in `uploaded`, by label."""
         tensors = dict(enumerate(arguments)) | self.held
         if not self.steps:
             return tensors
         with torch.no_grad(), _compat.no_autocast():  # the steps were recorded below both
-            for op, args, kwargs, _, makes, _ in self.steps:
+            for op, args, kwargs, places, makes in self._calls:
                 if op is None:
-                    upload(*_fill(args, tensors))
+                    rt = runtime()
+                    with rt.lock:
+                        uploaded[args[2]] = moves.upload(rt, tensors[args[0]], args[1], site)
                     continue
-                result = op(*_fill(args, tensors), **{k: _fill(v, tensors) for k, v in kwargs.items()})
-                tensors.update(zip(makes, tensors_in(result), strict=True))
+                if places is None:
+                    args, kwargs = _fill(args, tensors), {k: _fill(v, tensors) for k, v in kwargs.items()}
+                else:
+                    args = args.copy()
+                    for k, slot in places:
+                        args[k] = tensors[slot]
+                result = op(*args, **kwargs)
+                if type(result) is torch.Tensor:
+                    tensors[makes[0]] = result
+                else:
+                    tensors.update(zip(makes, tensors_in(result), strict=True))
         return tensors
 
 
@@ -100,12 +141,11 @@ class PlainRecorder(_compat.DispatchMode):
     def __init__(self, internal: Callable[[], bool], refuse: Callable[[str], None]) -> None:
         super().__init__()
         self._internal, self._refuse = internal, refuse
-        self.draws = False  # whether any call is random
         self._slots: Any = WeakIdKeyDictionary()
         self._families: list[int] = []
         self._varying: set[int] = set()
         self._outside: set[int] = set()
-        self._held: dict[int, torch.Tensor] = {}
+        self.held: dict[int, torch.Tensor] = {}
         self._scratch: set[int] = set()
         self._made: WeakSet[Any] = WeakSet()
         self._steps: list[Step] = []
@@ -127,9 +167,15 @@ class PlainRecorder(_compat.DispatchMode):
         if tensor not in self._slots:
             if _storage(tensor) is not None and _storage(tensor) in self._made:
                 self._refuse("a plain tensor was made in a way that torch does not report")
-            self._held[self.enter(tensor)] = tensor
+            self.held[self.enter(tensor)] = tensor
         slot: _Slot = self._slots[tensor]
         return slot
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._slots
+
+    def made(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._slots and self._families[self._slots[tensor]] not in self._outside
 
     def varies(self, tensor: torch.Tensor) -> bool:
         return tensor not in self._slots or self._families[self._slots[tensor]] in self._varying
@@ -170,7 +216,6 @@ class PlainRecorder(_compat.DispatchMode):
                 if self._internal():
                     self._scratch.add(slot)
             makes.append(self._slots[y])
-        self.draws |= _compat.is_random(op)
         if _compat.is_random(op) or any(map(self.varies, inputs)):
             self._varying.update([self._families[slot] for slot in makes + writes])
         self._writes.update([self._memory(slot) for slot in writes])
@@ -191,13 +236,17 @@ class PlainRecorder(_compat.DispatchMode):
     def outlives(self, results: Iterable[torch.Tensor]) -> bool:
         """Whether something other than these results still holds a tensor that was made inside."""
         returned = {id(each) for y in results for each in (y, _compat.base_of(y))}
-        known = self._scratch.union(self._held)
+        known = self._scratch.union(self.held)
         return any(slot not in known and id(x) not in returned for x, slot in list(self._slots.items()))
 
-    def finish(self, results: Iterable[int], uploads: Iterable[int]) -> Prelude:
-        """Keep the steps that these slots and the uploads with these labels need, and those with effects."""
+    def finish(self, results: Iterable[int], uploads: Iterable[int]) -> tuple[Prelude, dict[int, Any]]:
+        """Keep the steps that these slots and the uploads with these labels need, and those with effects.
+
+        Also return the new number of each slot, which does not depend on the steps that are left out.
+        """
         family, labels = self._families.__getitem__, set(uploads)
         slots = set(results)
+        changing = self._varying | set(self._writes) | set(map(family, slots))
         needed = set(map(family, slots)) | self._outside
         kept: list[Step] = []
         for step in reversed(self._steps):
@@ -205,9 +254,27 @@ class PlainRecorder(_compat.DispatchMode):
                 wanted = step.args[2] in labels
             else:
                 changes = any(family(slot) in needed for slot in step.writes)
-                wanted = changes or _compat.is_random(step.op) or not slots.isdisjoint(step.makes)
+                # What the core draws while it infers an operator is no effect of the function's.
+                draws = _compat.is_random(step.op) and self._scratch.isdisjoint(step.makes)
+                wanted = changes or draws or not slots.isdisjoint(step.makes)
             if wanted:
                 kept.append(step)
                 slots.update(step.reads)
                 needed.update(map(family, step.reads))
-        return Prelude(kept[::-1], self._held, list(map(plain_key, self._held.values())))
+        kept.reverse()
+        used = dict.fromkeys([*sorted(self._outside), *(slot for step in kept for slot in step.makes)])
+        numbers: dict[int, Any] = {slot: _Slot(k) for k, slot in enumerate(used)}
+        steps = [
+            Step(
+                step.op,
+                _fill(list(step.args), numbers),
+                {name: _fill(value, numbers) for name, value in step.kwargs.items()},
+                *([numbers[slot] for slot in each] for each in (step.reads, step.makes, step.writes)),
+            )
+            for step in kept
+        ]
+        fixed = {numbers[slot] for slot in used if family(slot) not in changing}
+        for step in steps:  # one that reads a changing tensor is made again, and so is all that follows it
+            if not fixed.issuperset([*step.reads, *step.makes]):
+                fixed.difference_update(step.makes)
+        return Prelude(steps, {numbers[slot]: x for slot, x in self.held.items()}, fixed), numbers

@@ -75,6 +75,7 @@ class Recorder:
         self.constants: dict[Any, torch.Tensor] = {}  # by that key
         self.refreshed: WeakSet[Ref] = WeakSet()  # views from outside
         self.refusal: str | None = None
+        self.overheard = False  # whether another thread made calls meanwhile
         self.plain = PlainRecorder(rt.is_busy, self.refuse)
         self._foreign: WeakSet[Operand] = WeakSet()
         self._next = count()
@@ -147,7 +148,14 @@ class Recorder:
             self.causes[makes[0]] = cause
 
     def overhear(self, outputs: Sequence[Operand]) -> None:
+        self.overheard = True
         self._foreign.update(outputs)
+
+    def made(self, tensor: torch.Tensor) -> bool:
+        """Whether the recorded call made the tensor's memory."""
+        if not isinstance(tensor, Tensor):
+            return self.plain.made(tensor)
+        return root_of(tensor._ref) not in self.rebinds
 
     def note_upload(self, tensor: torch.Tensor, operand: Operand) -> None:
         label = self._label(operand)

@@ -10,7 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from dtorch_core._client import moves, refs
+from dtorch_core import _compat
+from dtorch_core._client import refs
+from dtorch_core._client.capture.checker import Readings, still_hold
 from dtorch_core._client.capture.prelude import Prelude
 from dtorch_core._client.capture.results import Build, seal
 from dtorch_core._client.capture.watch import Watch
@@ -51,8 +53,7 @@ class Recording:
     """The inputs of `plan` are the distributed arguments, the `held` roots, the `constants`, and the uploads.
 
     `guards` are the spec and the count of rebinds of each held root. `bumped` are the held tensors that it
-    writes. `gradients` pairs each tensor whose `grad` it looked up with what it found. If one of the
-    `frozen` comes to require a gradient, so would the results.
+    writes. If one of the `frozen` comes to require a gradient, so would the results.
     """
 
     rt: Runtime
@@ -70,16 +71,20 @@ class Recording:
     bumped: list[torch.Tensor]
     needs_grad: bool
     frozen: list[torch.Tensor]
-    gradients: Sequence[tuple[torch.Tensor, torch.Tensor | None]] = ()
+    readings: Readings
+    _epoch: object = None  # in which the `guards` last held
 
     def holds(self) -> bool:
         """Whether all that it took from outside, other than values, is as it was."""
-        if self.gradients and any(x.grad is not grad for x, grad in self.gradients):
+        if self.readings and not still_hold(self.readings):
             return False
-        if self.frozen and any(x.requires_grad for x in self.frozen):
+        if self.frozen and _compat.any_requires_grad(*self.frozen):
             return False
-        now = [(root.operand.spec, root.rebinds, root.parent) for root in self.held]
-        return now == self.guards and self.watch.holds() and self.prelude.holds()
+        if (epoch := refs.Epoch.current) is not self._epoch:
+            if [(root.operand.spec, root.rebinds, root.parent) for root in self.held] != self.guards:
+                return False
+            self._epoch = epoch
+        return self.watch.change() is None
 
     def takes(self, tensors: Sequence[Any]) -> bool:
         if self.plan is None or not self.plan.written:
@@ -91,12 +96,7 @@ class Recording:
         rt, plan = self.rt, self.plan
         arguments = [x for x in tensors if type(x) is Tensor]
         uploaded: dict[int, Operand] = {}
-
-        def upload(tensor: torch.Tensor, spec: Spec, label: int) -> None:
-            with rt.lock:
-                uploaded[label] = moves.upload(rt, tensor, spec, site)
-
-        plains = self.prelude.run([x for x in tensors if type(x) is not Tensor], upload)
+        plains = self.prelude.run([x for x in tensors if type(x) is not Tensor], uploaded, site)
         made: list[Ref] = []
         if plan is not None:
             with rt.lock:

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import AsyncIterator, Callable, Container, Coroutine, Iterator, Sequence
+import gc
+from collections.abc import AsyncIterator, Callable, Container, Coroutine, Hashable, Iterator, Sequence
 from functools import partial
 from operator import itemgetter
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._client.capture.watch import Watch, has_own_state
+from dtorch_core._client.capture.watch import has_own_state
 from dtorch_core._errors import CaptureError
 
 Build = Callable[[Sequence[Any]], Any]
+_PER_CALL = (torch.Tensor, Iterator, AsyncIterator, Coroutine)
 
 
 class Template:
-    """`tensors` are the distinct ones in the result. Objects that `existed` before the call stay."""
+    """`tensors` are the distinct ones in the result. Objects that `existed` outside the call stay."""
 
     def __init__(self, result: Any, existed: Container[int]) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -45,10 +48,23 @@ class Template:
         return lambda tensors: join([part(tensors) for part in parts])
 
     def _is_bound_to_call(self, value: Any) -> bool:
+        """Whether it holds something of this call that the next should get anew: a tensor, or a set, say."""
         return any(
-            isinstance(x, torch.Tensor | Iterator | AsyncIterator | Coroutine) and key not in self._existed
-            for key, x in Watch([value]).objects.items()
+            isinstance(x, _PER_CALL) or not isinstance(x, Hashable) for x in _contents(value, self._existed)
         )
+
+
+def _contents(value: Any, existed: Container[int]) -> Iterator[Any]:
+    """The objects that the call made and that `value` holds, itself included."""
+    found, seen = [value], set()
+    for item in found:
+        if id(item) not in existed and id(item) not in seen and not isinstance(item, type | ModuleType):
+            seen.add(id(item))
+            yield item
+            if isinstance(item, FunctionType):
+                found += item.__closure__, item.__defaults__, item.__kwdefaults__
+            elif type(item).__module__.partition(".")[0] != "dtorch_core":
+                found += gc.get_referents(item)
 
 
 def _open(value: Any) -> tuple[Callable[[list[Any]], Any], Sequence[Any]] | None:

@@ -1,24 +1,32 @@
-"""From what a Recorder heard to a Recording, or to the reason why there can be none."""
+"""Validating recorded nodes, and building a Recording from them. Raises Unrepeatable if there can be none."""
 
 from __future__ import annotations
 
 import gc
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any
+from operator import is_
+from typing import Any, NamedTuple
 
 import torch
 
+from dtorch_core import _compat
 from dtorch_core._client import moves
+from dtorch_core._client.capture.checker import Readings
+from dtorch_core._client.capture.prelude import Prelude, plain_key
 from dtorch_core._client.capture.recorder import Recorder
 from dtorch_core._client.capture.recording import Output, Recording, shares_written
 from dtorch_core._client.capture.results import Template
+from dtorch_core._client.capture.snapshot import same
 from dtorch_core._client.capture.watch import Watch
+from dtorch_core._client.recipes import Recipe, freeze
 from dtorch_core._client.refs import Ref, root_of
 from dtorch_core._client.tensor import Tensor
 from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.operand import Operand
+from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.movement import redistribution_plans
+from dtorch_core._operators.operator import Operator
 from dtorch_core._operators.plan import Plan
 from dtorch_core._operators.subgraph import SubGraphOp, SubGraphParam, Wiring, storages, written_storages
 
@@ -46,9 +54,63 @@ def _covers(view: Ref, root: Ref) -> bool:
     return link is root and whole and (view is root or view.seen == root.writes)
 
 
+class Draft(NamedTuple):
+    """A valid recording before the rewrites: enough to tell whether two calls did the same."""
+
+    steps: list[Node]
+    inputs: list[int]
+    written: dict[int, int]
+    results: list[int]
+    held: list[Ref]
+    constants: list[tuple[torch.Tensor, Spec]]
+    uploads: list[int]
+    prelude: Prelude
+    outputs: list[Output]
+
+    def matches(self, other: Draft) -> bool:
+        return (
+            _links(self) == _links(other)
+            and all(_alike(a.plan, b.plan) for a, b in zip(self.steps, other.steps, strict=True))
+            and _alike([self.constants, self.prelude.steps], [other.constants, other.prelude.steps])
+            and all(map(is_, self.prelude.held.values(), other.prelude.held.values()))
+            and _alike(self.outputs, other.outputs)
+        )
+
+
+def _links(draft: Draft) -> object:
+    steps = [(step.inputs, step.outputs) for step in draft.steps]
+    return steps, draft.inputs, draft.written, draft.results, draft.held, list(draft.prelude.held)
+
+
+def _alike(a: Any, b: Any) -> bool:
+    """Equality of the parts of two drafts. Plain tensors are compared bit for bit."""
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(_alike, a, b))
+    if isinstance(a, dict):
+        return _alike(list(a.items()), list(b.items()))
+    if isinstance(a, Plan | Recipe):  # one that a cache has dropped is inferred again
+        return _inferred(a.operator) == _inferred(b.operator)
+    if isinstance(a, torch.Tensor):
+        with _compat.plain_torch():
+            return not isinstance(a, Tensor) and plain_key(a) == plain_key(b) and _bits(a).equal(_bits(b))
+    return same(a, b) if isinstance(a, float | complex) else bool(a == b)
+
+
+def _inferred(operator: Operator) -> object:
+    specs = [x and x.spec for x in (*operator.inputs, *operator.outputs)]
+    return type(operator), freeze(operator.param), specs
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.to_dense().resolve_conj().resolve_neg().reshape(-1)
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+
+
 class Sealer:
-    def __init__(self, recorder: Recorder, name: str, compile: bool) -> None:
-        self._recorder, self._name, self._compile = recorder, name, compile
+    def __init__(self, recorder: Recorder, name: str) -> None:
+        self._recorder, self._name = recorder, name
         self._outside = recorder.arguments | recorder.held
         self._results: dict[int, int] = {}  # the position of each label that the graph returns
 
@@ -88,17 +150,14 @@ class Sealer:
         if any(root.rebinds != count or root.parent for root, count in recorder.rebinds.items()):
             raise Unrepeatable("it changes the shape or storage of a tensor from outside")
         first, changed = storages(recorder.steps), written_storages(recorder.steps)
-        written = {}
-        for position, (ref, label) in enumerate(self._outside.items()):
-            if label in changed:
-                written[position] = self._label(ref)
+        written = {k: ref for k, (ref, label) in enumerate(self._outside.items()) if label in changed}
         if shares_written(list(recorder.arguments), list(recorder.held), list(written)):
             raise Unrepeatable("it writes to a tensor that shares memory with another of its inputs")
         for ref, label in self._outside.items():
             outdated = ref.parent is not None and ref.seen != ref.root.writes
             if outdated or first.get(self._label(ref), self._label(ref)) != label:
                 raise Unrepeatable(_UNTRACED)
-        return written
+        return {position: self._label(ref) for position, ref in written.items()}
 
     def _uploads(self) -> tuple[list[Any], dict[Any, int]]:
         """The steps with equal uploads merged, and the label of each by its key.
@@ -120,7 +179,12 @@ class Sealer:
                 copies.append(Node(redistribution_plans(spec, spec)[0], links[0], links[1], None, None))
             else:
                 names[label] = merged[key]
-        steps = [step._replace(inputs=[names.get(k, k) for k in step.inputs]) for step in recorder.steps]
+        steps = [
+            step
+            if names.keys().isdisjoint(step.inputs)
+            else step._replace(inputs=[names.get(k, k) for k in step.inputs])
+            for step in recorder.steps
+        ]
         return copies + steps, merged
 
     def _plan(
@@ -144,16 +208,12 @@ class Sealer:
         steps, final = _renumbered(graph.nodes, wiring.inputs)
         causes = {final.get(handles[numbers[k]], -1): cause for k, cause in recorder.causes.items()}
         returned = tuple([final[y] for y in wiring.results])
-        param = SubGraphParam(
-            self._name, tuple(steps), returned, tuple(written), frozenset(steady), self._compile
-        )
+        param = SubGraphParam(self._name, tuple(steps), returned, tuple(written), frozenset(steady), False)
         plan = Plan(SubGraphOp.of(param, specs))
         plan.weight = min(sys.maxsize, sum(step.plan.weight for step in steps))
         return plan, causes
 
-    def seal(
-        self, template: Template, given: dict[int, int], before: Watch, after: Watch, grad: bool
-    ) -> Recording:
+    def draft(self, template: Template, given: dict[int, int], watch: Watch) -> Draft:
         """`given` has the position of each argument in the result, by its stand-in's id."""
         recorder, tensors = self._recorder, template.tensors
         if recorder.refusal:
@@ -162,46 +222,61 @@ class Sealer:
             Output("given", given[id(y)])
             if id(y) in given
             else Output("same", y)
-            if id(y) in before.objects
+            if id(y) in watch.objects
             else self._output(y, tensors)
             for y in tensors
         ]
         written = self._written()
-        if self._leaks(tensors) and (gc.collect() == 0 or self._leaks(tensors)):
+        returned = [y for y in tensors if id(y) not in watch.objects]
+        if self._leaks(returned) and (gc.collect(0) == 0 or self._leaks(returned)):
             raise Unrepeatable(_KEPT)
         steps, merged = self._uploads()
         fixed = {key: label for key, label in merged.items() if key in recorder.constants}
         firsts = {key: label for label, key in reversed(recorder.uploads.items())}
         varying = [key for key in merged if key not in fixed]
-        inputs = [*self._outside.values(), *fixed.values(), *(merged[key] for key in varying)]
-        steady = range(len(recorder.arguments), len(inputs) - len(varying))
-        plan, causes = self._plan(steps, inputs, written, steady) if steps else (None, {})
         uploads = [firsts[key] for key in varying]
-        targets = {list(self._outside)[position] for position in written}
-        reached = [x for x in after.objects.values() if isinstance(x, torch.Tensor)]
-        rt = recorder.rt
+        prelude, slots = recorder.plain.finish([y.source for y in outputs if y.kind == "plain"], uploads)
+        return Draft(
+            steps=steps,
+            inputs=[*self._outside.values(), *fixed.values(), *(merged[key] for key in varying)],
+            written=written,
+            results=list(self._results),
+            held=list(recorder.held),
+            constants=[(recorder.constants[key], recorder.specs[label]) for key, label in fixed.items()],
+            uploads=uploads,
+            prelude=prelude,
+            outputs=[Output("plain", slots[y.source]) if y.kind == "plain" else y for y in outputs],
+        )
+
+    def seal(
+        self, draft: Draft, template: Template, watch: Watch, readings: Readings, grad: bool
+    ) -> Recording:
+        recorder, rt = self._recorder, self._recorder.rt
+        steps, inputs, written = draft.steps, draft.inputs, draft.written
+        steady = range(len(recorder.arguments), len(inputs) - len(draft.uploads))
+        plan, causes = self._plan(steps, inputs, written, steady) if steps else (None, {})
+        targets = {ref for position, ref in enumerate(self._outside) if position in written}
         with rt.lock:
-            constants = [
-                moves.upload(rt, recorder.constants[k], recorder.specs[fixed[k]], None) for k in fixed
-            ]
+            constants = [moves.upload(rt, value, spec, None) for value, spec in draft.constants]
         return Recording(
             rt=rt,
             name=self._name,
             plan=plan,
             causes=causes,
-            held=list(recorder.held),
-            guards=[(root.operand.spec, root.rebinds, None) for root in recorder.held],
+            held=draft.held,
+            guards=[(root.operand.spec, root.rebinds, None) for root in draft.held],
             constants=constants,
-            uploads=uploads,
-            prelude=recorder.plain.finish([y.source for y in outputs if y.kind == "plain"], uploads),
-            watch=after,
-            outputs=outputs,
+            uploads=draft.uploads,
+            prelude=draft.prelude.fold(),
+            watch=watch,
+            outputs=draft.outputs,
             build=template.build,
-            bumped=[x for x in reached if isinstance(x, Tensor) and root_of(x._ref) in targets],
-            frozen=[x for x in reached if not x.requires_grad]
+            bumped=[x for x in watch.tensors if isinstance(x, Tensor) and root_of(x._ref) in targets],
+            frozen=[x for x in watch.tensors if not x.requires_grad]
             if torch.is_grad_enabled() and not grad
             else [],
             needs_grad=grad and torch.is_grad_enabled(),
+            readings=readings,
         )
 
 

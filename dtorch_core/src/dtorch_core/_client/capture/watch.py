@@ -1,36 +1,52 @@
-"""Noticing that Python state which a captured function can reach has changed since it was recorded."""
+"""Finding the Python state that a recorded call could have read or changed."""
 
 from __future__ import annotations
 
+import builtins
+import gc
 import sys
 import sysconfig
+import threading
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from functools import cached_property, partial
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import Field
+from functools import partial
 from itertools import chain
-from operator import call, is_
 from types import (
+    BuiltinFunctionType,
     CellType,
     CodeType,
+    FrameType,
     FunctionType,
+    GetSetDescriptorType,
     MemberDescriptorType,
-    MethodType,
+    MethodDescriptorType,
     ModuleType,
     SimpleNamespace,
+    WrapperDescriptorType,
 )
 from typing import Any
 
 import torch
 
-from dtorch_core._client.capture.bytecode import names_in, names_read
+from dtorch_core import _compat
+from dtorch_core._client.capture.builtin_calls import PURE_MODULES, objection_to, package_of
+from dtorch_core._client.capture.bytecode import names_in
+from dtorch_core._client.capture.snapshot import ABSENT, ATOMS, Reader, Snapshot, Table
 
-_MOST_OBJECTS = 200_000
+_MOST_OBJECTS = 500_000
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
-_ABSENT = object()
+_DESCRIPTORS = {GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType}
+_ENDS = ATOMS | _DESCRIPTORS | {CodeType, Field, FrameType, object}
+_WITHOUT_FIELDS = PURE_MODULES | {"pybind11_builtins"}  # whose C structs hold nothing that code could read
+_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+_MODULE_INIT = torch.nn.Module.__init__.__code__  # it names every field, but only of a new module
 
-Place = tuple[int, Any]
-"""A container's id, and a key in it. The key is None for a whole list, deque or set."""
+Codes = Mapping[tuple[int, int], tuple[CodeType, dict[str, Any]]]
+_Enter = Callable[[Any], Iterable[Any]]
 
 
 class Transparent:
@@ -39,29 +55,12 @@ class Transparent:
     __wrapped__: Any
 
 
-def _content(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return _ABSENT
-
-
 def _is_users(namespace: Mapping[str, Any]) -> bool:
     """Whether these are the globals of a module that is no installed library's."""
-    name, file = namespace.get("__name__") or "", namespace.get("__file__") or ""
-    ours = name.startswith("dtorch_") or name.partition(".")[0] in sys.stdlib_module_names
-    return not ours and not file.startswith(_LIBRARIES)
-
-
-def _is_users_class(kind: type) -> bool:
-    return _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}))
-
-
-def _slots(kind: type) -> list[str]:
-    if not (hasattr(kind, "__slots__") and _is_users_class(kind)):
-        return []
-    members = [member for base in kind.__mro__ for member in vars(base).values()]
-    return [member.__name__ for member in members if isinstance(member, MemberDescriptorType)]
+    name, file = str(namespace.get("__name__")), str(namespace.get("__file__"))
+    package = name.partition(".")[0]
+    known = package.startswith("dtorch_") or package == "torch" or package in sys.stdlib_module_names
+    return not known and not file.startswith(_LIBRARIES)
 
 
 def has_own_state(value: Any) -> bool:
@@ -74,129 +73,256 @@ def has_own_state(value: Any) -> bool:
     return type(getattr(value, "__dict__", None)) is dict and not isinstance(value, type | ModuleType)
 
 
+def _or_absent(read: Callable[[Any], object], holder: object) -> object:
+    try:
+        return read(holder)
+    except (AttributeError, ValueError, ReferenceError):  # an empty slot or cell, or a closed buffer
+        return ABSENT
+
+
+def _array_state(array: Any) -> object:
+    return array.shape, array.strides, array.dtype.str, array.tobytes()
+
+
+def _buffer_state(buffer: Any) -> object:
+    with memoryview(buffer) as view:
+        return view.tobytes()
+
+
+def _local_state(local: threading.local) -> object:
+    return tuple(vars(local).items())
+
+
+def _referents(value: object) -> object:
+    return tuple(gc.get_referents(value))
+
+
 class Watch:
-    """A snapshot, by identity, of the closures, globals, containers and attributes reached from `roots`."""
+    """A snapshot of all that `codes` can reach from `roots` and from their globals.
 
-    def __init__(self, roots: Iterable[Any], ignored: Collection[Place] = ()) -> None:
+    Containers and instances count whole. Of a module, and of a library's class, it follows only the names
+    that the code has. `refusal` says why the snapshot is not enough to guard a replay, if it is not.
+    """
+
+    def __init__(self, roots: Collection[Any], codes: Codes, getters: Iterable[Callable[[], object]] = ()):
+        self.roots, self.codes, self.getters = roots, codes, set(getters)
         self.objects: dict[int, Any] = {}
-        self._ignored, self._touched = ignored, {container for container, _ in ignored}
-        self._wholes: list[Any] = []  # dicts, lists, deques and sets
-        self._singles: dict[Place, Callable[[], Any]] = {}
-        self._owners: dict[int, Any] = {}  # of each attribute dict, and of slots
-        self._codes: set[CodeType] = set()
-        queue = deque(roots)
-        while queue and len(self.objects) < _MOST_OBJECTS:
-            value = queue.popleft()
-            if type(value) not in _ATOMS and id(value) not in self.objects:
-                self.objects[id(value)] = value
-                queue.extend(self._enter(value))
-        self._copies: list[Any] = [
-            dict(whole) if isinstance(whole, dict) else list(whole) for whole in self._wholes
-        ]
-        # Most are a module's empty tables of hooks, and testing one is quicker than iterating over it.
-        self._empty: list[Any] = []
-        self._views: list[Any] = []
-        for whole, copy in zip(self._wholes, self._copies, strict=True):
-            if not copy and type(whole) in (dict, OrderedDict, list, set):
-                self._empty.append(whole)
-            else:
-                self._views.append(dict.values(whole) if isinstance(whole, dict) else whole)
-        self._then = self._now()
+        self.tensors: list[torch.Tensor] = []
+        self.refusal: str | None = None
+        self._tables: list[Table] = []
+        self._sequences: list[Collection[Any]] = []
+        self._readers = [Reader(getter, "one of torch's settings") for getter in self.getters]
+        self._instances: list[object] = []
+        self._ran = {code for code, _ in codes}
+        readers = [code for code, _ in codes.values() if code is not _MODULE_INIT]
+        self._names = set[str]().union(*(names_in(code).attributes for code in readers))
+        self._unused_fields = _MODULE_FIELDS - self._names
+        self._computed: set[int] = set()  # the modules that code may index by a name which it computes
+        self._users_compute = False
+        self._ways: dict[type, list[_Enter]] = {}
+        self._walk([*roots, *self._enter_globals()])
+        self.change = Snapshot(self._tables, self._sequences, self._readers, self._instances).change
 
-    def _single(self, container: Any, key: Any, read: Callable[[], Any]) -> Any:
-        if (id(container), key) in self._ignored:
-            return None
-        self._singles[id(container), key] = read
-        return read()
+    def _walk(self, found: list[Any]) -> None:
+        objects, ways = self.objects, self._ways
+        for value in found:  # it grows
+            kind = type(value)
+            if kind in _ENDS or id(value) in objects:
+                continue
+            objects[id(value)] = value
+            if kind not in ways:
+                ways[kind] = self._ways_into(kind)
+                found.append(kind)
+            for enter in ways[kind]:
+                found += enter(value)
+            if len(objects) > _MOST_OBJECTS:
+                self.refusal = f"it reaches over {_MOST_OBJECTS:,} Python objects, too many to guard"
+                return
 
-    def _keys(self, container: Any, table: Mapping[Any, Any], keys: Iterable[Any]) -> list[Any]:
-        present = [key for key in keys if key in table]
-        return [self._single(container, key, partial(table.get, key, _ABSENT)) for key in present]
-
-    def _enter_function(self, function: FunctionType) -> list[Any]:
-        code = function.__code__
-        self._codes.add(code)
-        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
-        found = [self._single(cell, name, partial(_content, cell)) for name, cell in cells]
-        if _is_users(function.__globals__):
-            names = names_in(code)
-            found += self._keys(function.__globals__, function.__globals__, names)
-            for table in [vars(x) for x in found if type(x) is ModuleType and _is_users(vars(x))]:
-                found += self._keys(table, table, names)
-        return [*found, function.__defaults__, function.__kwdefaults__]
-
-    def _enter_class(self, kind: type) -> list[Any]:
-        if not _is_users_class(kind):
+    def _ways_into(self, kind: type) -> list[_Enter]:
+        """Each starts to watch one aspect of an instance, and returns the objects that this leads to."""
+        package = str(kind.__module__).partition(".")[0]
+        if issubclass(kind, Transparent):
+            return [lambda value: [value.__wrapped__]]
+        if issubclass(kind, torch.Tensor):
+            return [self._enter_tensor]
+        if package == "dtorch_core":
             return []
-        names = [name for name in vars(kind) if not name.startswith("__")]
-        return [*self._keys(kind, vars(kind), names), *kind.__bases__]
+        if issubclass(kind, type):
+            return [self._enter_class]
+        if issubclass(kind, ModuleType):
+            return [self._enter_module]
+        if issubclass(kind, threading.local):
+            return [partial(self._read, _local_state, "a thread-local value")]
+        ways = self._ways_into_builtin(_compat.builtin_base(kind))
+        by_name = package in sys.stdlib_module_names and not kind.__name__.endswith("Namespace")
+        if kind.__dictoffset__ and kind is not OrderedDict:
+            ways.append(self._enter_named_attributes if by_name else self._enter_attributes)
+        for base in kind.__mro__:
+            for key, slot in vars(base).items() if "__slots__" in vars(base) else ():
+                if type(slot) is MemberDescriptorType and (key in self._names or not by_name):
+                    ways.append(partial(self._read_field, slot.__get__, f"{kind.__name__}.{key}"))
+        return ways
 
-    def _enter_instance(self, value: Any) -> list[Any]:
-        kind = type(value)
-        found = [self._single(value, name, partial(getattr, value, name, _ABSENT)) for name in _slots(kind)]
-        if found:
-            self._owners[id(value)] = value
-        if has_own_state(value):
-            self._owners[id(vars(value))] = value
-            found.append(vars(value))
-        return found and [*found, kind, getattr(kind, "forward", None), kind.__call__]
+    def _ways_into_builtin(self, base: type) -> list[_Enter]:
+        if base in _ENDS:
+            return []
+        if issubclass(base, dict):
+            return [self._enter_dict]
+        if issubclass(base, list | set | deque):
+            return [self._enter_sequence]
+        if issubclass(base, tuple | frozenset):
+            return [base.__iter__]
+        special: dict[type, _Enter] = {
+            FunctionType: self._enter_function,
+            BuiltinFunctionType: lambda x: [] if type(x.__self__) is ModuleType else [x.__self__],
+            CellType: partial(self._read_field, lambda cell: cell.cell_contents, "a variable of a closure"),
+            ContextVar: partial(self._read, lambda variable: variable.get(ABSENT), "a context variable"),
+            weakref.ref: lambda reference: [weakref.ref.__call__(reference)],
+            weakref.ProxyType: self._enter_proxy,
+            weakref.CallableProxyType: self._enter_proxy,
+        }
+        if base in special:
+            return [special[base]]
+        if base.__module__ == "numpy" and hasattr(base, "tobytes"):
+            return [self._enter_array]
+        ways: list[_Enter] = [self._enter_opaque]
+        name = f"the state of a {base.__name__}"
+        if base.__module__.startswith("numpy.random"):
+            name = "the state of numpy's random numbers"
+        if issubclass(base, Iterator):
+            name = "the position of an iterator"
+            ways.append(partial(self._read, _referents, name))
+        elif package_of(base.__module__) in _WITHOUT_FIELDS and "random" not in base.__module__:
+            return ways
+        return [*ways, partial(self._read, partial(_compat.fields_of, base), name)]
 
-    def _enter(self, value: Any) -> Iterable[Any]:
-        """Start to watch an object, and return those that it leads to."""
-        if isinstance(value, torch.Tensor):
+    def _read(self, read: Callable[[Any], object], name: str, holder: object) -> list[Any]:
+        self._readers.append(Reader(partial(_or_absent, read, holder), name))
+        return [_or_absent(read, holder)]
+
+    def _read_field(self, read: Callable[[Any], object], name: str, holder: object) -> list[Any]:
+        self._readers.append(Reader(partial(_or_absent, read, holder), name, holder))
+        return [_or_absent(read, holder)]
+
+    def _watch_keys(self, table: dict[str, Any], keys: Collection[str], owner: str) -> list[Any]:
+        self._tables.append(Table(table, keys, owner))
+        return [table[key] for key in keys if key in table]
+
+    def _enter_globals(self) -> list[Any]:
+        found: list[Any] = []
+        used: dict[int, tuple[dict[str, Any], set[str]]] = {}
+        for code, table in self.codes.values():
+            names = names_in(code)
+            variables = [*names.globals, *(table if "globals" in names.globals else ())]
+            used.setdefault(id(table), (table, set()))[1].update(variables)
+            imported = list(_imported(names.imports, table))
+            found += imported
+            if names.computed:
+                self._computed.update(map(id, [*imported, *map(table.get, variables)]))
+                self._users_compute |= _is_users(table)
+        for table, keys in used.values():
+            found += self._watch_keys(table, keys, str(table.get("__name__")))
+        every = set[str]().union(*(keys for _, keys in used.values()))
+        return found + self._watch_keys(vars(builtins), every & vars(builtins).keys(), "builtins")
+
+    def _enter_module(self, module: ModuleType) -> list[Any]:
+        table = _compat.attributes_of(module)
+        name = str(table.get("__name__"))
+        if self._users_compute and _is_users(table):
+            self._tables.append(Table(table, None, name))
+            return [value for key, value in table.copy().items() if not key.startswith("__")]
+        named = self._names.intersection(table)
+        self._tables.append(Table(table, None if id(module) in self._computed else self._names, name))
+        return [table[key] for key in named]
+
+    def _enter_class(self, kind: type) -> Iterable[Any]:
+        if _compat.is_immutable(kind):
             return ()
-        if isinstance(value, dict | list | deque | set):
-            if id(value) in self._touched:
-                return self._keys(value, value, list(value)) if isinstance(value, dict) else ()
-            self._wholes.append(value)
-            return dict.values(value) if isinstance(value, dict) else value
-        if isinstance(value, tuple):
-            return value
-        if isinstance(value, MethodType):
-            return value.__self__, value.__func__
-        if isinstance(value, partial):
-            return value.func, value.args, value.keywords
-        if isinstance(value, staticmethod | classmethod):
-            return (value.__func__,)
-        if isinstance(value, property):
-            return (value.fget,)
-        if isinstance(value, Transparent):
-            return (value.__wrapped__,)
-        if isinstance(value, FunctionType):
-            return self._enter_function(value)
-        return self._enter_class(value) if isinstance(value, type) else self._enter_instance(value)
+        table = _compat.attributes_of(kind)
+        self._tables.append(Table(table, None, kind.__name__))
+        module = sys.modules.get(kind.__module__)
+        whole = module is None or _is_users(getattr(module, "__dict__", {}))
+        found = [*kind.__mro__]
+        for key, value in table.copy().items():
+            if type(value) is FunctionType:
+                followed = id(value.__code__) in self._ran or (whole and key in self._names)
+            else:
+                followed = key in self._names or (callable(value) if key[:2] == "__" else whole)
+            if followed and key != "_abc_impl":  # a cache of isinstance
+                found.append(value)
+        return found
 
-    def _now(self) -> list[Any]:
-        return [*map(call, self._singles.values()), *chain.from_iterable(self._views)]
+    def _enter_function(self, function: FunctionType) -> Iterable[Any]:
+        if id(function.__code__) not in self._ran:
+            return ()
+        self._read_field(_compat.definition_of, f"the function {function.__name__}", function)
+        return [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
 
-    def holds(self) -> bool:
-        now = self._now()
-        return not any(self._empty) and len(now) == len(self._then) and all(map(is_, now, self._then))
+    def _enter_tensor(self, tensor: torch.Tensor) -> Iterable[Any]:
+        """Its values are inputs of a replay, and a Recording guards its shape."""
+        self.tensors.append(tensor)
+        return self._enter_attributes(tensor)
 
-    def changes(self) -> Iterator[tuple[Place, Any, list[Any]]]:
-        """Each place that differs, the object whose attribute it is or None, and its old and new values."""
-        for (place, read), old in zip(self._singles.items(), self._then, strict=False):
-            if read() is not old:
-                yield place, self._owners.get(place[0]), [old, read()]
-        for whole, old in zip(self._wholes, self._copies, strict=True):
-            if isinstance(whole, dict):
-                for key in old.keys() | whole.keys():
-                    values = [old.get(key, _ABSENT), dict.get(whole, key, _ABSENT)]
-                    if values[0] is not values[1]:
-                        yield (id(whole), key), self._owners.get(id(whole)), values
-            elif len(whole) != len(old) or not all(map(is_, whole, old)):
-                yield (id(whole), None), None, [*old, *whole]
+    def _enter_attributes(self, value: object) -> Iterable[Any]:
+        table = _compat.attributes_of(value)
+        self._instances.append(value)
+        self._tables.append(Table(table, None, type(value).__name__))
+        if issubclass(type(value), torch.nn.Module):  # most of its tables of hooks serve only state_dict
+            return [item for key, item in table.copy().items() if key not in self._unused_fields]
+        return list(table.values())
 
-    @cached_property
-    def names_read(self) -> set[str]:
-        """By all the functions that it reaches."""
-        return {name for code in self._codes for name in names_read(code)}
+    def _enter_named_attributes(self, value: Any) -> Iterable[Any]:
+        """For the standard library's objects: a logger, say, leads to every other and to their files."""
+        table = _compat.attributes_of(value)
+        self._tables.append(Table(table, None, getattr(value, "__name__", type(value).__name__)))
+        return [table[key] for key in self._names.intersection(table)]
 
-    def names_of(self, place: Place) -> set[Any]:
-        """What code calls a place: its key if that is a string, or else its container's names."""
-        container, key = place
-        if isinstance(key, str):
-            return {key}
-        named = [(name, read()) for (_, name), read in self._singles.items()]
-        named += [item for whole in self._copies if isinstance(whole, dict) for item in whole.items()]
-        return {name for name, value in named if id(value) == container}
+    def _enter_dict(self, table: dict[Any, Any]) -> Iterable[Any]:
+        if table is sys.modules:
+            return self._watch_keys(table, self._names.intersection(table), "sys.modules")
+        self._tables.append(Table(table, None, None))
+        if not dict.__len__(table):
+            return ()
+        if isinstance(table, OrderedDict):  # it keeps its order apart from the dict
+            self._sequences.append(OrderedDict.keys(table))
+        return [*dict.keys(table), *dict.values(table)]
+
+    def _enter_sequence(self, items: Any) -> Iterable[Any]:
+        if type(items) in (list, set, deque):
+            self._sequences.append(items)
+            return list(items)
+        iterate = _compat.builtin_base(type(items)).__iter__  # type: ignore[attr-defined]
+        return self._read(lambda held: tuple(iterate(held)), f"a {type(items).__name__}", items)
+
+    def _enter_proxy(self, proxy: Any) -> Iterable[Any]:
+        return [_or_absent(lambda x: x.__repr__.__self__, proxy)]
+
+    def _enter_array(self, array: Any) -> Iterable[Any]:
+        self._read(_array_state, "a numpy array", array)
+        return list(array.flat) if array.dtype == object else ()
+
+    def _enter_opaque(self, value: Any) -> Iterable[Any]:
+        """An object of some other C type: its buffer if it has one, and whatever it refers to."""
+        with suppress(TypeError, ValueError, BufferError):
+            memoryview(value).release()
+            self._read(_buffer_state, f"a {type(value).__name__}", value)
+        found = gc.get_referents(value)
+        for function in found if isinstance(value, partial | Iterator) else ():  # it is called unobserved
+            if type(function) is BuiltinFunctionType:
+                self.refusal = self.refusal or objection_to(function)
+        own = _compat.attributes_of(value) if type(value).__dictoffset__ else None
+        return [x for x in found if x is not own and not _is_globals(x)]
+
+
+def _is_globals(value: Any) -> bool:
+    return type(value) is dict and "__name__" in value and ("__builtins__" in value or "__spec__" in value)
+
+
+def _imported(names: Iterable[str], table: Mapping[str, Any]) -> Iterator[ModuleType]:
+    """The modules that import statements in a function may give it, relative ones included."""
+    parts = str(table.get("__package__") or "").split(".")
+    packages = [parts[:length] for length in range(len(parts) + 1)]
+    for name in names:
+        paths = chain([name.partition(".")[0]], (".".join(filter(None, [*p, name])) for p in packages))
+        yield from filter(None, map(sys.modules.get, paths))
