@@ -1,6 +1,9 @@
-"""Compiled kernels. Only one test compiles on each kind of device, since that takes many seconds."""
+"""Kernels: the native pack's on CPUs, and those that torch compiles for CUDA."""
 
+import os
 import random
+import shutil
+import subprocess
 import sys
 import threading
 
@@ -13,19 +16,30 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dtorch_core as dt
 import dtorch_ops_fused as fused
-from dtorch_ops_fused import _compiler, _kernels, _store
+from dtorch_ops_fused import _compiler, _kernels, _native, _store, _triton
 from dtorch_ops_fused._formulas import FORMULAS
+from dtorch_ops_fused._order import Order
 from fused import spellings as eager
 from fused.spellings import noise, ran, spread, whole
 
 WIDTH = 40  # not a whole number of vectors
 
 
-@pytest.fixture(autouse=True)
-def no_kernels_yet(monkeypatch, tmp_path):
-    monkeypatch.setenv("DTORCH_CACHE_DIR", str(tmp_path))
+@pytest.fixture
+def native():
+    if not _native.available():
+        pytest.skip("needs the native pack's kernels")
+
+
+@pytest.fixture
+def small(monkeypatch):
     monkeypatch.setattr(_kernels, "SMALLEST", 10)
     monkeypatch.setattr(_kernels, "SMALLEST_ELEMENTWISE", 10)
+
+
+@pytest.fixture
+def nothing_compiled(monkeypatch, tmp_path):
+    monkeypatch.setenv("DTORCH_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(_store, "_loaded", {})
     monkeypatch.setattr(_store, "_failed", set())
     _compiler.available.cache_clear()
@@ -77,40 +91,8 @@ def check_against_eager(draw, mesh):
             assert_close(result, wanted, **close)
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_kernels_compile_once_and_give_the_composite_on_any_length_and_layout(
-    device, tmp_path, capfd, monkeypatch
-):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
-    if _compiler._missing(device):
-        pytest.skip(_compiler._missing(device))
-    dt.init("threads", fold=True)
-    mesh, draw = dt.init_device_mesh(device, (2,)), random.Random(0)
-
-    # The user's thread goes on drawing numbers while a worker waits for the compiler.
-    x, weight = spread(mesh, [noise(4, WIDTH, dtype=torch.bfloat16), noise(WIDTH, dtype=torch.bfloat16)])
-    torch.manual_seed(1)
-    pending, drawn = eager.rms_norm(x, weight).full_tensor_async(), []
-    while not pending.done():
-        drawn.append(torch.rand(()))
-        assert not torch.compiler.is_compiling()
-        threading.Event().wait(0.05)
-    torch.manual_seed(1)
-    assert len(drawn) > 1 and drawn == [torch.rand(()) for _ in drawn]
-
-    for _ in range(15):
-        check_against_eager(draw, mesh)
-    said = capfd.readouterr().err
-    assert (
-        said.count("DTorch is compiling")
-        == len(list(tmp_path.glob("kernels/*/kernel.json")))
-        == len(_store._loaded)
-    )
-    assert len({order for order, _ in _store._loaded}) == 5
-
-    # A rewrite runs the kernel too, with the same bits whether or not an inner value is kept.
+def check_gates(mesh):
+    """A rewrite runs the kernel too, with the same bits whether or not an inner value is kept."""
     a, b = spread(mesh, [noise(9, 64), noise(9, 64, seed=1)], dt.Shard(1), dt.Shard(1))
     with dt.trace() as trace:
         gate = F.silu(a)
@@ -118,59 +100,144 @@ def test_kernels_compile_once_and_give_the_composite_on_any_length_and_layout(
     assert ran(trace) == [("silu_mul", "kernel")] * 3
     assert all(torch.equal(whole(results[0]), y) for y in whole(results[1:]))
     assert_close(whole(gate).cpu(), F.silu(noise(9, 64)))
+    odd = torch.tensor([[-torch.inf, torch.inf, torch.nan, -200.0, 200.0, 0.0]] * 9, device=mesh.device_type)
+    assert_close(fused.silu_mul(odd, odd), eager.silu_mul(odd, odd), equal_nan=True)
 
-    # As a new process would, find them on disk.
+
+def test_cpu_kernels_give_the_composite_on_any_length_and_layout(native, small, monkeypatch):
+    monkeypatch.setattr(_store, "kernel_for", lambda *_: pytest.fail("torch's compiler was asked"))
+    dt.init("threads")
+    mesh, draw = dt.init_device_mesh("cpu", (2,)), random.Random(0)
+    for _ in range(15):
+        check_against_eager(draw, mesh)
+    check_gates(mesh)
+
+
+@pytest.mark.parametrize(("devices", "expected"), [(1, "composite"), (2, "kernel")])
+def test_one_token_takes_kernels_except_on_one_device(native, devices, expected):
+    def step(x, weight, q, cos, sin):
+        return eager.rms_norm(x, weight), eager.silu_mul(x, x), eager.rotary_halves(q, cos, sin)
+
+    dt.init("threads")
+    shapes = [(1, 1, 96), (96,), (1, 3, 1, 32), (1, 32), (1, 32)]
+    inputs = [noise(*shape, seed=k) for k, shape in enumerate(shapes)]
+    with dt.trace() as trace:
+        results = step(*spread(dt.init_device_mesh("cpu", (devices,)), inputs))
+    assert [how for _, how in ran(trace)] == [expected] * 3
+    assert all(fusion.operator.traceable for fusion in trace.fusions)
+    assert_close(
+        whole(list(results)), list(step(*inputs)), **({"atol": 0, "rtol": 0} if devices == 1 else {})
+    )
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.cuda
+def test_triton_kernels_compile_once_and_give_the_composite(small, nothing_compiled, tmp_path, capfd):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if _compiler._missing("cuda"):
+        pytest.skip(_compiler._missing("cuda"))
+    dt.init("threads", fold=True)
+    mesh, draw = dt.init_device_mesh("cuda", (2,)), random.Random(0)
+    for _ in range(15):
+        check_against_eager(draw, mesh)
+    compiled = len(list(tmp_path.glob("kernels/*/kernel.json")))
+    assert capfd.readouterr().err.count("DTorch is compiling") == compiled == len(_store._loaded)
+    assert len({order for order, _ in _store._loaded}) == 5
+    check_gates(mesh)
+
+
+NORM = Order("rms_norm", "cpu", ("float32", "float32"), "float32", WIDTH, (1e-6,))
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch's compiler needs g++")
+def test_the_way_to_a_triton_kernel_with_the_cpu_standing_in(nothing_compiled, capfd, monkeypatch):
+    def check(draw):
+        shape = [draw.choice([1, 2, 5]) for _ in range(4)] + [WIDTH]
+        inputs = [scrambled(draw, each, "cpu", torch.float32) for each in (shape, [WIDTH])]
+        dims = _kernels.memory_order(NORM.formula, inputs[0].stride())
+        assert_close(_triton.launch(NORM, inputs, dims), eager.rms_norm(*inputs))
+
+    # The user's thread goes on drawing numbers while another waits for the compiler.
+    waiting, drawn = threading.Thread(target=_store.kernel_for, args=(NORM, torch.device("cpu"))), []
+    torch.manual_seed(1)
+    waiting.start()
+    while waiting.is_alive():
+        drawn.append(torch.rand(()))
+        assert not torch.compiler.is_compiling()
+        waiting.join(0.05)
+    torch.manual_seed(1)
+    assert len(drawn) > 1 and drawn == [torch.rand(()) for _ in drawn]
+    for seed in range(30):
+        check(random.Random(seed))
+
+    # As a new process would, find it on disk.
     _store._dismiss()
     monkeypatch.setattr(_store, "_loaded", {})
-    odd = torch.tensor([[-torch.inf, torch.inf, torch.nan, -200.0, 200.0, 0.0]] * 9, device=device)
-    assert_close(fused.silu_mul(odd, odd), eager.silu_mul(odd, odd), equal_nan=True)
-    assert _store._loaded and _store._builder is None and "compiling" not in capfd.readouterr().err
+    check(random.Random(0))
+    assert _store._builder is None and capfd.readouterr().err.count("DTorch is compiling") == 1
+
+
+@pytest.mark.parametrize("formula", FORMULAS)
+def test_what_is_compiled_for_cuda_is_what_the_cpu_kernels_compute(native, formula):
+    count = {"layer_norm_mul_add": 5, "rms_norm": 2, "silu_mul": 2}.get(formula, 3)
+    inputs, constants = [noise(3, WIDTH, seed=k) for k in range(count)], (1e-3,) * ("norm" in formula)
+    order = Order(formula, "cpu", ("float32",) * count, "float32", WIDTH, constants)
+    assert_close(FORMULAS[formula](*inputs, *constants), _native.launch(order, inputs, (0, 1)))
 
 
 @pytest.mark.parametrize("weight_first", [True, False])
-def test_a_cast_that_is_both_input_and_weight_of_a_norm_is_read_as_both(weight_first, monkeypatch):
+def test_a_cast_that_is_both_input_and_weight_of_a_norm_is_read_as_both(native, weight_first):
     def program(x):
         wide = x.float()
         return wide * eager.rms_norm(wide) if weight_first else eager.rms_norm(wide) * wide
 
-    def launch(order, inputs, dims):  # the kernel's maths, without the wait for a compiler
-        return FORMULAS[order.formula](*[x if x is None else x.float() for x in inputs], *order.constants)
-
     dt.init("threads")
-    mesh = dt.init_device_mesh("cpu", (2,))
-    monkeypatch.setenv("CXX", sys.executable)
-    monkeypatch.setattr(_kernels, "launch", launch)
     x = noise(4, WIDTH, dtype=torch.bfloat16)
     with dt.trace() as trace:
-        y = program(*spread(mesh, [x], dt.Shard(0)))
+        y = program(*spread(dt.init_device_mesh("cpu", (2,)), [x], dt.Shard(0)))
     assert_close(whole(y), program(x))
     assert ran(trace) == [("rms_norm", "kernel")]
 
 
-def composite_runs(mesh):
-    (x,) = spread(mesh, [noise(4, WIDTH)], dt.Shard(0))
-    for _ in range(2):
-        with dt.trace() as trace:
-            results = whole([fused.rms_norm(x), eager.rms_norm(x), fused.rms_norm(noise(4, WIDTH))])
-        assert_close(results, [eager.rms_norm(noise(4, WIDTH))] * 3)
-        assert ran(trace) == [("rms_norm", "composite")] * 2
+@pytest.mark.parametrize("variable", [{"CXX": "no-such-compiler"}, {"DTORCH_DISABLE_PLUGINS": "native"}])
+def test_without_the_native_kernels_the_composite_runs(variable):
+    program = """
+import torch, dtorch_core as dt, dtorch_ops_fused as fused
+whole = torch.randn(4, 40_000)
+x = dt.distribute_tensor(whole, dt.init_device_mesh("cpu", (2,)), [dt.Shard(0)])
+with dt.trace() as trace:
+    results = [fused.rms_norm(x), x * (x.pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt()]
+for y in [fused.rms_norm(whole), *[y.full_tensor() for y in results]]:
+    torch.testing.assert_close(y, torch.rms_norm(whole, [40_000], None, 1e-6))
+assert [fusion.ran for fusion in trace.fusions] == ["composite"] * 2
+"""
+    subprocess.run([sys.executable, "-c", program], env=os.environ | variable, check=True)
 
 
-@pytest.mark.parametrize("fault", ["no compiler", "Not a directory", "process died: broken"])
-def test_without_a_kernel_it_warns_once_and_runs_the_composite(fault, mesh, monkeypatch, tmp_path):
-    monkeypatch.setenv("CXX", "no-such-compiler" if fault == "no compiler" else sys.executable)
+@pytest.mark.parametrize("fault", ["Not a directory", "process died: broken"])
+def test_a_kernel_that_does_not_compile_is_warned_of_once(fault, nothing_compiled, monkeypatch, tmp_path):
     if fault == "Not a directory":
         (tmp_path / "file").touch()
         monkeypatch.setenv("DTORCH_CACHE_DIR", str(tmp_path / "file"))
     dying = [sys.executable, "-c", "input(); raise SystemExit('broken')"]
     monkeypatch.setattr(_store, "python_command", lambda module: (dying, None))
     with pytest.warns(UserWarning, match=fault) as caught:
-        composite_runs(mesh)
+        for _ in range(2):
+            assert _triton.launch(NORM, [noise(4, WIDTH), noise(WIDTH)], (0, 1)) is None
+    assert len(caught) == 1 and _store.has_failed(NORM)
+
+
+def test_missing_tools_for_triton_are_warned_of_once(nothing_compiled, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with pytest.warns(UserWarning, match="Triton is not installed|no compiler") as caught:
+        assert not _compiler.available("cuda") and not _compiler.available("cuda")
     assert len(caught) == 1
 
 
-def test_what_torch_has_to_see_runs_as_the_composite(monkeypatch):
-    monkeypatch.setattr(_store, "kernel_for", lambda *_: pytest.fail("a kernel was asked for"))
+def test_what_torch_has_to_see_runs_as_the_composite(small, monkeypatch):
+    monkeypatch.setattr(_native, "launch", lambda *_: pytest.fail("a kernel was asked for"))
     x = noise(4, WIDTH)
     assert fused.rms_norm(x.clone().requires_grad_()).grad_fn is not None
     assert fused.rms_norm(x.double()).dtype == torch.float64

@@ -21,8 +21,8 @@ CASES = {
         name: ("apply_rotary_emb", getattr(eager, f"rotary_{name}"), HEADS)
         for name in ("pairs", "strided", "halves", "chunks", "unbound")
     },
-    "llama": ("rms_norm", eager.rms_norm, [(2, 5, 40), (40,)]),
-    "bare": ("rms_norm", eager.rms_norm, [(2, 5, 40)]),
+    "llama": ("rms_norm", eager.rms_norm, [(2, 5, 24), (24,)]),
+    "bare": ("rms_norm", eager.rms_norm, [(2, 5, 24)]),
     "torch": ("rms_norm", lambda x, weight: F.rms_norm(x, [8], weight, 1e-5), [(2, 5, 8), (8,)]),
     "modulate": ("layer_norm_mul_add", eager.layer_norm_mul_add, [(2, 5, 8), (2, 8), (2, 8), (8,), (8,)]),
     "gate": ("silu_mul", eager.silu_mul, [(2, 5, 8), (2, 5, 8)]),

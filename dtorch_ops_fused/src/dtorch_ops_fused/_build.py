@@ -1,15 +1,13 @@
 """The compiler's process. It takes a line of JSON for each kernel, and answers with one.
 
 torch.compile rewinds the global random generator and sets flags that all threads see, so it gets a process of
-its own. It leaves a folder with `kernel.json` and, for the CPU, the kernel's shared libraries.
+its own. It leaves a folder with `kernel.json`.
 """
 
 from __future__ import annotations
 
-import ast
 import json
 import os
-import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -21,12 +19,8 @@ from dtorch_ops_fused import _compat
 from dtorch_ops_fused._formulas import FORMULAS
 from dtorch_ops_fused._order import Order
 
-# The compiler shares out as many loops as fill its threads at these lengths: those of all leading dims.
 _LENGTHS, _DYNAMIC_WIDTH = (2, 3, 131), 1000
 _OPTIONS = {
-    "cpp.dynamic_threads": True,
-    "cpp.threads": 64,
-    "cpp.min_chunk_size": 1,
     "size_asserts": False,  # they would refuse lengths of 1, which the loops take like any other
     "alignment_asserts": False,
     "compile_threads": 1,
@@ -73,23 +67,13 @@ def build(order: Order, folder: Path) -> None:
     def function(*inputs: Any) -> Any:
         return formula(*[x if x is None else x.float() for x in inputs], *constants).to(dtype).contiguous()
 
-    # Vectors of one pair are nine times slower than scalar code.
-    options = _OPTIONS | ({"cpp.simdlen": 1} if order.formula == "rotary_pairs" else {})
-    result, source, arguments = _compat.compile_to_source(function, samples, options)
+    result, source, arguments = _compat.compile_to_source(function, samples, _OPTIONS)
     rounding = 8 * max(torch.finfo(dtype).eps, 1e-5)
     torch.testing.assert_close(result, function(*samples), rtol=rounding, atol=rounding)
-    record = {"arguments": [_describe(x, samples) for x in arguments], "source": source, "libraries": []}
+    record = {"arguments": [_describe(x, samples) for x in arguments], "source": source}
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "draft")
         draft.mkdir()
-        if order.device == "cpu":  # keep only the launching function, which needs no compiler to load
-            call = next(x for x in ast.walk(ast.parse(source)) if getattr(x, "name", None) == "call")
-            assert isinstance(call, ast.FunctionDef)
-            call.args.args = call.args.args[-1:]
-            libraries = _compat.cpu_libraries(source)
-            record |= {"source": ast.unparse(call), "libraries": list(libraries)}
-            for name, path in libraries.items():
-                shutil.copy(path, draft / f"{name}.so")
         (draft / "kernel.json").write_text(json.dumps(record))
         try:
             draft.rename(folder)

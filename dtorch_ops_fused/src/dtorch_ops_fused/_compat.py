@@ -25,16 +25,6 @@ def defaults(op: Any) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
-def launcher_names() -> dict[str, Any]:
-    """What the Python that the compiler writes for the CPU expects to find."""
-    guards = _C._dynamo.guards
-    return {
-        "torch": torch,
-        "empty_strided_cpu": guards._empty_strided_cpu,
-        "reinterpret_tensor": guards._reinterpret_tensor,
-    }
-
-
 # The rest imports the compiler.
 
 
@@ -75,9 +65,3 @@ def load_module(source: str) -> Any:
     from torch._inductor.codecache import PyCodeCache
 
     return PyCodeCache.load(source)
-
-
-def cpu_libraries(source: str) -> dict[str, str]:
-    """The file of each C++ kernel in a module that the compiler wrote."""
-    found = vars(load_module(source)).items()
-    return {name: kernel.__self__.__file__ for name, kernel in found if name.startswith("cpp_fused")}

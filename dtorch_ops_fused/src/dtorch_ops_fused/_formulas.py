@@ -1,4 +1,4 @@
-"""The maths that is compiled. Each formula acts along the last dim and broadcasts over the others.
+"""The maths compiled for CUDA. Each formula acts along the last dim and broadcasts over the others.
 
 The first argument has the result's shape. All tensors are in float32 or wider.
 """
@@ -28,10 +28,7 @@ def _mean(x: Any) -> Any:
 
 
 def rms_norm(x: Any, weight: Any, eps: float) -> Any:
-    scale = (_mean(x * x) + eps).rsqrt()
-    if x.is_cpu:  # a reduction is stored; else the square root is taken again for each vector of the row
-        scale = scale.expand(*x.shape[:-1], 16).amax(-1, keepdim=True)
-    unit = x * scale
+    unit = x * (_mean(x * x) + eps).rsqrt()
     return unit if weight is None else unit * weight
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 import dtorch_core as dt
-from dtorch_ops_fused import _checks, _composites, _kernels, _operators
+from dtorch_ops_fused import _checks, _compat, _composites, _kernels, _operators
 
 _PLAIN = frozenset([torch.Tensor, torch.nn.Parameter])
 _PLAIN_OR_NONE = _PLAIN | {type(None)}
@@ -28,7 +28,7 @@ def _by_kernel(
 ) -> torch.Tensor | None:
     """The result on plain tensors, or None if the composite must give it, as when autograd has to see it."""
     x = inputs[0]
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or _compat.is_intercepted():
         return None
     for each in inputs:
         if each is not None and (
@@ -40,7 +40,7 @@ def _by_kernel(
         ):
             return None
     (formula, constants), arguments = cls.formula(param), cls.arguments(param, inputs)
-    order = _kernels.choose(formula, arguments, constants, x, x.device.type, x.numel())
+    order = _kernels.choose(formula, arguments, constants, x)
     return _kernels.launch(order, arguments, _kernels.memory_order(formula, x.stride())) if order else None
 
 

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_fused import _kernels, _store
+from dtorch_ops_fused import _kernels
 from dtorch_ops_fused._calls import torch_call
 from dtorch_ops_fused._formulas import ELEMENTWISE
 from dtorch_ops_fused._matcher import Found, Match
 from dtorch_ops_fused._order import Order
-from dtorch_ops_fused._small import SHORTER
 from dtorch_ops_fused._terms import Pattern
 
 
@@ -27,11 +26,16 @@ class _Launch(NamedTuple):
 
 
 class KernelFuseOp(dt.FuseOp):
-    """Runs a compiled kernel, or the composite if there turns out to be none."""
+    """Runs a kernel, or the composite if there turns out to be none."""
 
     @property
     def uses_kernel(self) -> bool:
-        return not _store.has_failed(self.param.options.order)
+        return _kernels.runs(self.param.options.order)
+
+    @property
+    def traceable(self) -> bool:
+        calls = all(operator.traceable for operator in self.operators)
+        return calls and _kernels.is_traceable(self.param.options.order)
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         return [self.specialize(shard)(*inputs)]
@@ -44,14 +48,6 @@ class KernelFuseOp(dt.FuseOp):
             return composite(*inputs) if result is None else result
 
         return run
-
-
-class SmallFuseOp(dt.FuseOp):
-    """Runs the composite in fewer calls. Its options are a formula and its constants."""
-
-    def specialize(self, shard: dt.ShardInfo) -> Callable[..., torch.Tensor]:
-        formula, constants = self.param.options
-        return SHORTER[formula](self.outputs[0].shape[-1], *constants)
 
 
 def _name(found: Found) -> str:
@@ -106,15 +102,13 @@ class Fusion:
 
     def _launch(self, inputs: Sequence[str]) -> _Launch | None:
         pattern, y = self._pattern, self._result
-        if not pattern.formula or not (size := _kernels.fullest(y)):
+        if not pattern.formula or not _kernels.pays(pattern.formula, y):
             return None
         dims = _kernels.memory_order(pattern.formula, y.stride)
         if not (y.meta.has_order(dims) and self._rounds_alike() and self._has_whole_rows()):
             return None
         arguments = [self._operands.get(name) for name in pattern.inputs]
-        order = _kernels.choose(
-            pattern.formula, arguments, self._constants, y, y.device_mesh.device_type, size
-        )
+        order = _kernels.choose(pattern.formula, arguments, self._constants, y)
         places = tuple([inputs.index(name) if name in inputs else None for name in pattern.inputs])
         return order and _Launch(order, places, dims)
 
@@ -133,20 +127,6 @@ class Fusion:
         x = self._operands["x"]
         cut = any(isinstance(p, dt.Shard) and p.dim == x.ndim - 1 for p in x.placements)
         return self._pattern.formula in ELEMENTWISE or not cut
-
-    def _has_shorter_way(self) -> bool:
-        """It must also lay out its result, and order its sums, as the calls do."""
-        x, y = self._operands["x"], self._result
-        return (
-            self._pattern.formula in SHORTER
-            and len(self._match.calls) > 1
-            and y.device_mesh.device_type == "cpu"
-            and all(each.dtype == torch.float32 for each in (y, *self._operands.values()))
-            and 0 not in x.stride
-            and x.meta.compact().has_order(dims := _kernels.memory_order("", y.stride))
-            and y.meta.has_order(dims)
-            and self._has_whole_rows()
-        )
 
     def replacement(self, needed: tuple[int, ...]) -> Replacement:
         """What to run when the values in the slots `needed` are read elsewhere, so that their calls stay."""
@@ -171,8 +151,6 @@ class Fusion:
         fused, cls, options = list(calls), dt.FuseOp, object()
         if launch := self._launch(inputs):
             cls, options = KernelFuseOp, launch
-        elif not needed and self._has_shorter_way():
-            cls, options = SmallFuseOp, (pattern.formula, self._constants)
         else:
             fused, options = [*reversed(dropped), calls[-1]], None
             inside = {None, *(slot for call in fused for slot in call.outputs)}

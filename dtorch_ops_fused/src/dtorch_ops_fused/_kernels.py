@@ -1,89 +1,67 @@
-"""Choosing between a kernel and its composite, and launching kernels on tensors of any layout."""
+"""Choosing between a kernel and its composite."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_fused import _compat, _compiler, _store
+from dtorch_ops_fused import _compiler, _native, _store, _triton
 from dtorch_ops_fused._formulas import ELEMENTWISE
-from dtorch_ops_fused._order import LEADING, Order
+from dtorch_ops_fused._order import Order
 
-SMALLEST = 100_000  # elements on a device. Below, a kernel saves microseconds and takes seconds to compile.
+SMALLEST = 100_000  # elements on a device. A smaller call on one device keeps torch's very bits.
 SMALLEST_ELEMENTWISE = 300_000  # such a kernel has only two passes to join
-_LARGEST = 2**31 - 1  # Triton kernels index with 32 bits
+NARROWEST = 32  # on several CPU devices, rows this long take a kernel however few they are
 _DTYPES = {
     dtype: str(dtype).removeprefix("torch.") for dtype in (torch.float32, torch.bfloat16, torch.float16)
 }
 
 
+def _size(result: torch.Tensor | dt.Operand) -> int:
+    """The elements on the fullest device, which decides for all, so that they all run the same code."""
+    if isinstance(result, torch.Tensor):
+        return result.numel()
+    devices = range(result.device_mesh.size())
+    return max(math.prod(ranges.size for ranges in result.ranges(k)) for k in devices)
+
+
+def pays(formula: str, result: torch.Tensor | dt.Operand) -> bool:
+    """Whether a result has the size for a kernel."""
+    if isinstance(result, dt.Operand):
+        mesh, count = result.device_mesh, result.meta.numel
+        if mesh.device_type == "cpu" and mesh.size() > 1 and count and result.shape[-1:] >= (NARROWEST,):
+            return True
+    smallest = SMALLEST_ELEMENTWISE if formula in ELEMENTWISE else SMALLEST
+    return math.prod(result.shape) >= smallest and _size(result) >= smallest
+
+
 def choose(
-    formula: str, inputs: Sequence[Any], constants: Sequence[float], result: Any, device: str, size: int
+    formula: str, inputs: Sequence[Any], constants: Sequence[float], result: torch.Tensor | dt.Operand
 ) -> Order | None:
-    """The kernel for a result with `size` elements on a device, or None for the composite."""
-    dtypes = [result.dtype, *(x.dtype for x in inputs if x is not None)]
-    if (
-        size < (SMALLEST_ELEMENTWISE if formula in ELEMENTWISE else SMALLEST)
-        or device not in ("cpu", "cuda")
-        or not all(each in _DTYPES for each in dtypes)
-    ):
+    """The kernel for a result that `pays`, or None for the composite."""
+    device = result.device.type if isinstance(result, torch.Tensor) else result.device_mesh.device_type
+    if not all(x is None or x.dtype in _DTYPES for x in (result, *inputs)):
         return None
-    if (device == "cuda" and size > _LARGEST) or not _compiler.available(device):
+    on_cuda = device == "cuda" and _size(result) <= _triton.LARGEST and _compiler.available(device)
+    if not on_cuda and not (device == "cpu" and _native.INSTALLED):
         return None
     width = None if formula in ELEMENTWISE else int(result.shape[-1])
     names = tuple([None if x is None else _DTYPES[x.dtype] for x in inputs])
     return Order(formula, device, names, _DTYPES[result.dtype], width, tuple(map(float, constants)))
 
 
-def fullest(x: dt.Operand) -> int:
-    """The size that decides for all devices, so that they all run the same code."""
-    if x.meta.numel < SMALLEST:
-        return 0
-    return max(math.prod(ranges.size for ranges in x.ranges(k)) for k in range(x.device_mesh.size()))
+def runs(order: Order) -> bool:
+    """Whether the kernel runs, as far as this process knows."""
+    return _native.available() if order.device == "cpu" else not _store.has_failed(order)
 
 
-class _Launch(NamedTuple):
-    """Inputs seen as `shape` with these `strides` give a result that is then seen with `stride`."""
-
-    shape: tuple[int, ...]
-    strides: tuple[Any, ...]
-    stride: tuple[int, ...]
-
-
-@lru_cache(maxsize=1024)
-def _arrange(layouts: tuple[Any, ...], order: tuple[int, ...], flat: bool) -> _Launch | None:
-    """Put the leading dims in `order` and join those that can be. None if the kernel cannot take the rest."""
-    shape, dims = layouts[0][0], list[tuple[int, list[int]]]()
-
-    def steps(dim: int) -> list[int]:
-        at = dim - len(shape)
-        return [x[1][at] if x and len(x[0]) >= -at and x[0][at] > 1 else 0 for x in layouts]
-
-    for dim in order:
-        length, inner, apart = shape[dim], steps(dim), dim == order[-1] and not flat
-        if length == 1 and not apart:
-            continue
-        if dims and not apart and dims[-1][1] == [step * length for step in inner]:
-            dims[-1] = dims[-1][0] * length, inner
-        else:
-            dims.append((length, inner))
-    if dims and dims[-1][0] > 1 and dims[-1][1] != [int(x is not None) for x in layouts]:
-        return None
-    if flat and len(dims) == 1:  # threads share out rows, so one long row would leave all to the first
-        row = math.gcd(dims[0][0], 2**12 * 3**2 * 5)
-        if row >= 64:
-            dims = [(dims[0][0] // row, [step * row for step in dims[0][1]]), (row, dims[0][1])]
-    if len(dims) > LEADING + 1:
-        return None
-    dims = [(1, [0] * len(layouts))] * (LEADING + 1 - len(dims)) + dims
-    strides = tuple(zip(*[each for _, each in dims[:-1]], [1] * len(layouts), strict=True))
-    stride = dt.TensorMeta.dense(shape, torch.float32, order).stride
-    return _Launch(tuple([length for length, _ in dims]), strides, stride)
+def is_traceable(order: Order | None) -> bool:
+    """Whether the work is all torch calls. A Triton kernel is launched outside torch's dispatcher."""
+    return order is None or order.device == "cpu" or not runs(order)
 
 
 def memory_order(formula: str, stride: Sequence[int]) -> tuple[int, ...]:
@@ -94,38 +72,6 @@ def memory_order(formula: str, stride: Sequence[int]) -> tuple[int, ...]:
 
 def launch(order: Order, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
     """Run a kernel, giving a result whose dims lie in the order `dims`. None if the composite must run."""
-    x = inputs[0]
-    if _compat.is_intercepted() or type(x) is not torch.Tensor or not x.numel():
-        return None
-    compiled = _store.kernel_for(order, x.device)
-    if compiled is None:
-        return None
-    inputs = [each if each is None or not each.is_neg() else each.resolve_neg() for each in inputs]
-    layouts = tuple([None if each is None else (each.shape, each.stride()) for each in inputs])
-    found = _arrange(layouts, dims, order.width is None)
-    if found is None or (order.device == "cuda" and not all(map(_suits_triton, inputs))):
-        # Rare layouts are copied, so that sizes alone decide whether the kernel runs.
-        dense = dt.TensorMeta.dense(x.shape, x.dtype, dims).stride
-        inputs = [
-            None if each is None else each.new_empty_strided(x.shape, dense).copy_(each) for each in inputs
-        ]
-        layouts = tuple([None if each is None else (x.shape, dense) for each in inputs])
-        found = _arrange(layouts, dims, order.width is None)
-        assert found is not None
-    shape, strides, stride = found
-    arguments = [
-        inputs[k].as_strided(shape, strides[k])
-        if kind == "tensor"
-        else (shape if kind == "length" else strides[k])[dim]
-        for kind, k, dim in compiled.arguments
-    ]
-    result: torch.Tensor = compiled.call(arguments)[0]
-    # Not a view of the kernel's buffer, which autograd would forbid writing to later.
-    return result.set_(result.untyped_storage(), 0, x.shape, stride)
-
-
-def _suits_triton(x: Any) -> bool:
-    reach = (
-        0 if x is None else sum(step * (length - 1) for step, length in zip(x.stride(), x.shape, strict=True))
-    )
-    return x is None or (reach < _LARGEST and x.data_ptr() % 16 == 0)
+    if order.device == "cpu":
+        return _native.launch(order, inputs, dims) if _native.available() else None
+    return _triton.launch(order, inputs, dims)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_fused import _checks, _composites, _kernels, _store
+from dtorch_ops_fused import _checks, _composites, _kernels
 from dtorch_ops_fused._order import Order
 
 _Example = tuple[dt.OpParam, list[Any]]
@@ -83,16 +83,19 @@ class Rowwise(_Fused):
     @cached_property
     def _order(self) -> Order | None:
         (y,), (name, constants) = self.outputs, self.formula(self.param)
-        size = _kernels.fullest(y)
-        if not size:
+        if not _kernels.pays(name, y):
             return None
         tiny = [x and torch.zeros([1] * x.ndim, dtype=x.dtype, device="cpu") for x in self.inputs]
         arguments = self.arguments(self.param, tiny)
-        return _kernels.choose(name, arguments, constants, y, self.device_mesh.device_type, size)
+        return _kernels.choose(name, arguments, constants, y)
 
     @property
     def uses_kernel(self) -> bool:
-        return self._order is not None and not _store.has_failed(self._order)
+        return self._order is not None and _kernels.runs(self._order)
+
+    @property
+    def traceable(self) -> bool:
+        return _kernels.is_traceable(self._order)
 
     @cached_property
     def _dims(self) -> tuple[int, ...]:
@@ -241,6 +244,10 @@ class SiluLinearChunk(_Fused):
     @property
     def uses_kernel(self) -> bool:
         return False
+
+    @property
+    def traceable(self) -> bool:
+        return True
 
     def check_input(self) -> None:
         x, weight, bias = self.inputs

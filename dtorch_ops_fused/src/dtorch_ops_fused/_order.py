@@ -1,4 +1,4 @@
-"""What one compiled kernel is specialised to."""
+"""What a kernel computes, which is also what a compiled one is specialised to."""
 
 from __future__ import annotations
 

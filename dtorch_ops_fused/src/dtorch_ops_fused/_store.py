@@ -1,9 +1,8 @@
-"""Compiled kernels: finding them on disk, having them built, and loading them."""
+"""Triton kernels: finding them on disk, having them built, and loading them."""
 
 from __future__ import annotations
 
 import atexit
-import ctypes
 import hashlib
 import json
 import os
@@ -141,24 +140,9 @@ def _folder(order: Order) -> Path:
     return cache_path(order.formula, repr(order), order.device.split(":")[0])
 
 
-def _bind(library: Path) -> Callable[..., None]:
-    """A C++ kernel through ctypes, which lets go of the GIL. torch's own binding does not."""
-    kernel = ctypes.CDLL(str(library)).kernel
-    kernel.restype, word = None, ctypes.c_void_p
-
-    def call(*arguments: Any) -> None:
-        kernel(*[word(x if type(x) is int else x.data_ptr()) for x in arguments])
-
-    return call
-
-
-def _load(order: Order, folder: Path) -> Compiled:
+def _load(folder: Path) -> Compiled:
     record = json.loads((folder / "kernel.json").read_text("utf-8"))
-    if order.device != "cpu":
-        return Compiled(_compat.load_module(record["source"]).call, record["arguments"])
-    names = _compat.launcher_names() | {name: _bind(folder / f"{name}.so") for name in record["libraries"]}
-    exec(record["source"], names)
-    return Compiled(names["call"], record["arguments"])
+    return Compiled(_compat.load_module(record["source"]).call, record["arguments"])
 
 
 def has_failed(order: Order) -> bool:
@@ -188,7 +172,7 @@ def _fetch(order: Order) -> Compiled:
             if not folder.exists():
                 _build(order, folder)
     try:
-        return _load(order, folder)
+        return _load(folder)
     except (OSError, ValueError, KeyError) as error:
         raise RuntimeError(
             f"cannot load {folder} ({error}). Delete it to compile the kernel again."
