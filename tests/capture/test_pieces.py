@@ -78,20 +78,6 @@ def test_a_compiled_step_is_right_and_refuses_bad_indices(tmp_path, monkeypatch,
             step(x, torch.tensor([place])).full_tensor()
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs a C++ compiler")
-def test_a_product_that_onednn_runs_is_compiled_too(tmp_path, monkeypatch):
-    monkeypatch.setenv("DTORCH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(
-        "dtorch_ops_standard._contractions._onednn_is_faster", torch.backends.mkldnn.is_available
-    )
-    torch.manual_seed(0)
-    weight = torch.randn(800, 256) / 16
-    ours = dt.distribute_tensor(weight, dt.init_device_mesh("cpu", (2,)), [S(0)])
-    step = dt.capture(lambda x: nn.functional.linear(x, ours).relu(), compile=True)
-    for x in torch.randn(7, 3, 256):
-        assert_close(step(x).full_tensor(), nn.functional.linear(x, weight).relu())
-
-
 def test_a_piece_that_reads_values_is_not_compiled():
     from dtorch_ops_fused._replay_listing import write_down
 

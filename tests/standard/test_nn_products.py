@@ -206,9 +206,7 @@ def test_large_products_which_may_take_another_library(placements):
 
 @pytest.mark.parametrize("placement", [S0, S1])
 @pytest.mark.parametrize("rows", [1, 3])
-def test_onednn_takes_strided_shards(monkeypatch, placement, rows):
-    available = torch.backends.mkldnn.is_available
-    monkeypatch.setattr("dtorch_ops_standard._contractions._onednn_is_faster", available)
+def test_a_split_product_takes_strided_shards(placement, rows):
     whole = torch.randn(rows, 1024), torch.randn(800, 1024) / 32, torch.randn(1600)
     mesh = dt.init_device_mesh("cpu", (2,))
 

@@ -20,11 +20,6 @@ def kernel(op: Any) -> Callable[..., Any]:
     return function
 
 
-def onednn_linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    result: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-    return result
-
-
 def has_own_kernel(op: Any) -> bool:
     """False for a composite that torch takes apart, and for TorchScript's overloads on plain numbers."""
     name = op.name()

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from functools import cache
 from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard import _compat
 from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads
 from dtorch_ops_standard._shapes import broadcast_shapes
 
@@ -24,21 +20,6 @@ _RANKS = {
     "addmm": (2, 2),
     "baddbmm": (3, 3),
 }
-
-
-@cache
-def _onednn_is_faster() -> bool:
-    """On AMD's CPUs, torch's BLAS library leaves AVX-512 unused, and oneDNN is up to twice as fast."""
-    present = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    if (
-        not present
-        or not torch.backends.mkldnn.enabled
-        or torch.backends.cpu.get_cpu_capability() != "AVX512"
-    ):
-        return False
-    with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as facts:
-        return "AuthenticAMD" in facts.read(200)
-    return False
 
 
 class _Product(TorchOperator):
@@ -102,13 +83,7 @@ class Linear(_Product):
         return [self.specialize(shard)(*inputs)]
 
     def specialize(self, shard: dt.ShardInfo) -> Any:
-        (*rows, inner), columns = shard.input_shapes[0], shard.output_shapes[0][-1]
-        large = min(inner, columns) >= 128 and math.prod(rows) >= (1 if inner * columns >= 100_000 else 256)
-        # A whole product keeps plain torch's kernel, and so its very bits.
-        split = any(x.shape != own for x, own in zip(self.inputs, shard.input_shapes, strict=True))
-        linear: Callable[..., torch.Tensor] = torch.nn.functional.linear
-        if large and split and shard.device.type == "cpu" and self.inputs[0].dtype == torch.float32:
-            linear = _compat.onednn_linear if _onednn_is_faster() else linear
+        linear = torch.nn.functional.linear
         return (
             linear if self.bias is None or self.adds_bias(shard) else lambda x, weight, _: linear(x, weight)
         )
