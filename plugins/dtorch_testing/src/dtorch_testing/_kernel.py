@@ -12,6 +12,8 @@ from dtorch_testing._case import Case, Fault, blame
 from dtorch_testing._compare import expect_same, identical, show
 from dtorch_testing._memory import duplicate, shares_memory
 
+_Shortcut = Callable[..., torch.Tensor]
+
 
 def is_inferred(operator: dt.Operator) -> bool:
     """Random and data-dependent operators run once, on whole tensors, with no inference."""
@@ -36,17 +38,64 @@ def compute(
     case: Case, operator: dt.Operator, inputs: Sequence[Any], shard: dt.ShardInfo
 ) -> list[torch.Tensor]:
     """The output tensors, having checked that nothing undeclared happened. The kernel's errors pass."""
-    shortcut = operator.specialize(shard) if len(operator.outputs) == 1 else None
-    spare: list[Any] = [None if x is None else duplicate(x, x.device) for x in inputs] if shortcut else []
+    shortcuts = {
+        name: (shortcut, [None if x is None else duplicate(x, x.device) for x in inputs])
+        for name, shortcut in _shortcuts(operator, shard).items()
+    }
     outputs = _guarded(operator, lambda: operator.compute(list(inputs), shard), inputs, shard)
-    if shortcut:
-        with blame("contract", "the function that specialize gave"):
-            (quick,) = _guarded(operator, lambda: [shortcut(*spare)], spare, shard)
-        expect_same("contract", "unlike compute's, the output of specialize", case, quick, outputs[0])
-        base = operator.aliases.get(0)
-        if base is not None and quick.numel() and not shares_memory(quick, spare[base]):
-            raise Fault("contract", f"the output of specialize is no view of input {base}")
+    for name, (shortcut, spare) in shortcuts.items():
+        _check_shortcut(case, operator, shard, name, shortcut, spare, outputs[0])
+        if getattr(shortcut, "narrow_inputs", ()):
+            _check_narrow(case, operator, shard, name, shortcut, spare)
     return outputs
+
+
+def _shortcuts(operator: dt.Operator, shard: dt.ShardInfo) -> dict[str, _Shortcut]:
+    """The functions that an executor may run in the place of `compute`, by where they come from."""
+    if len(operator.outputs) != 1:
+        return {}
+    found = {"specialize": operator.specialize(shard)}
+    with blame("contract", "the hook dtorch_kernel"):
+        found["dtorch_kernel"] = dt.OperatorFactory.default().kernel(operator, shard)
+    return {name: shortcut for name, shortcut in found.items() if shortcut}
+
+
+def _check_shortcut(
+    case: Case,
+    operator: dt.Operator,
+    shard: dt.ShardInfo,
+    name: str,
+    shortcut: _Shortcut,
+    inputs: Sequence[Any],
+    wanted: torch.Tensor,
+) -> None:
+    with blame("contract", f"the function that {name} gave"):
+        (quick,) = _guarded(operator, lambda: [shortcut(*inputs)], inputs, shard)
+    expect_same("contract", f"unlike compute's, the output of {name}", case, quick, wanted)
+    base = operator.aliases.get(0)
+    if base is not None and quick.numel() and not shares_memory(quick, inputs[base]):
+        raise Fault("contract", f"the output of {name} is no view of input {base}")
+
+
+def _check_narrow(
+    case: Case,
+    operator: dt.Operator,
+    shard: dt.ShardInfo,
+    name: str,
+    shortcut: _Shortcut,
+    inputs: Sequence[Any],
+) -> None:
+    """Given its `narrow_inputs` in 16 bits, a kernel must give what `compute` does with them widened."""
+    places = [
+        k
+        for k in getattr(shortcut, "narrow_inputs", ())
+        if getattr(inputs[k], "dtype", None) == torch.float32
+    ]
+    dtype = torch.float16 if case.seed % 2 else torch.bfloat16
+    narrow = [x.to(dtype) if k in places else x for k, x in enumerate(inputs)]
+    wide = [x.float() if k in places else x for k, x in enumerate(narrow)]
+    (wanted,) = _guarded(operator, lambda: operator.compute(wide, shard), wide, shard)
+    _check_shortcut(case, operator, shard, f"{name}, on narrow inputs,", shortcut, narrow, wanted)
 
 
 def _guarded(
