@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dtorch_core as dt
+from dtorch_core._plugins import plugins
 
 settings.register_profile(
     "dtorch", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -28,3 +29,9 @@ def executor(request):
 @pytest.fixture
 def mesh():
     return dt.init_device_mesh("cpu", (2,))
+
+
+@pytest.fixture
+def python_runner(monkeypatch):
+    """Devices in this process run their Programs in the core's own loop."""
+    monkeypatch.setattr(plugins().manager.hook, "dtorch_runner", lambda program, device: None)

@@ -33,7 +33,7 @@ def gated():
 
 
 @pytest.mark.parametrize("length", [4, LARGE])
-@pytest.mark.parametrize("padding", [0, 40])  # a long batch runs as a crew
+@pytest.mark.parametrize("padding", [0, 40])
 def test_an_error_in_one_kernel_reaches_only_what_depends_on_it(executor, mesh, length, padding):
     x = dt.ones(length, device_mesh=mesh, placements=[Shard(0)])
     for _ in range(padding):
@@ -292,7 +292,7 @@ def test_a_kernel_cannot_end_its_worker(executor, mesh):
     assert x.tolist() == [1, 1]
 
 
-def test_a_dead_worker_is_an_error_on_every_wait(mesh, monkeypatch):
+def test_a_dead_worker_is_an_error_on_every_wait(python_runner, mesh, monkeypatch):
     x = dt.ones(LARGE, device_mesh=mesh, placements=[Shard(0)])
     x.redistribute().full_tensor()
     monkeypatch.setattr(streams, "has_fired", lambda event: 1 / 0)  # as a broken CUDA context would

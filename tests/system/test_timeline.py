@@ -15,10 +15,9 @@ LARGE = 400_000  # elements: its collectives run on the communicate streams
 PATIENCE = 30
 
 
-@pytest.mark.parametrize("padding", [0, 40])  # a long batch runs as a crew
 @pytest.mark.parametrize("placement", [Shard(0), Partial()])
 def test_a_collective_and_an_independent_operator_are_in_flight_together(
-    mesh, monkeypatch, tmp_path, placement, padding
+    python_runner, mesh, monkeypatch, tmp_path, placement
 ):
     """Neither can end, on either device, before all four have begun."""
     barrier, build = threading.Barrier(4), Collective.build
@@ -27,8 +26,6 @@ def test_a_collective_and_an_independent_operator_are_in_flight_together(
     independent = elementwise(lambda local, shard: local + (barrier.wait(PATIENCE) >= 0))
     monkeypatch.setattr(Collective, "build", lambda *args: (barrier.wait(PATIENCE), build(*args))[1])
     with dt.trace() as trace:
-        for _ in range(padding):
-            y = y * 1
         whole = x.redistribute(placements=[Replicate()])
         y = independent(y)
     lanes = saved(trace, tmp_path)

@@ -30,6 +30,7 @@ from dtorch_core._errors import (
     PluginError,
     WorkerError,
 )
+from dtorch_core._execution.device import DeviceContext
 from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.exchange import Exchange, Transport
 from dtorch_core._execution.executor import Batch, Executor
@@ -40,6 +41,7 @@ from dtorch_core._execution.spans import Span, note_span
 from dtorch_core._execution.worker import Worker
 from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.operand import Handle, Operand
+from dtorch_core._graph.program import Program
 from dtorch_core._layout.mesh import Device, DeviceMesh, init_device_mesh
 from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Partial, Placement, Replicate, Shard
@@ -61,6 +63,7 @@ __all__ = [
     "Cost",
     "DTorchError",
     "Device",
+    "DeviceContext",
     "DeviceError",
     "DeviceMemory",
     "DeviceMesh",
@@ -88,6 +91,7 @@ __all__ = [
     "PlacementSignature",
     "Plan",
     "PluginError",
+    "Program",
     "Ranges",
     "Replicate",
     "Shard",

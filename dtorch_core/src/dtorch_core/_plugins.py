@@ -31,6 +31,7 @@ class Plugin:
     version: str
     status: str = "loaded"
     error: str | None = None
+    note: str | None = None
 
     def __str__(self) -> str:
         return f"{self.name} ({self.distribution} {self.version})"

@@ -80,12 +80,15 @@ def _list_plugins(as_json: bool) -> None:
         click.echo(f"Warning: {error}", err=True)
     list(plugins().collect("dtorch_executors", dict))
     list(plugins().collect("dtorch_rewrites", list))
+    for plugin, note in plugins().collect("dtorch_status", "".join):
+        plugin.note = note or None
     found = plugins().found
     if as_json:
         click.echo(json.dumps([dataclasses.asdict(plugin) for plugin in found], indent=2))
         return
     rows = [
-        (p.name, p.distribution, p.version, f"{p.status}: {p.error}" if p.error else p.status) for p in found
+        (p.name, p.distribution, p.version, ": ".join(filter(None, (p.status, p.error or p.note))))
+        for p in found
     ]
     _print_table([("NAME", "DISTRIBUTION", "VERSION", "STATUS"), *rows])
 

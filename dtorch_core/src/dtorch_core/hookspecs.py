@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from dtorch_core._execution.device import DeviceContext
     from dtorch_core._execution.executor import Batch, Executor
     from dtorch_core._graph.graph import LogicalGraph, Node
+    from dtorch_core._graph.program import Program
     from dtorch_core._layout.spec import ShardInfo
     from dtorch_core._operators.operator import Operator, Stream
 
@@ -54,14 +56,18 @@ def dtorch_rewrites() -> Iterable[Callable[[LogicalGraph], None]]:
 
 
 @_hookspec(firstresult=True)
-def dtorch_compile(
-    function: Callable[[Sequence[Any]], list[Any]],
-) -> Callable[[Sequence[Any]], list[Any]] | None:
-    """Return what runs in place of `function`, a CPU device's piece of a compiled capture, or None.
+def dtorch_runner(program: Program, device: DeviceContext) -> Callable[[list[Any]], Sequence[Any]] | None:
+    """Return what runs a whole Program on one device, or None to leave it to the core's loop in Python.
 
-    `function` takes shards, may write to them, and returns new ones. It makes only torch calls. The hook and
-    what it returns are called on that device's worker.
+    The function gets a list of the inputs, which it empties, and returns the results, with None for those
+    that lie elsewhere. It hands any step that it cannot run to `device.run_step`. If it runs collectives
+    itself, it must do so on all their devices. Both are called on the device's worker.
     """
+
+
+@_hookspec
+def dtorch_status() -> str | None:
+    """Return a line for `dtorch plugins`, such as why a part of the pack is not in use."""
 
 
 @_hookspec(firstresult=True)

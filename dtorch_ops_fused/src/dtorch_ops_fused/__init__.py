@@ -1,7 +1,6 @@
-"""Fused operators, graph rewrites and compiled replay for DTorch."""
+"""Fused operators and graph rewrites for DTorch."""
 
 from collections.abc import Callable
-from typing import Any
 
 import dtorch_core as dt
 from dtorch_ops_fused._dead import drop_dead
@@ -26,10 +25,3 @@ def dtorch_operators() -> list[type[dt.Operator]]:
 @dt.hookimpl
 def dtorch_rewrites() -> list[Callable[[dt.LogicalGraph], None]]:
     return [fuse, drop_dead]
-
-
-@dt.hookimpl
-def dtorch_compile(function: Any) -> Any:
-    from dtorch_ops_fused._replay import compile_piece  # only captures need it, and it takes time to import
-
-    return compile_piece(function)

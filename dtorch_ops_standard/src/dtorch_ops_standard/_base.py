@@ -133,7 +133,7 @@ class TorchOperator(dt.Operator):
 
     @property
     def traceable(self) -> bool:
-        return self.param.op.startswith("aten.")
+        return True
 
     def arguments(self, inputs: Sequence[Any]) -> dict[str, Any]:
         """All the call's arguments by name, with `inputs` for its tensors."""

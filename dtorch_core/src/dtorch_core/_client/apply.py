@@ -35,9 +35,9 @@ def apply(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site: Site) -> li
             return result
     elif recipe.decompositions and plan.outputs:
         decomposition.record(rt, recipe)
-    if recipe.program is not None:
+    if recipe.decomposition is not None:
         _upload_plain(rt, recipe.given, tensors, operands, site)
-        return [wrap(rt, Ref(operand)) for operand in recipe.program.replay(rt, operands, site)]
+        return [wrap(rt, Ref(operand)) for operand in recipe.decomposition.replay(rt, operands, site)]
 
     recipe.enforce(rt)
     for index in plan.written:

@@ -14,66 +14,59 @@ from dtorch_core._client.refs import Ref, current
 from dtorch_core._client.runtime import Runtime
 from dtorch_core._client.tensor import Tensor, wrap
 from dtorch_core._errors import PluginError
-from dtorch_core._graph.graph import LogicalGraph
+from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.operand import Operand
+from dtorch_core._graph.program import Program
 from dtorch_core._graph.site import Site
 from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.plan import Plan
 
 
-class Program:
-    """The plans that a decomposition ran, wired by position: first the inputs, then each step's outputs."""
+class Decomposition:
+    """Records the calls that a decomposition makes, and makes them again on other operands."""
 
     def __init__(self, name: str, inputs: Sequence[Operand | None]) -> None:
         self.implicit: list[Recipe] = []
-        self.outputs: list[int] = []
         self._name = name
-        self._steps: list[tuple[Plan, list[int], str | None]] = []
-        self._reduced: dict[int, int] = {}
+        self._causes: list[str | None] = []
         self._graph = LogicalGraph()
-        self._slots: dict[Operand | None, int] = {None: 0} | {x: k + 1 for k, x in enumerate(inputs) if x}
-        self._count = len(inputs) + 1
+        self._nodes: list[Node] = []  # wired by their operands
+        self._known = {None, *inputs}
 
     def emit(
         self, plan: Plan, inputs: Sequence[Operand | None], payload: Any, cause: str | None
     ) -> Sequence[Operand]:
-        if payload is not None or any(operand not in self._slots for operand in inputs):
+        if payload is not None or not self._known.issuperset(inputs):
             raise PluginError(
                 f"the decomposition of {self._name} is recorded once, so it cannot read values, draw random "
                 "numbers, or use tensors other than its inputs and what it computes from them"
             )
-        self._steps.append((plan, [self._slots[operand] for operand in inputs], cause))
-        _, outputs = self._graph.add(plan, inputs, None)
-        for operand in outputs:
-            self._slots[operand] = self._count
-            self._count += 1
+        node, outputs = self._graph.add(plan, inputs, None)
+        links: Any = tuple(inputs), outputs
+        self._nodes.append(node._replace(inputs=links[0], outputs=links[1]))
+        self._causes.append(cause)
+        self._known.update(outputs)
         return outputs
 
     def seal(self, inputs: Sequence[Operand | None], outputs: Sequence[Operand]) -> None:
-        self.outputs = [self._slots[operand] for operand in outputs]
-        self._reduced = {self._slots[x]: self._slots[x.reduced] for x in inputs if x and x.reduced}
-        # A value is dropped after its last use, as it would be if the decomposition ran each time.
-        made = len(inputs) + 1
-        last: dict[int, int] = {}
-        for step, (plan, sources, _) in enumerate(self._steps):
-            last |= dict.fromkeys([*sources, *range(made, made + len(plan.outputs))], step)
-            made += len(plan.outputs)
-        self._spent: list[list[int]] = [[] for _ in self._steps]
-        for slot in last.keys() - {*self.outputs, *self._reduced, *self._reduced.values()}:
-            self._spent[last[slot]].append(slot)
-        del self._graph, self._slots
+        """The Program's results are the outputs, then the copies of the Partial inputs that it reduces."""
+        reduced = {position: x.reduced for position, x in enumerate(inputs) if x and x.reduced}
+        self._reduced, self._count = list(reduced), len(outputs)
+        self._program = Program.of(self._nodes, inputs, [*outputs, *reduced.values()])
+        del self._graph, self._nodes, self._known
 
-    def replay(self, rt: Runtime, inputs: Sequence[Operand | None], site: Site) -> list[Operand]:
+    def replay(self, rt: Runtime, inputs: Sequence[Any], site: Site) -> list[Operand]:
         for recipe in self.implicit:
             recipe.enforce(rt)
-        slots: list[Any] = [None, *inputs]
-        for (plan, sources, cause), spent in zip(self._steps, self._spent, strict=True):
-            slots += rt.emit(plan, [slots[source] for source in sources], site, cause=cause)
-            for slot in spent:
-                slots[slot] = None
-        for partial, reduced in self._reduced.items():
-            slots[partial].reduced = slots[reduced]
-        return [slots[source] for source in self.outputs]
+        slots, causes = self._program.frame(inputs), iter(self._causes)
+        for call, operands in self._program.run(slots):
+            outputs = rt.emit(call.plan, operands, site, cause=next(causes))
+            slots.update(zip(call.outputs, outputs, strict=True))
+            del operands, outputs  # so that the frees come where they would if the decomposition ran
+        results = [slots[slot] for slot in self._program.results]
+        for position, copy in zip(self._reduced, results[self._count :], strict=True):
+            inputs[position].reduced = copy
+        return results[: self._count]
 
 
 def try_decompositions(recipe: Recipe, inputs: Sequence[Any]) -> list[Any] | None:
@@ -103,10 +96,10 @@ def try_decompositions(recipe: Recipe, inputs: Sequence[Any]) -> list[Any] | Non
 
 
 def record(rt: Runtime, recipe: Recipe) -> None:
-    """Set `recipe.program` if a decomposition takes its placements. Either way, none is tried again."""
+    """Set `recipe.decomposition` if a decomposition takes its placements. Either way, none is tried again."""
     inputs = [Operand(spec) if spec else None for spec in recipe.given]
-    program, outer = Program(recipe.operator.op_type, inputs), rt.tape
-    rt.tape = program
+    tape, outer = Decomposition(recipe.operator.op_type, inputs), rt.tape
+    rt.tape = tape
     try:
         with torch.no_grad():
             refs = [Ref(x) if x else None for x in inputs]
@@ -119,8 +112,8 @@ def record(rt: Runtime, recipe: Recipe) -> None:
             for result, meta in zip(results, recipe.operator.output_metas, strict=True):
                 outputs.append(_as_declared(rt, current(rt, result._ref, None), meta, taken))
                 taken.add(outputs[-1].storage)
-            program.seal(inputs, outputs)
-            recipe.program = program
+            tape.seal(inputs, outputs)
+            recipe.decomposition = tape
     finally:
         rt.tape = outer
     recipe.decompositions = []

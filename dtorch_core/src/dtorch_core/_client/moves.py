@@ -99,6 +99,8 @@ def ask(
 ) -> tuple[Future[Any], Sequence[Operand]]:
     """Record an operator with no output tensor, and start it. `finish` gets the devices' answers."""
     future: Future[Any] = Future(plan.mesh.size(), finish)
+    if not inputs:  # it asks about the device, whose shards are all in its store only between Programs
+        rt.eager.flush()
     outputs = rt.emit(plan, inputs, site, future)
     rt.eager.flush()
     return future, outputs

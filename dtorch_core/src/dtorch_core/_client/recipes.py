@@ -47,7 +47,7 @@ def freeze(value: Any) -> Any:
 class Recipe:
     """How to serve a call: redistribute the inputs in `moves`, then run `plan`.
 
-    `plan` is None for an operator that runs on the controller. `program` replaces both once a decomposition
+    `plan` is None for an operator that runs on the controller. `decomposition` replaces both once one
     has been recorded.
     """
 
@@ -58,7 +58,7 @@ class Recipe:
         self.operator = operator = create(cls, param, specs, mesh)
         self.plan: Plan | None = None
         self.moves: dict[int, Spec] = {}
-        self.program: Any = None
+        self.decomposition: Any = None
         self.decompositions: list[Any] = []
         self.offsets: list[int] | None = None  # of a view operator: see addresses.py
         self.partial = any(spec.partial for spec in specs if spec)

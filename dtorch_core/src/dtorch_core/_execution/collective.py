@@ -20,7 +20,7 @@ _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch
 class Collective:
     def __init__(self, transfer: Transfer, device: Device, torch_device: torch.device) -> None:
         sources, targets = transfer.source.mesh.devices, transfer.target.mesh.devices
-        self.quick = transfer.source.meta.nbytes < _LEND_BYTES
+        self.dtype = transfer.source.meta.dtype  # a weight may be held in a narrower one
         self.shifts = transfer.kind == "shift"
         self.is_source = device in sources
         self.is_target = device in targets
@@ -62,7 +62,7 @@ class Collective:
         )
 
     def pack(self, shard: torch.Tensor) -> streams.Parcel:
-        return streams.pack(shard if self.lends else shard.clone())
+        return streams.pack(shard.to(self.dtype, copy=not self.lends))
 
     def assemble(self, parcels: Mapping[Device, streams.Parcel]) -> list[torch.Tensor]:
         return [self.build({sender: streams.unpack(parcel) for sender, parcel in parcels.items()})]

@@ -37,11 +37,15 @@ class Cores:
             torch.set_num_threads(count)
             _on_new_thread(lambda: torch.set_num_threads(default[0]))
 
-    def use_share(self, position: int, count: int) -> None:
-        """Keep the calling worker to its part of the cores. Linux often wakes a thread on the waker's own."""
+    def use_share(self, position: int, count: int) -> bool:
+        """Keep the calling worker to its part of the cores. Linux often wakes a thread on the waker's own.
+
+        Return whether there are more workers than cores.
+        """
         self.use_threads(max(1, self._threads // count))
         total = len(self._allowed)
         own = self._allowed[position * total // count : (position + 1) * total // count]
         with suppress(OSError):  # the process may have lost cores since
             if total:
                 os.sched_setaffinity(0, own if count <= total else self._allowed)
+        return count > (total or os.cpu_count() or 1)

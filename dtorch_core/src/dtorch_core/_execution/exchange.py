@@ -1,4 +1,4 @@
-"""Collectives between processes: what a transport must do, and the runner that uses one."""
+"""Collectives between processes: what a transport must do, and the device that uses one."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import torch
 from dtorch_core._errors import WorkerError
 from dtorch_core._execution import streams
 from dtorch_core._execution.collective import Collective
-from dtorch_core._execution.crew import Crew
-from dtorch_core._execution.network import Handover, Network
+from dtorch_core._execution.device import DeviceContext
+from dtorch_core._execution.network import MAILBOX_BYTES, Handover, Network
 from dtorch_core._execution.reports import REPORT_BYTES, arrived_error, report_of
-from dtorch_core._execution.runner import DeviceRunner
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device
 from dtorch_core._layout.meta import TensorMeta, dim_order
 from dtorch_core._layout.ranges import Region, region_shape, take
+from dtorch_core._operators.kernel import Kernel, Lowering
 from dtorch_core._operators.plan import Plan
 
 
@@ -41,6 +41,12 @@ class Transport(ABC):
 
     report_bytes = REPORT_BYTES
     """The length of the longest report."""
+
+    mailbox_bytes = MAILBOX_BYTES
+
+    def mailbox(self, sender: Device, receiver: Device) -> memoryview | None:
+        """`mailbox_bytes` that both CPU devices see, at first all zero. None if any two share no memory."""
+        return None
 
     @abstractmethod
     def prepare(self, exchange: Exchange) -> Callable[[Any, Callable[[Any], Any]], Any]:
@@ -92,6 +98,7 @@ class Crossing(Collective):
 
     def cut(self, shard: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         """The pieces to send, and the one to keep if there is one."""
+        shard = shard.to(self.dtype)
         pieces = [shard if region is None else take(shard, region) for region in self._regions]
         return pieces, [pieces.pop()] if self._keeps else []
 
@@ -99,7 +106,7 @@ class Crossing(Collective):
         return [self.build(dict(zip(self._holders, pieces, strict=False)))]
 
 
-class RemoteRunner(DeviceRunner):
+class RemoteContext(DeviceContext):
     """Runs both halves of a collective in `finish`, since some transports cannot send before they receive."""
 
     def __init__(
@@ -108,27 +115,28 @@ class RemoteRunner(DeviceRunner):
         super().__init__(device, torch_device, network, side)
         self._transport = transport
 
-    def task(self, plan: Plan) -> Any:
-        if plan.transfer and self not in plan.kernels and {self.device} < plan.devices:
-            plan.kernels[self] = Crossing(plan, self.device, self.torch_device, self._transport)
-        return super().task(plan)
+    def _new_task(self, plan: Plan) -> Kernel | Collective:
+        if plan.transfer and len(plan.devices) > 1:
+            return Crossing(plan, self.device, self.torch_device, self._transport)
+        return super()._new_task(plan)
 
-    def finish(self, node: Node) -> None:
-        task = self.task(node.plan)
+    def finish(self, node: Node, inputs: list[Any], lowering: Lowering | None = None) -> Sequence[Any]:
+        task = self._task(node.plan)
         if type(task) is not Crossing:
-            return super().finish(node)
-        given: Any = self._fetch(node.inputs) if task.is_source else [None]
-        parcel, loan = None, Handover()
-        if task.is_source and not isinstance(given, WorkerError):
+            return super().finish(node, inputs, lowering)
+        given: Any = self._fetch(inputs) if task.is_source else [None]
+        parcel, loan, guard, observed = None, Handover(), self._guard(node), self._observed(node)
+        failed = given if isinstance(given, WorkerError) else None
+        if task.is_source and not failed:
             parcel = streams.pack(given[0])
             if node.plan.stream_kind != "compute":
                 self._lend(parcel.tensor, loan)
 
-        def work(on_side: bool) -> Any:
-            failure = given if isinstance(given, WorkerError) else None
+        def work() -> Any:
+            failure = failed
             cut: Any = [], []
             if parcel is not None:
-                cut = self._guard(node, lambda: task.cut(streams.unpack(parcel)))
+                cut = guard(lambda: task.cut(streams.unpack(parcel)))
                 failure = cut if isinstance(cut, WorkerError) else None
 
             def use(arrived: Any) -> Any:
@@ -138,46 +146,11 @@ class RemoteRunner(DeviceRunner):
                     return failure
                 if isinstance(arrived, bytes):
                     return arrived_error(arrived)
-                kept = [] if failure else cut[1]
-                return self._observed(node, partial(task.join, arrived + kept), on_side)
+                return observed(partial(task.join, arrived + ([] if failure else cut[1])))
 
             try:
                 return task.swap(report_of(failure) if failure else cut[0], use)
             finally:
                 loan.give(None, self.torch_device)
 
-        self._on_stream(node if task.is_target else node._replace(outputs=()), work)
-
-    def cross(self, task: Crossing, node: Node) -> bool:
-        """The short way through a small collective. False leaves it, untouched, to `finish`."""
-        try:
-            pieces, kept = task.cut(self.values[node.inputs[0]])
-        except Exception:
-            return False
-
-        def use(arrived: Any) -> bool:
-            if type(arrived) is bytes:
-                self.store(node.outputs, arrived_error(arrived))
-                return True
-            try:
-                (result,) = task.join(arrived + kept)
-            except Exception as error:
-                self.store(node.outputs, self._network.fail(node, self.device, error))
-                return True
-            self.values[node.outputs[0]] = result
-            if self.counter:
-                self.counter.note(result)
-            return True
-
-        done: bool = task.swap(pieces, use)
-        return done
-
-
-class RemoteCrew(Crew):
-    def _shorter_way(self, node: Node, tasks: list[Any]) -> Any:
-        (task,), (runner,) = tasks, self._runners
-        if type(task) is not Crossing:
-            return super()._shorter_way(node, tasks)
-        assert isinstance(runner, RemoteRunner)
-        short = task.is_source and task.is_target and node.plan.stream_kind == "compute"
-        return partial(runner.cross, task) if short else None
+        return self._on_stream(node if task.is_target else node._replace(outputs=()), work)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from itertools import count
 
 import torch
 
 from dtorch_core import _compat
 from dtorch_core._errors import DeviceError, DTorchError
-from dtorch_core._execution.crew import Crew
+from dtorch_core._execution.device import DeviceContext
 from dtorch_core._execution.executor import Batch, Executor
+from dtorch_core._execution.invocation import invocations
 from dtorch_core._execution.ledger import Account, Ledger
 from dtorch_core._execution.network import Network
-from dtorch_core._execution.runner import DeviceRunner
+from dtorch_core._execution.reference import run_program
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device, DeviceMesh
 from dtorch_core._operators.subgraph import SubGraphOp
@@ -25,6 +27,7 @@ class LocalExecutor(Executor):
     def __init__(self, *, fold: bool | None = None) -> None:
         self._fold = os.environ.get("DTORCH_FOLD", "0") not in ("", "0") if fold is None else fold
         self._network = Network()
+        self._numbers = count()  # of the batches
 
     def check_mesh(self, mesh: DeviceMesh) -> None:
         if mesh.device_type != "cuda":
@@ -57,33 +60,33 @@ class InlineExecutor(LocalExecutor):
 
     def __init__(self, *, fold: bool | None = None) -> None:
         super().__init__(fold=fold)
-        self._runners: dict[Device, DeviceRunner] = {}
-        self._crews: dict[tuple[Device, ...], Crew] = {}
+        self._contexts: dict[Device, DeviceContext] = {}
 
     def submit(self, batch: Batch) -> None:
-        for device in batch.devices - self._runners.keys():
-            self._runners[device] = DeviceRunner(device, self._torch_device(device), self._network)
-        devices = tuple(sorted(batch.devices))
-        runners = [self._runners[device] for device in devices]
-        if devices not in self._crews:
-            self._crews[devices] = Crew(runners, self._network)
+        for device in batch.devices - self._contexts.keys():
+            self._contexts[device] = DeviceContext(device, self._torch_device(device), self._network)
+        contexts, number = [self._contexts[device] for device in sorted(batch.devices)], next(self._numbers)
         try:
             with _compat.plain_torch(), torch.inference_mode():
-                self._crews[devices].run_batch(batch.entries, batch.spans)
+                for position, invocation in enumerate(invocations(batch.entries)):
+                    inputs = [each.begin(number, position, invocation, batch.spans) for each in contexts]
+                    results = run_program(invocation.program, contexts, inputs)
+                    for each in reversed(contexts):
+                        each.end(invocation, results.pop())
         except BaseException:  # Ctrl-C: the halves of a collective must not meet those of the next
             self._network.reset_channels()
-            for runner in runners:
-                runner.forget_loans()
+            for each in contexts:
+                each.forget_loans()
             raise
 
     def synchronize(self) -> None:
-        for runner in list(self._runners.values()):
-            runner.drain()
+        for context in list(self._contexts.values()):
+            context.drain()
         self._network.raise_unseen()
 
     def close(self) -> None:
-        for runner in self._runners.values():
-            runner.clear()
+        for context in self._contexts.values():
+            context.clear()
 
 
 class MetaExecutor(Executor):

@@ -62,27 +62,37 @@ class CpuMemory(DeviceMemory):
         self._held = held
         self._sizes: dict[Any, int] = {}
         self._freed: deque[Any] = deque()  # the callback is a C function: any thread may run it, at any time
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._now = self._peak = 0
 
-    def count(self, tensor: torch.Tensor) -> torch.Tensor:
+    @property
+    def threshold(self) -> int:
+        """The bytes from which a result counts."""
+        return 0 if self.exact else COUNTED_BYTES
+
+    def allocated(self) -> int:
+        """The bytes of the counted storages that still live."""
+        with self._lock:
+            while self._freed:
+                self._now -= self._sizes.pop(self._freed.popleft(), 0)
+            return self._now
+
+    def reached(self, allocated: int) -> None:
+        """For a runner that counts its own intermediate results: the most that the device has held."""
+        self._peak = max(self._peak, allocated)
+
+    def count(self, tensor: torch.Tensor) -> None:
         storage = tensor.untyped_storage()
         key = weakref.ref(storage, self._freed.append)
         if key not in self._sizes:
             with self._lock:
-                while self._freed:
-                    self._now -= self._sizes.pop(self._freed.popleft(), 0)
                 self._sizes[key] = size = storage.nbytes()
                 self._now += size
-                self._peak = max(self._peak, self._now)
-        return tensor
+                self.reached(self.allocated())
 
     def note(self, result: torch.Tensor) -> None:
         if self.exact or result.nbytes >= COUNTED_BYTES:
             self.count(result)
-
-    def counting(self, function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        return lambda *inputs: self.count(function(*inputs))
 
     def stats(self, reset_peak: bool = False) -> MemoryStats:
         # Counted afresh, since a storage that another device or the controller still holds is not ours.

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import mmap
 import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
@@ -20,6 +22,7 @@ from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.operator import Operator, Stream
 from dtorch_core._plugins import plugins
 
+MAILBOX_BYTES = (1024 + 64) * 1024
 _MAX_ERRORS = 64
 
 
@@ -47,18 +50,37 @@ class Handover:
 
 
 class Network:
+    """`stopped` is one byte, so that a native runner can watch it. It is set when work is abandoned."""
+
     def __init__(self) -> None:
-        self.stopped = False
-        self.baton: threading.Lock | None = None
+        self.stopped = bytearray(1)
         self.abandoned = WorkerError("the runtime was shut down before this value was computed")
         self.lost = WorkerError("this value was never computed: the call that makes it was interrupted")
         self._channels: dict[tuple[Device, Device, str], SimpleQueue[Any]] = {}
-        self.replays: dict[Device, object] = {}  # tells apart the replays of a capture, whose nodes repeat
+        self._mailboxes: dict[tuple[Device, Device], mmap.mmap] = {}
+        self._posted: dict[bytes, WorkerError] = {}
+        self._tickets = count()
         self._errors: dict[object, WorkerError] = {}
         self._lock = threading.Lock()
         self._before = plugins().observer("dtorch_before_compute")
         self._after = plugins().observer("dtorch_after_compute")
         self.observed = bool(self._before or self._after)
+
+    def mailbox(self, sender: Device, receiver: Device) -> memoryview | None:
+        """Memory that both devices see, at first all zero, for a runner's own collectives. Or else None."""
+        with self._lock:
+            if (sender, receiver) not in self._mailboxes:
+                self._mailboxes[sender, receiver] = mmap.mmap(-1, MAILBOX_BYTES)
+            return memoryview(self._mailboxes[sender, receiver])
+
+    def pack_error(self, error: WorkerError) -> bytes:
+        """At most `Transport.report_bytes`, for one peer to pass to `unpack_error`."""
+        ticket = b"%d" % next(self._tickets)
+        self._posted[ticket] = error
+        return ticket
+
+    def unpack_error(self, message: bytes) -> WorkerError:
+        return self._posted.pop(message)
 
     def channel(self, sender: Device, receiver: Device, stream_kind: str) -> SimpleQueue[Any]:
         """Both ends take nodes in the same order, so messages need no tags."""
@@ -77,8 +99,8 @@ class Network:
             if self._after:
                 self._after(operator=operator, stream=stream)
 
-    def fail(self, node: Node, device: Device, cause: BaseException) -> WorkerError:
-        """Record a kernel's exception. Devices that fail in the same node share one error."""
+    def fail(self, node: Node, device: Device, cause: BaseException, scope: tuple[int, int]) -> WorkerError:
+        """Record a kernel's exception. Devices that fail in one step of one `scope` share one error."""
         if isinstance(cause, KeyboardInterrupt):
             raise cause
         # Kept as text, since its frames would keep the kernel's shards alive.
@@ -87,8 +109,7 @@ class Network:
         name, line = node.operator.describe(), describe_site(node.site)
         where = f"{name} failed on {device}, called at {line}"
         error = worker_error(f"{where}: {type(cause).__name__}: {cause}", cause)
-        call = node.outputs[0] if node.outputs else node.payload or node.plan
-        return self.keep((call, self.replays.get(device)), error)
+        return self.keep(f"{scope} {node.outputs[:1]} {line} {name}", error)
 
     def keep(self, key: object, error: WorkerError) -> WorkerError:
         with self._lock:

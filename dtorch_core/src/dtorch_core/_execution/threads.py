@@ -16,18 +16,16 @@ import torch
 from dtorch_core._errors import worker_error
 from dtorch_core._execution import streams
 from dtorch_core._execution.cores import Cores
-from dtorch_core._execution.crew import Crew, Helper
+from dtorch_core._execution.device import DeviceContext
 from dtorch_core._execution.executor import Batch
 from dtorch_core._execution.future import Future, report
+from dtorch_core._execution.invocation import invocations
 from dtorch_core._execution.local import LocalExecutor
 from dtorch_core._execution.network import Handover, Network
-from dtorch_core._execution.runner import DeviceRunner
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device, DeviceMesh
-from dtorch_core._operators.subgraph import SubGraphOp
 
 _MAX_QUEUED_BATCHES = 8
-_CREW_NODES = 32  # in a batch of fewer, gathering a crew would cost more than it saves
 _CLOSE_SECONDS = 10.0
 
 
@@ -36,7 +34,7 @@ class _Worker:
 
     def __init__(self, name: str, device: torch.device, on_death: Callable[[BaseException], None]) -> None:
         self._on_death = on_death
-        self.queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self.queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self.thread = threading.Thread(target=self._loop, args=(device,), name=name, daemon=True)
         self.thread.start()
 
@@ -63,8 +61,7 @@ class _DeviceWorkers:
         on_death: Callable[[BaseException], None],
     ) -> None:
         self._on_death = on_death
-        self.runner = DeviceRunner(device, torch_device, network, self._on_side)
-        self.alone = Crew([self.runner], network)
+        self.context = DeviceContext(device, torch_device, network, self._on_side)
         self.compute = _Worker(f"dtorch-{device}-compute", torch_device, on_death)
         self._cores = cores
         self._side: _Worker | None = None
@@ -73,16 +70,16 @@ class _DeviceWorkers:
     def _on_side(self, job: Callable[[], None]) -> None:
         if self._side is None:
             self._side = _Worker(
-                f"dtorch-{self.runner.device}-communicate", self.runner.torch_device, self._on_death
+                f"dtorch-{self.context.device}-communicate", self.context.torch_device, self._on_death
             )
             self._side.queue.put(partial(self._cores.use_share, 0, 1))
             self._side.queue.put(partial(self._cores.use_threads, 1))
         self._side.queue.put(job)
 
     def take_share(self, share: tuple[int, int] | None) -> None:
-        if share is not None and share != self._share and self.runner.device.type == "cpu":
+        if share is not None and share != self._share and self.context.device.type == "cpu":
             self._share = share
-            self._cores.use_share(*share)
+            self.context.cores_shared = self._cores.use_share(*share)
 
     def join(self, deadline: float) -> None:
         self.compute.thread.join(max(0.0, deadline - time.monotonic()))
@@ -90,27 +87,11 @@ class _DeviceWorkers:
             self._side.queue.put(None)
             self._side.thread.join(max(0.0, deadline - time.monotonic()))
         if not self.compute.thread.is_alive():
-            self.runner.clear()
-
-
-def _work_of(nodes: list[Node]) -> tuple[set[frozenset[Device]], int]:
-    """The sets of devices that these nodes involve, and how many calls they stand for."""
-    groups, count = set[frozenset[Device]](), len(nodes)
-    for plan in {node.plan for node in nodes}:
-        if type(plan.operator) is SubGraphOp:
-            groups |= plan.operator.device_groups
-            count += len(plan.operator.steps)
-        else:
-            groups.add(plan.devices)
-    return groups, count
+            self.context.clear()
 
 
 class ThreadsExecutor(LocalExecutor):
-    """Runs a batch of many nodes on one CPU mesh as a Crew, and any other batch on each device by itself.
-
-    Compute workers pass a baton: one runs small kernels at a time, and lets go for a long one or a wait.
-    torch drops the GIL in every kernel, so without it they would trade the GIL at each tiny call.
-    """
+    """Gives each batch, as Programs, to the compute worker of each device that has a part in it."""
 
     # On CPU devices the client and the workers compete for cores, caches and the GIL. Taking long turns is
     # faster than overlapping, so a batch can hold a small model's whole step.
@@ -118,9 +99,7 @@ class ThreadsExecutor(LocalExecutor):
 
     def __init__(self, *, fold: bool | None = None) -> None:
         super().__init__(fold=fold)
-        self._baton = self._network.baton = threading.Lock()
         self._workers: dict[Device, _DeviceWorkers] = {}
-        self._crews: dict[tuple[Device, ...], Crew] = {}
         self._room = threading.Condition()
         self._full = False
         self._cores = Cores()
@@ -134,7 +113,7 @@ class ThreadsExecutor(LocalExecutor):
         )
         with self._room:
             self.failure = self.failure or worker_error(message, cause)
-            self._network.stopped, self._network.abandoned = True, self.failure
+            self._network.abandoned, self._network.stopped[0] = self.failure, True
             for future in self._futures:
                 future.abort(self.failure)
             self._room.notify_all()
@@ -170,33 +149,18 @@ class ThreadsExecutor(LocalExecutor):
                     device, self._torch_device(device), self._network, self._cores, self._break_down
                 )
         members = [self._workers[device] for device in devices]
-        works: list[Callable[[], None]]
-        groups, count = _work_of(nodes)
         # Only nodes decide the shares. Which frees a batch holds can depend on timing, and results must not.
         # Nor may a mark or a question on an otherwise idle device take cores from the others.
-        computing = {node.plan.devices for node in nodes if node.outputs or node.inputs}
+        computing = {plan.devices for plan in {node[0] for node in nodes} if plan.outputs or plan.inputs}
         busy = sorted(set[Device]().union(*computing))
-        if (
-            count >= _CREW_NODES
-            and groups == {frozenset(devices)}
-            and devices[-1].type == devices[0].type == "cpu"
-        ):
-            crew = self._crew(devices)
-            works = [partial(self._lead, crew, batch), *(helper.serve for helper in crew.helpers)]
-        else:
-            works = [partial(self._lead, workers.alone, batch) for workers in members]
+        arguments = next(self._numbers), list(invocations(batch.entries)), batch.spans
+        works = [partial(workers.context.run_batch, *arguments) for workers in members]
         jobs = [
             partial(self._work, workers, (busy.index(device), len(busy)) if device in busy else None, work)
             for device, workers, work in zip(devices, members, works, strict=True)
         ]
         # One loop in C, which Ctrl-C cannot cut: a batch that reached only some devices would hang them.
         deque(map(SimpleQueue.put, [workers.compute.queue for workers in members], jobs), maxlen=0)
-
-    def _crew(self, devices: tuple[Device, ...]) -> Crew:
-        if devices not in self._crews:
-            runners = [self._workers[device].runner for device in devices]
-            self._crews[devices] = Crew(runners, self._network, [Helper() for _ in devices[1:]])
-        return self._crews[devices]
 
     def _work(self, workers: _DeviceWorkers, share: tuple[int, int] | None, work: Callable[[], None]) -> None:
         if self._full:
@@ -205,20 +169,11 @@ class ThreadsExecutor(LocalExecutor):
         workers.take_share(share)
         work()
 
-    def _lead(self, crew: Crew, batch: Batch) -> None:
-        for helper in crew.helpers:
-            helper.results.get()
-        with self._baton:
-            crew.run_batch(batch.entries, batch.spans)
-        for helper in crew.helpers:
-            helper.jobs.put(None)
-
-    def _drain(self, runner: DeviceRunner, drained: Handover) -> None:
+    def _drain(self, context: DeviceContext, drained: Handover) -> None:
         try:
-            with self._baton:
-                runner.drain()
+            context.drain()
         except RuntimeError as error:  # CUDA reports a kernel's fault only now
-            drained.give(worker_error(f"a kernel failed on {runner.device}: {error}", error))
+            drained.give(worker_error(f"a kernel failed on {context.device}: {error}", error))
         else:
             drained.give(None)
 
@@ -226,7 +181,7 @@ class ThreadsExecutor(LocalExecutor):
         markers = [(workers, Handover()) for workers in list(self._workers.values())]
         for workers, marker in markers:
             workers.compute.queue.put(
-                partial(self._work, workers, None, partial(self._drain, workers.runner, marker))
+                partial(self._work, workers, None, partial(self._drain, workers.context, marker))
             )
         for _, marker in markers:
             while not marker.done:
@@ -239,7 +194,7 @@ class ThreadsExecutor(LocalExecutor):
                 raise marker.value
 
     def close(self) -> None:
-        self._network.stopped = True
+        self._network.stopped[0] = True
         closing, self._workers = self._workers.values(), {}
         for workers in closing:
             workers.compute.queue.put(None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -12,9 +11,10 @@ import torch
 from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
 from dtorch_core._execution.cores import Cores
-from dtorch_core._execution.exchange import RemoteCrew, RemoteRunner, Transport
+from dtorch_core._execution.exchange import RemoteContext, Transport
+from dtorch_core._execution.invocation import invocations
 from dtorch_core._execution.network import Network
-from dtorch_core._execution.reports import report_of, write_report
+from dtorch_core._execution.reports import arrived_error, report_of, write_report
 from dtorch_core._execution.spans import Span
 from dtorch_core._execution.threads import _Worker
 from dtorch_core._graph.graph import Node
@@ -25,26 +25,29 @@ from dtorch_core._plugins import plugins
 class _Announcer(Network):
     """Keeps no errors, and tells the controller of each."""
 
-    def __init__(self, announce: Callable[[bytes], None]) -> None:
+    def __init__(self, announce: Callable[[bytes], None], transport: Transport) -> None:
         super().__init__()
-        self.thread = threading.local()
-        self.thread.batch = 0
         self.announce = announce
+        self._transport = transport
+
+    def mailbox(self, sender: Device, receiver: Device) -> memoryview | None:
+        return self._transport.mailbox(sender, receiver)
+
+    def pack_error(self, error: WorkerError) -> bytes:
+        return report_of(error)
+
+    def unpack_error(self, message: bytes) -> WorkerError:
+        return arrived_error(message)
 
     def keep(self, key: object, error: WorkerError) -> WorkerError:
-        return error
-
-    def fail(self, node: Node, device: Device, cause: BaseException) -> WorkerError:
-        if isinstance(cause, KeyboardInterrupt):  # a kernel raised it: Ctrl-C is the controller's
-            cause = RuntimeError(repr(cause)).with_traceback(cause.__traceback__)
-        error = super().fail(node, device, cause)
-        # Only the controller's handles are the same on all workers. Those inside a replay are not.
-        call = [each for each in (self.replays.get(device), *node.outputs[:1]) if isinstance(each, int)]
-        name = f"{self.thread.batch} {call[:1]} {node.location} {node.operator.describe()}"
-        report = write_report(name, error)
-        vars(error)["report"] = report
+        report = vars(error)["report"] = write_report(str(key), error)
         self.announce(report)
         return error
+
+    def fail(self, node: Node, device: Device, cause: BaseException, scope: tuple[int, int]) -> WorkerError:
+        if isinstance(cause, KeyboardInterrupt):  # a kernel raised it: Ctrl-C is the controller's
+            cause = RuntimeError(repr(cause)).with_traceback(cause.__traceback__)
+        return super().fail(node, device, cause, scope)
 
 
 class Worker:
@@ -64,9 +67,9 @@ class Worker:
         on_death: Callable[[BaseException], None],
     ) -> None:
         streams.own_streams(torch_device)
-        self._network = _Announcer(on_error)
-        self._runner = RemoteRunner(device, torch_device, self._network, self._on_side, transport)
-        self._crew = RemoteCrew([self._runner], self._network)
+        self._network = _Announcer(on_error, transport)
+        self._context = RemoteContext(device, torch_device, self._network, self._on_side, transport)
+        self._number = 0
         self._on_death = on_death
         self._cores = Cores()
         self._side: _Worker | None = None
@@ -78,7 +81,7 @@ class Worker:
 
     def share_cores(self, position: int, count: int) -> None:
         """Keep to this part of the cores and intra-op threads that the process had at first."""
-        self._cores.use_share(position, count)
+        self._context.cores_shared = self._cores.use_share(position, count)
 
     def run(self, number: int, entries: Sequence[Any], spans: list[Span] | None = None) -> None:
         """Run the batch that all workers know by `number`. It raises only if the worker is broken.
@@ -86,9 +89,9 @@ class Worker:
         Entries are Nodes whose handles are integers, and integers to free. An upload's payload is what
         `upload` gives, and one that stands for a future is what `reply` gives.
         """
-        self._network.thread.batch = number
+        self._number = number
         with torch.inference_mode():
-            self._crew.run_batch(entries, spans)
+            self._context.run_batch(number, invocations(entries), spans)
 
     @staticmethod
     def pieces(payload: Any) -> list[torch.Tensor]:
@@ -108,18 +111,17 @@ class Worker:
     def drain(self) -> None:
         """Wait until both streams are idle. All spans are then in their lists."""
         try:
-            self._runner.drain()
+            self._context.drain()
         except RuntimeError as cause:  # CUDA reports a kernel's fault only now
-            error = worker_error(f"a kernel failed on {self._runner.device}: {cause}", cause)
-            self._network.announce(write_report(f"{self._network.thread.batch} {error}", error))
+            error = worker_error(f"a kernel failed on {self._context.device}: {cause}", cause)
+            self._network.announce(write_report(f"{self._number} {error}", error))
 
     def _on_side(self, job: Callable[[], None]) -> None:
         if self._side is None:
-            name = f"dtorch-{self._runner.device}-communicate"
-            self._side = _Worker(name, self._runner.torch_device, self._on_death)
+            name = f"dtorch-{self._context.device}-communicate"
+            self._side = _Worker(name, self._context.torch_device, self._on_death)
             self._side.queue.put(partial(self._cores.use_share, 0, 1))
             self._side.queue.put(partial(self._cores.use_threads, 1))
-        self._side.queue.put(partial(setattr, self._network.thread, "batch", self._network.thread.batch))
         self._side.queue.put(job)
 
 

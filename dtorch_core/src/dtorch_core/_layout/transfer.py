@@ -8,8 +8,12 @@ from itertools import product
 from typing import NamedTuple
 
 from dtorch_core._layout.layout import Layout
+from dtorch_core._layout.meta import dim_order
+from dtorch_core._layout.placement import Shard
 from dtorch_core._layout.ranges import Ranges, Region, region_shape
 from dtorch_core._layout.spec import Spec
+
+_TWO_PHASE_BYTES = 128 * 1024  # below, meeting twice costs more than reading every part whole
 
 
 class Route(NamedTuple):
@@ -122,6 +126,20 @@ class Transfer:
         if sharded and self._shifts():
             return "shift"
         return "all_to_all" if sharded else "all_gather"
+
+    @cached_property
+    def phases(self) -> tuple[Transfer, ...]:
+        """A large all-reduce as a reduce-scatter and an all-gather, which give its bits for fewer reads."""
+        source, target = self.source, self.target
+        parts = math.prod([source.mesh.shape[dim] for dim in self.reduced])
+        if self.kind != "all_reduce" or parts < 3 or source.meta.nbytes < _TWO_PHASE_BYTES or target.partial:
+            return (self,)
+        for dim in dim_order(target.meta.stride):
+            if target.meta.shape[dim] >= parts and target.layout.pieces[dim] is None:
+                cut = [Shard(dim) if k in self.reduced else p for k, p in enumerate(target.placements)]
+                middle = target.moved(Layout.of(cut, target.mesh, target.meta.shape))
+                return Transfer(source, middle), Transfer(middle, target)
+        return (self,)
 
     def _shifts(self) -> bool:
         """Whether each device passes its whole shard to the next one around one mesh dim."""

@@ -140,6 +140,10 @@ class LibraryOperator(Operator):
         }
 
     @property
+    def traceable(self) -> bool:
+        return type(self).compute is LibraryOperator.compute
+
+    @property
     def random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.op.tags
 

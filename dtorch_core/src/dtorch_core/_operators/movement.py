@@ -66,11 +66,12 @@ class Read(_Movement):
     """Copies shards out for the controller: all, or with a false param one of each set of replicas."""
 
     op_type = "dtorch::read"
+    narrow_inputs: Sequence[int] = (0,)
 
     def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
         kinds = self.inputs[0].spec.layout.kinds
         spare = any(kind is None and at for kind, at in zip(kinds, shard.coordinate, strict=True))
-        return None if spare and not self.param else inputs[0].clone()
+        return None if spare and not self.param else inputs[0].to(self.inputs[0].dtype, copy=True)
 
 
 class Fill(_Movement):
@@ -94,6 +95,7 @@ class Arange(_Movement):
     """Integers from a start by a step, which are its param."""
 
     op_type = "dtorch::arange"
+    traceable = True
 
     def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
         start, step = self.param

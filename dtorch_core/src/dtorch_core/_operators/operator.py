@@ -153,8 +153,13 @@ class Operator(ABC):
 
     @property
     def traceable(self) -> bool:
-        """Whether `compute` works only by torch calls, which a capture may then compile or graph."""
+        """Whether `compute` works only by torch calls, which a runner may record once and repeat."""
         return False
+
+    @property
+    def narrow_inputs(self) -> Sequence[int]:
+        """The float32 inputs that `compute` also takes in the 16-bit type that a weight may be held in."""
+        return ()
 
     @property
     def fallback(self) -> bool:
@@ -225,8 +230,7 @@ class Operator(ABC):
     def specialize(self, shard: ShardInfo) -> Callable[..., torch.Tensor] | None:
         """For speed, an operator with one output may give a function that replaces `compute` on a device.
 
-        It takes the input shards as its arguments and returns the output shard, whose shape, dtype and
-        aliasing are checked only once.
+        It takes the input shards as its arguments and returns the output shard.
         """
         return None
 

@@ -10,7 +10,7 @@ from typing import Any
 import dtorch_core as dt
 from dtorch_cluster import _libc, _tensors
 from dtorch_cluster._libc import post, try_wait
-from dtorch_cluster._shared import SLOT_BYTES, SLOTS, Ring
+from dtorch_cluster._shared import SLOT_BYTES, SLOTS, Ring, area
 
 _SPIN_SECONDS = 1e-3  # a peer in step arrives within this, and sooner than a sleeper could be woken
 _GLANCE_SECONDS = 40e-6
@@ -32,6 +32,9 @@ class RingTransport(dt.Transport):
         if (key := (sender, receiver, lane)) not in self._rings:
             self._rings[key] = Ring(self._file, sender, receiver, lane)
         return self._rings[key]
+
+    def mailbox(self, sender: dt.Device, receiver: dt.Device) -> memoryview:
+        return memoryview(area(self._file, sender, receiver, "mailbox"))
 
     def prepare(self, exchange: dt.Exchange) -> Callable[[Any, Use], Any]:
         own, lane = self._device, exchange.lane

@@ -21,8 +21,9 @@ _PLACES = 2 * MOST_DEVICES
 SLOTS = 2
 SLOT_BYTES = 2 * dt.Transport.report_bytes
 _LANES = ("compute", "communicate")
+_AREAS = (*_LANES, "mailbox")  # of each pair of devices
 _HEAD_BYTES = 64 * 1024  # a multiple of every page size
-_RING_BYTES = _HEAD_BYTES + SLOTS * SLOT_BYTES
+_AREA_BYTES = max(_HEAD_BYTES + SLOTS * SLOT_BYTES, dt.Transport.mailbox_bytes)
 _SPILL_BYTES = 1 << 48  # each process's own range of the file. The rings lie in the first
 _FILE_BYTES = (_PLACES + 2) * _SPILL_BYTES
 
@@ -46,12 +47,16 @@ def _place(device: dt.Device) -> int:
     return 2 * device.id + (device.type == "cuda")
 
 
+def area(file: int, sender: dt.Device, receiver: dt.Device, name: str) -> mmap.mmap:
+    number = (_place(sender) * _PLACES + _place(receiver)) * len(_AREAS) + _AREAS.index(name)
+    return mmap.mmap(file, _AREA_BYTES, offset=number * _AREA_BYTES)
+
+
 class Ring:
     """A few slots that one worker fills and another empties, in turn. Each end has a Ring of its own."""
 
     def __init__(self, file: int, sender: dt.Device, receiver: dt.Device, lane: str) -> None:
-        number = (_place(sender) * _PLACES + _place(receiver)) * len(_LANES) + _LANES.index(lane)
-        self.memory = mmap.mmap(file, _RING_BYTES, offset=number * _RING_BYTES)
+        self.memory = area(file, sender, receiver, lane)
         start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         self.filled, self.empty = _libc.Semaphore(start), _libc.Semaphore(start + 128)
         self.reports = (ctypes.c_int64 * SLOTS).from_address(start + 256)  # the length of each slot's, or 0

@@ -12,6 +12,8 @@ import torch
 import dtorch_core as dt
 from dtorch_models._loading_sources import Cast, Computed, Joined, Memo, Source, Viewed, window
 
+_NARROW_ELEMENTS = 1 << 16  # a smaller weight stays in the cache anyway
+
 
 @dataclass(frozen=True)
 class ReadWeightParam(dt.OpParam):
@@ -46,11 +48,18 @@ class ReadWeight(dt.Operator):
         return rules.finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> None:
-        region, memo = shard.input_ranges[0], Memo()
+        region, memo, stored = shard.input_ranges[0], Memo(), self.param.source.stored_dtype
+        if self._stays_narrow(inputs[0], stored):  # the wide memory was never touched, so it cost nothing
+            inputs[0].data = torch.empty_like(inputs[0], dtype=stored)
         for box in product(*region):
             local = [held.locate(dt.Ranges.span(*span)).start for held, span in zip(region, box, strict=True)]
             out = inputs[0][window(local, [stop - start for start, stop in box])]
             self.param.source.fill(out, [start for start, _ in box], memo)
+
+    def _stays_narrow(self, shard: torch.Tensor, stored: torch.dtype) -> bool:
+        """Whether to hold a matrix in its file's 16 bits. A kernel that cannot take that widens it."""
+        matrix = shard.is_cpu and shard.ndim == 2 and self.inputs[0].meta.numel >= _NARROW_ELEMENTS
+        return matrix and stored != shard.dtype == self.param.source.dtype
 
     @classmethod
     def examples(cls) -> Iterable[tuple[dt.OpParam, Sequence[torch.Tensor]]]:

@@ -14,6 +14,7 @@ import torch
 import dtorch_core as dt
 
 _BLOCK_ELEMENTS = 1 << 22
+_HALVES = (torch.bfloat16, torch.float16)
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -51,6 +52,11 @@ def open_file(path: str) -> Any:
 class Source(ABC):
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """A dtype that holds its values exactly, and may be narrower than its own."""
+        return self.dtype
 
     @abstractmethod
     def fill(self, out: torch.Tensor, starts: Sequence[int], memo: Memo) -> None:
@@ -112,8 +118,15 @@ def file_sources(path: str) -> dict[str, Source]:
 class Cast(Source):
     inner: Source
 
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        stored = self.inner.stored_dtype
+        return stored if self.dtype == torch.float32 and stored in _HALVES else self.dtype
+
     def fill(self, out: torch.Tensor, starts: Sequence[int], memo: Memo) -> None:
-        rounded = out if out.dtype == self.dtype else torch.empty_like(out, dtype=self.dtype)
+        rounded = (
+            out if out.dtype in (self.dtype, self.stored_dtype) else torch.empty_like(out, dtype=self.dtype)
+        )
         self.inner.fill(rounded, starts, memo)
         if rounded is not out:
             out.copy_(rounded)
@@ -123,6 +136,11 @@ class Cast(Source):
 class Joined(Source):
     parts: tuple[Source, ...]
     dim: int
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        stored = {part.stored_dtype for part in self.parts}
+        return stored.pop() if len(stored) == 1 else self.dtype
 
     def fill(self, out: torch.Tensor, starts: Sequence[int], memo: Memo) -> None:
         dim, start = self.dim, starts[self.dim]  # counted from the present part
@@ -142,6 +160,10 @@ class Viewed(Source):
     inner: Source
     corner: tuple[int, ...]
     along: tuple[int | None, ...]
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.inner.stored_dtype
 
     def fill(self, out: torch.Tensor, starts: Sequence[int], memo: Memo) -> None:
         shape = [1 if dim is None else out.shape[dim] for dim in self.along]

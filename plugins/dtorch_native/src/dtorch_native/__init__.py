@@ -1,12 +1,13 @@
 """The native runner and vector kernels for CPU devices."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_native import _build, _offers
+from dtorch_native import _build, _offers, _runner
 from dtorch_native._cache import BuildError
 from dtorch_native._extensions import load_ops
 
@@ -33,3 +34,16 @@ def start_build() -> None:
 @dt.hookimpl(trylast=True)  # a pack's own kernel for its operator comes first
 def dtorch_kernel(operator: dt.Operator, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
     return _offers.offer(operator, shard)
+
+
+@dt.hookimpl
+def dtorch_runner(
+    program: dt.Program, device: dt.DeviceContext
+) -> Callable[[list[Any]], Sequence[Any]] | None:
+    return _runner.runner(program, device)
+
+
+@dt.hookimpl
+def dtorch_status() -> str | None:
+    problem = _build.problem()
+    return problem and f"not in use, so CPU devices run in Python, since {problem}"

@@ -25,6 +25,7 @@ def module_library() -> Library:
     """The extension module. Only module.cpp includes torch's headers, which are slow to parse."""
     units = {path: ["-O2"] for path in sorted(SOURCES.glob("*.cpp"))}
     units[SOURCES / "module.cpp"] = ["-O1", *torch_compile_flags(), f"-isystem{_PYTHON_HEADERS}"]
+    units[SOURCES / "mailbox.cpp"] = ["-O3", "-fwrapv", *torch_compile_flags()]  # for the 16-bit types alone
     headers = [*sorted(SOURCES.glob("*.h")), SOURCES / "kernels/api.h"]
     return Library("module", units, headers, [*torch_link_flags(), "-ltorch_python", "-ldl"])
 

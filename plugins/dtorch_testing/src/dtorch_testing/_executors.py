@@ -263,8 +263,8 @@ def _a_trace_gets_each_devices_spans(check: ExecutorCheck) -> None:
     found = {(span.op_type, span.stream) for span in trace.spans if span.start <= span.end}
     for device in y.device_mesh.devices:
         _expect(("testing::probe", dt.Stream(device, "compute")) in found, f"no kernel of {device} is timed")
-        gather = "dtorch::redistribute", dt.Stream(device, "communicate")
-        _expect(gather in found, f"no collective of {device} is timed")
+        lanes = {stream.device for op_type, stream in found if stream and op_type == "dtorch::redistribute"}
+        _expect(device in lanes, f"no collective of {device} is timed")
 
 
 @_clause

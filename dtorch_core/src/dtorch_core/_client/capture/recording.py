@@ -144,7 +144,7 @@ class Recording:
         return copy(self.plan)  # a copy has no kernels
 
     def _disowned(self, outputs: Sequence[Operand]) -> Sequence[Operand]:
-        """Their handles outlive the recording, and must not keep its compiled code or CUDA graphs."""
+        """Their handles outlive the recording, and must not keep its runners."""
         for output in outputs:
             output.handle.plan = self._bare_plan
         return outputs

@@ -22,13 +22,14 @@ from dtorch_core._client.capture.watch import Watch
 from dtorch_core._client.recipes import Recipe, freeze
 from dtorch_core._client.refs import Ref, root_of
 from dtorch_core._client.tensor import Tensor
-from dtorch_core._graph.graph import LogicalGraph, Node
+from dtorch_core._graph.graph import Node
 from dtorch_core._graph.operand import Operand
+from dtorch_core._graph.program import Program, storages, written_storages
 from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.movement import redistribution_plans
 from dtorch_core._operators.operator import Operator
 from dtorch_core._operators.plan import Plan
-from dtorch_core._operators.subgraph import SubGraphOp, SubGraphParam, Wiring, storages, written_storages
+from dtorch_core._operators.subgraph import SubGraphOp, SubGraphParam
 
 _UNTRACED = "it uses a tensor from another thread or from from_local_tensors, or writes to a pending sum"
 _KEPT = "it stores a new tensor outside itself. Write into an existing one, with copy_ for example"
@@ -188,29 +189,31 @@ class Sealer:
         return copies + steps, merged
 
     def _plan(
-        self, steps: list[Any], inputs: list[int], written: dict[int, int], steady: range
+        self, steps: list[Any], inputs: list[int], written: dict[int, int]
     ) -> tuple[Plan, dict[int, str]]:
         """Rewrite the graph, and make it one operator. Also return the causes of its collectives."""
         recorder = self._recorder
         specs = [recorder.specs[label] for label in inputs]
         if len({spec.mesh.device_type for spec in recorder.specs.values()}) > 1:
             raise Unrepeatable("it uses both CPU and GPU meshes")
-        results = [*self._results, *written.values()]
-        steps, numbers = _renumbered(steps, inputs)
-        wiring = Wiring(steps, specs, [numbers[label] for label in results])
-        handles = {
-            k: y
-            for step, node in zip(steps, LogicalGraph(wiring.entries), strict=True)
-            for k, y in zip(step.outputs, node.outputs, strict=True)
-        }
-        graph = LogicalGraph(wiring.entries)
+        recorded = Program.of(steps, inputs, [*self._results, *written.values()])
+        graph, handles = recorded.graph()
         recorder.rt.eager.rewrite(graph, announce=False)
-        steps, final = _renumbered(graph.nodes, wiring.inputs)
-        causes = {final.get(handles[numbers[k]], -1): cause for k, cause in recorder.causes.items()}
-        returned = tuple([final[y] for y in wiring.results])
-        param = SubGraphParam(self._name, tuple(steps), returned, tuple(written), frozenset(steady), False)
+        outer = [[handles.get(slot) for slot in slots] for slots in (recorded.inputs, recorded.results)]
+        program = Program.of(graph.nodes, *outer)
+        labels = {
+            handles[call.outputs[0]]: step.outputs[0]
+            for call, step in zip(recorded.calls, steps, strict=True)
+            if step.plan.transfer
+        }
+        causes = {
+            call.outputs[0]: recorder.causes[label]
+            for call, node in zip(program.calls, graph.nodes, strict=True)
+            if node.plan.transfer and (label := labels.get(node.outputs[0])) in recorder.causes
+        }
+        param = SubGraphParam(self._name, program, tuple(written))
         plan = Plan(SubGraphOp.of(param, specs))
-        plan.weight = min(sys.maxsize, sum(step.plan.weight for step in steps))
+        plan.weight = min(sys.maxsize, sum(call.plan.weight for call in program.calls))
         return plan, causes
 
     def draft(self, template: Template, given: dict[int, int], watch: Watch) -> Draft:
@@ -251,10 +254,9 @@ class Sealer:
     def seal(
         self, draft: Draft, template: Template, watch: Watch, readings: Readings, grad: bool
     ) -> Recording:
-        recorder, rt = self._recorder, self._recorder.rt
+        rt = self._recorder.rt
         steps, inputs, written = draft.steps, draft.inputs, draft.written
-        steady = range(len(recorder.arguments), len(inputs) - len(draft.uploads))
-        plan, causes = self._plan(steps, inputs, written, steady) if steps else (None, {})
+        plan, causes = self._plan(steps, inputs, written) if steps else (None, {})
         targets = {ref for position, ref in enumerate(self._outside) if position in written}
         with rt.lock:
             constants = [moves.upload(rt, value, spec, None) for value, spec in draft.constants]
@@ -278,14 +280,3 @@ class Sealer:
             needs_grad=grad and torch.is_grad_enabled(),
             readings=readings,
         )
-
-
-def _renumbered(nodes: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], dict[Any, Any]]:
-    """The nodes as steps that count their operands from 0, and the number of each."""
-    made = [y for node in nodes for y in node.outputs]
-    numbers: dict[Any, Any] = {name: k for k, name in enumerate([*inputs, *made])} | {None: None}
-    number = numbers.__getitem__
-    return [
-        node._replace(inputs=tuple(map(number, node.inputs)), outputs=tuple(map(number, node.outputs)))
-        for node in nodes
-    ], numbers

@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include "ops.h"
+#include "runner.h"
 
 PyMODINIT_FUNC PyInit__dtorch_native() {
     static PyModuleDef definition = {
@@ -11,7 +12,7 @@ PyMODINIT_FUNC PyInit__dtorch_native() {
     PyObject* module = PyModule_Create(&definition);
     if (module == nullptr)
         return nullptr;
-    if (dtorch::add_ops(module) < 0) {
+    if (dtorch::add_ops(module) < 0 || dtorch::add_runner(module) < 0) {
         Py_DECREF(module);
         return nullptr;
     }

@@ -1,0 +1,352 @@
+"""One device: its shards, and the running of single steps on them.
+
+Every device takes steps in program order, and waits only for parts of the same or an earlier one. So no wait
+can be circular. A slot holds a shard, the WorkerError that took its place, or a Pending.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import torch
+
+from dtorch_core._errors import WorkerError
+from dtorch_core._execution import streams
+from dtorch_core._execution.collective import Collective
+from dtorch_core._execution.invocation import Invocation
+from dtorch_core._execution.memory import CpuMemory, CudaMemory
+from dtorch_core._execution.network import Handover, Network
+from dtorch_core._execution.reference import run_program
+from dtorch_core._execution.spans import Span, Stopwatch
+from dtorch_core._graph.graph import Node
+from dtorch_core._layout.mesh import Device
+from dtorch_core._operators.kernel import Kernel, Lowering
+from dtorch_core._operators.operator import Stream
+from dtorch_core._operators.plan import Plan
+from dtorch_core._plugins import plugins
+
+_MAX_SIDE_JOBS = 32
+_MAX_SHIFTS = 2  # or a device far ahead of its neighbour would keep every block of a ring alive
+Outcome = Sequence[torch.Tensor] | WorkerError
+
+
+class Pending:
+    """An output that the communicate stream is still making. `value` is set once it has been waited for."""
+
+    value: torch.Tensor | WorkerError | None = None
+
+    def __init__(self, job: Handover, position: int) -> None:
+        self.job, self.position = job, position
+
+
+class DeviceContext:
+    """What a runner works with. It has one thread, and hands back whatever step it cannot run itself.
+
+    `spans` is a list while the batch in hand is traced. `network` is what the devices share.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        torch_device: torch.device,
+        network: Network,
+        side: Callable[[Callable[[], None]], None] | None = None,
+    ) -> None:
+        """`side` runs a job on the device's communicate stream. Without it, the caller runs everything."""
+        self.device = device
+        self.torch_device = torch_device
+        self.network = network
+        self.spans: list[Span] | None = None
+        self.loans: deque[tuple[int, Handover]] = deque()  # storages that another stream may be reading
+        self.counter = CpuMemory(self._shards) if torch_device.type == "cpu" else None
+        self.cores_shared = False  # whether the batch in hand has more CPU devices than there are cores
+        self._side = side
+        self._values: dict[Hashable, Any] = {}
+        self._pending: list[Hashable] = []  # handles whose values may be Pending
+        self._side_jobs: deque[Handover] = deque()
+        self._shifted: deque[Handover] = deque()  # the loans of the latest shifts
+        self._memory = self.counter or CudaMemory(torch_device)
+        self._stopwatch = Stopwatch(device, torch_device)
+        self._scope = 0, 0  # the batch and the Program in it, the same on all devices
+
+    # For executors.
+
+    def run_batch(self, number: int, batch: Iterable[Invocation], spans: list[Span] | None) -> None:
+        for position, invocation in enumerate(batch):
+            program, inputs = invocation.program, self.begin(number, position, invocation, spans)
+            if self.device not in program.devices:
+                continue
+            key = self, "runner"
+            if key not in invocation.runners:
+                hook = plugins().manager.hook.dtorch_runner
+                observed = self.network.observed  # observers see each step, as only the reference shows it
+                invocation.runners[key] = None if observed else hook(program=program, device=self)
+            runner = invocation.runners[key]
+            self.end(invocation, runner(inputs) if runner else run_program(program, [self], [inputs])[0])
+
+    def begin(
+        self, number: int, position: int, invocation: Invocation, spans: list[Span] | None
+    ) -> list[Any]:
+        """The inputs of a Program. For those that it frees, the list is the last holder."""
+        self._scope, self.spans, values = (number, position), spans, self._values
+        inputs = list(map(values.get, invocation.inputs, repeat(self.network.lost)))
+        for handle in invocation.released:
+            values.pop(handle, None)
+        return inputs
+
+    def end(self, invocation: Invocation, results: Sequence[Any]) -> None:
+        for handle, value in zip(invocation.results, results, strict=True):
+            if value is not None:
+                self._values[handle] = value
+                if type(value) is Pending:
+                    self._pending.append(handle)
+                elif self.counter and type(value) is torch.Tensor:
+                    self.counter.note(value)
+        if self._pending:
+            self._settle()
+
+    def _settle(self) -> None:
+        waiting = []
+        for handle in self._pending:
+            if (pending := self._values.get(handle)) is not None:
+                if pending.value is None:
+                    waiting.append(handle)
+                else:
+                    self._values[handle] = pending.value
+        self._pending = waiting
+
+    def drain(self) -> None:
+        """Wait until both streams are idle."""
+        self._await_side_jobs()
+        streams.drain(self.torch_device)
+        self._stopwatch.collect()
+
+    def forget_loans(self) -> None:
+        self.loans.clear()
+        self._shifted.clear()
+
+    def clear(self) -> None:
+        self._values.clear()
+
+    # For runners.
+
+    def run_step(self, node: Node, inputs: list[Any], lowering: Lowering | None = None) -> Sequence[Any]:
+        """Run a call or a collective in Python, and return its outputs. A kernel's error is not raised."""
+        self.send(node, inputs)
+        return self.finish(node, inputs, lowering)
+
+    def resolve(self, value: Any) -> Any:
+        """The shard or the WorkerError in a slot. It waits for one that is still being made."""
+        if self.network.stopped[0]:
+            return self.network.abandoned
+        if type(value) is not Pending:
+            return value
+        if value.value is None:
+            outcome = self._await(value.job)
+            value.value = (
+                outcome if isinstance(outcome, WorkerError) else streams.unpack(outcome[value.position])
+            )
+        return value.value
+
+    def reclaim(self, tensor: torch.Tensor) -> None:
+        """Wait for the earlier readers, on every stream, of a storage that is about to be written."""
+        address = tensor.untyped_storage().data_ptr()
+        for lent, loan in self.loans:
+            if lent == address:
+                self._await(loan)
+        self._prune_loans()
+
+    def fail(self, node: Node, cause: BaseException) -> WorkerError:
+        """Record a kernel's exception, and return the error that takes the place of its outputs."""
+        return self.network.fail(node, self.device, cause, self._scope)
+
+    # The two halves of a step. A thread that runs several devices does all the first halves first.
+
+    def send(self, node: Node, inputs: list[Any]) -> None:
+        """Of a collective: offer this device's shard, or its error, to those that need it."""
+        task = self._task(node.plan) if node.plan.transfer else None
+        if type(task) is not Collective or not task.receivers:
+            return
+        shards = self._fetch(inputs)
+        parcel: Any = shards if isinstance(shards, WorkerError) else self._guard(node)(task.pack, shards[0])
+        lent = task.lends and not isinstance(parcel, WorkerError)
+        for receiver in task.receivers:
+            loan = self._lend(parcel.tensor, Handover()) if lent else None
+            if loan and task.shifts:
+                self._shifted.append(loan)
+                if len(self._shifted) > _MAX_SHIFTS:
+                    self._await(self._shifted.popleft())
+            self.network.channel(self.device, receiver, node.plan.stream_kind).put((parcel, loan))
+
+    def finish(self, node: Node, inputs: list[Any], lowering: Lowering | None = None) -> Sequence[Any]:
+        """The outputs, or none at all if this device gets none."""
+        task = self._task(node.plan)
+        if type(task) is Kernel:
+            return self._compute(node, task, inputs, lowering)
+        if type(task) is Collective and task.is_target:
+            return self._on_stream(node, partial(self._receive, node, task, self._observed(node)))
+        return ()
+
+    def _task(self, plan: Plan) -> Kernel | Collective | None:
+        """This device's part of a plan."""
+        task: Kernel | Collective | None = plan.kernels.get(self)
+        if task is None and self.device in plan.devices:
+            task = plan.kernels[self] = self._new_task(plan)
+        return task
+
+    def _new_task(self, plan: Plan) -> Kernel | Collective:
+        if plan.transfer:
+            return Collective(plan.transfer, self.device, self.torch_device)
+        return Kernel(plan, plan.mesh.devices.index(self.device), self.torch_device, self._memory)
+
+    def _shards(self) -> list[torch.Tensor]:
+        return [shard for shard in self._values.values() if isinstance(shard, torch.Tensor)]
+
+    def _counted(self, outcome: Outcome) -> Outcome:
+        if self.counter and not isinstance(outcome, WorkerError):
+            for tensor in outcome:
+                self.counter.note(tensor)
+        return outcome
+
+    def _await(self, handover: Handover) -> Any:
+        handover.wait()
+        streams.wait(handover.event, self.torch_device)
+        return handover.value
+
+    def _await_side_jobs(self) -> None:
+        while self._side_jobs:
+            self._await(self._side_jobs.popleft())
+
+    def _fetch(self, inputs: list[Any]) -> list[Any] | WorkerError:
+        """The shards in these slots, or the error that one of them carries."""
+        if self.network.stopped[0]:
+            return self.network.abandoned
+        for at, value in enumerate(inputs):
+            if type(value) is not torch.Tensor:
+                value = inputs[at] = self.resolve(value)
+                if isinstance(value, WorkerError):
+                    return value
+        return inputs
+
+    def _prune_loans(self) -> None:
+        while self.loans and self.loans[0][1].done and streams.has_fired(self.loans[0][1].event):
+            self.loans.popleft()
+
+    def _lend(self, tensor: torch.Tensor, loan: Handover) -> Handover:
+        self._prune_loans()
+        self.loans.append((tensor.untyped_storage().data_ptr(), loan))
+        return loan
+
+    def _compute(
+        self, node: Node, kernel: Kernel, given: list[Any], lowering: Lowering | None
+    ) -> Sequence[Any]:
+        plan, returns = node.plan, bool(node.plan.operator.outputs)
+        answers = not returns and node.payload is not None
+        if answers and not node.inputs:  # it speaks for the whole device, so both streams must have got here
+            for handle in self._pending:
+                self.resolve(self._values.get(handle))
+            self._settle()
+            self._await_side_jobs()
+        inputs = self._fetch(given)
+        if isinstance(inputs, WorkerError):
+            if answers:
+                node.payload.deliver(kernel.index, error=inputs)
+            return [inputs] * len(node.outputs)
+        for source in plan.written:
+            self.reclaim(inputs[source])
+        parcels: list[Any] = [node.payload[kernel.index]] if returns and node.payload is not None else []
+        loan, observed = None, self._observed(node, self.spans)
+        if plan.stream_kind != "compute":
+            parcels, loan, lowering = [x if x is None else streams.pack(x) for x in inputs], Handover(), None
+            for parcel in filter(None, parcels):
+                self._lend(parcel.tensor, loan)
+
+        def run() -> Any:
+            arguments = [parcel and streams.unpack(parcel) for parcel in parcels] or inputs
+            if returns:
+                return kernel.run(arguments, lowering)
+            answer = kernel.answer(arguments)
+            if answers:
+                streams.drain(self.torch_device)  # the caller's thread may use the value at once
+            return answer
+
+        def work() -> Any:
+            outcome = observed(run)
+            if loan is not None:
+                loan.give(None, self.torch_device)
+            if returns:
+                return outcome
+            value, rest = (None, outcome) if isinstance(outcome, WorkerError) else outcome
+            if answers:
+                node.payload.deliver(kernel.index, value, outcome if rest is outcome else None)
+            return rest
+
+        outputs = self._on_stream(node, work)
+        # Views of the storage must see a write on the other stream.
+        return list(map(self.resolve, outputs)) if plan.written else outputs
+
+    def _receive(self, node: Node, collective: Collective, observed: Callable[..., Any]) -> Any:
+        """Take all parcels and return their loans, even after an error."""
+        parcels, loans, outcome = {}, [], None
+        for sender in collective.senders:
+            parcel, loan = self.network.channel(sender, self.device, node.plan.stream_kind).get()
+            parcels[sender] = parcel
+            if loan is not None:
+                loans.append(loan)
+            if outcome is None and isinstance(parcel, WorkerError):
+                outcome = parcel
+        outcome = outcome or observed(partial(collective.assemble, parcels))
+        self._counted(outcome)  # now, while the shard that it was made from is still alive
+        for loan in loans:
+            loan.give(None, self.torch_device)
+        return outcome
+
+    def _on_stream(self, node: Node, work: Callable[[], Outcome]) -> Sequence[Any]:
+        if self.spans is not None and node.plan.transfer:  # a collective's time includes waiting for peers
+            work = partial(self._stopwatch.time, self.spans, node, work)
+        if self._side is None or node.plan.stream_kind == "compute":
+            outcome = self._counted(work())
+            return [outcome] * len(node.outputs) if isinstance(outcome, WorkerError) else outcome
+        job, ended, guard = Handover(), Handover(), self._guard(node)
+
+        def run() -> None:
+            outcome: Any = self._counted(work())
+            if not isinstance(outcome, WorkerError):
+                outcome = guard(lambda: [streams.pack(tensor) for tensor in outcome])
+            job.give(outcome, self.torch_device)
+            ended.give(None, self.torch_device)
+
+        self._side_jobs.append(ended)
+        self._side(run)
+        if len(self._side_jobs) > _MAX_SIDE_JOBS:
+            self._await(self._side_jobs.popleft())
+        return [Pending(job, position) for position in range(len(node.outputs))]
+
+    def _observed(self, node: Node, spans: list[Span] | None = None) -> Callable[[Callable[[], Any]], Any]:
+        """Like `_guard`, and shows the call to the observers and to `spans`."""
+        plan, network, guard = node.plan, self.network, self._guard(node)
+        if spans is None and not network.observed:
+            return guard
+
+        def call(function: Callable[[], Any]) -> Any:
+            if spans is not None:
+                function = partial(self._stopwatch.time, spans, node, function)
+            return guard(network.observe, plan.operator, Stream(self.device, plan.stream_kind), function)
+
+        return call
+
+    def _guard(self, node: Node) -> Callable[..., Any]:
+        """Calls a function, now or later on the other stream, and turns its exception into a WorkerError."""
+        scope = self._scope
+
+        def call(function: Callable[..., Any], *arguments: Any) -> Any:
+            try:
+                return function(*arguments)
+            except BaseException as error:
+                return self.network.fail(node, self.device, error, scope)
+
+        return call

@@ -1,0 +1,44 @@
+"""From the entries of a batch to the Programs that the devices run."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from dtorch_core._graph.graph import Node
+from dtorch_core._graph.program import Program
+from dtorch_core._operators.subgraph import SubGraphOp
+
+
+class Invocation(NamedTuple):
+    """A Program, with the handles under which a device keeps its inputs and results.
+
+    The `released` handles are dropped as it starts. `runners` is where a Program that runs again keeps them.
+    """
+
+    program: Program
+    inputs: Sequence[Hashable]
+    results: Sequence[Hashable]
+    released: Sequence[Hashable]
+    runners: dict[Any, Any]
+
+
+def _of_entries(entries: Sequence[Any]) -> Invocation:
+    program, names, released = Program.of_batch(entries)
+    name = names.__getitem__
+    return Invocation(
+        program, list(map(name, program.inputs)), list(map(name, program.results)), released, {}
+    )
+
+
+def invocations(entries: Sequence[Any]) -> Iterator[Invocation]:
+    """A replayed capture brings its own Program. The entries between two of them make one."""
+    start = 0
+    for at, entry in enumerate(entries):
+        if type(entry) is Node and type(operator := entry[0].operator) is SubGraphOp:
+            if start < at:
+                yield _of_entries(entries[start:at])
+            yield Invocation(operator.program, entry.inputs, entry.outputs, (), entry.plan.kernels)
+            start = at + 1
+    if start < len(entries):
+        yield _of_entries(entries[start:])

@@ -1,0 +1,82 @@
+"""Describing a collective for the native runner: which blocks go through which mailboxes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+import dtorch_core as dt
+
+_MOST_DEVICES = 32  # each pair has a mailbox, so their memory grows with the square
+_REDUCTIONS = ("sum", "max", "min")
+_REDUCED = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int32, torch.int64)
+
+_Box = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+
+
+def is_native(plan: dt.Plan) -> bool:
+    """Whether the runner does this collective itself. The answer is the same on all its devices.
+
+    A send between meshes is left to the core, which lets the sender go on however far behind the receiver is.
+    """
+    transfer, mesh = plan.transfer, plan.mesh
+    if transfer is None or not transfer.same_mesh or mesh.device_type != "cpu" or mesh.size() > _MOST_DEVICES:
+        return False
+    if is_native not in plan.memo:
+        routes = [route for phase in transfer.phases for k in range(mesh.size()) for route in phase.routes(k)]
+        blocks = all(len(ranges) == 1 for route in routes for ranges in (*route.source, *route.target))
+        plan.memo[is_native] = blocks and (not transfer.reduced or transfer.source.meta.dtype in _REDUCED)
+    return bool(plan.memo[is_native])
+
+
+class Mailboxes:
+    """Those between one device and its peers."""
+
+    def __init__(self, context: dt.DeviceContext) -> None:
+        self._own = own = context.device
+        self._sending = cache(partial(context.network.mailbox, own))
+        self._receiving = cache(partial(context.network.mailbox, receiver=own))
+
+    def reach(self, plan: dt.Plan) -> bool:
+        """Whether the plan's devices share memory."""
+        return all(self._sending(peer) is not None for peer in plan.devices - {self._own})
+
+    def mark_absent(self, plan: dt.Plan) -> None:
+        """Set `absent` in mailbox.cpp, wherever a peer could wait for this device."""
+        for peer in plan.devices - {self._own}:
+            for mailbox in filter(None, (self._sending(peer), self._receiving(peer))):
+                mailbox[0] = 1
+
+    def phases(self, plan: dt.Plan) -> list[tuple[Any, ...]]:
+        """The fields of a Phase in collectives.h, for each phase of the plan's transfer."""
+        assert plan.transfer is not None
+        devices, phases = plan.mesh.devices, []
+        own = devices.index(self._own)
+        for transfer in plan.transfer.phases:
+            meta, stride = transfer.target.local_meta(own), transfer.target.meta.stride
+            box = partial(_box, tuple(sorted(range(meta.ndim), key=lambda dim: -stride[dim])))
+            outgoing: dict[_Box, list[memoryview | None]] = {}
+            for index, receiver in enumerate(devices):
+                for route in transfer.routes(index) if index != own else ():
+                    if own in route.senders:
+                        outgoing.setdefault(box(route.source), []).append(self._sending(receiver))
+            routes = [
+                (
+                    box(source),
+                    box(target),
+                    [None if k == own else self._receiving(devices[k]) for k in senders],
+                )
+                for senders, source, target in transfer.routes(own)
+            ]
+            reduction = _REDUCTIONS.index(transfer.source.layout.reduce_op or "sum")
+            result = bool(transfer.spread), meta.shape, meta.stride
+            sample = torch.empty(0, dtype=meta.dtype, device="cpu")
+            phases.append((sample, reduction, *result, list(outgoing.items()), routes))
+        return phases
+
+
+def _box(order: tuple[int, ...], region: Sequence[dt.Ranges]) -> _Box:
+    return order, tuple([region[dim].start for dim in order]), tuple([region[dim].size for dim in order])

@@ -1,0 +1,290 @@
+// Lowering: noting the dispatcher calls that a kernel in Python makes, and making them again without Python.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace dtorch {
+
+// Torch keeps this key for tests. It sees composite calls whole, and only the recording thread turns it on.
+constexpr auto kRecordingKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+
+inline at::Tensor view_of(const at::Tensor& base, c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                          int64_t offset) {
+    auto view = at::detail::make_tensor<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(base.storage()),
+                                                         base.key_set(), base.dtype());
+    view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, base.storage_offset() + offset);
+    return view;
+}
+
+// Null for a tensor that has none.
+inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+    return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+// All that Python code can have branched on without reading a value.
+struct Form {
+    c10::ScalarType dtype = c10::ScalarType::Undefined;
+    bool conj = false, neg = false;
+    c10::DimVector sizes, strides;
+    int64_t offset = 0;
+
+    explicit Form(const at::Tensor& x) {
+        if (storage_of(x)) {
+            dtype = x.scalar_type(), conj = x.is_conj(), neg = x.is_neg(), offset = x.storage_offset();
+            sizes = x.sizes(), strides = x.strides();
+        }
+    }
+
+    bool fits(const at::Tensor& x) const {
+        if (!storage_of(x))
+            return dtype == c10::ScalarType::Undefined;
+        return x.scalar_type() == dtype && x.sizes() == c10::IntArrayRef(sizes) &&
+               x.strides() == c10::IntArrayRef(strides) && x.is_conj() == conj && x.is_neg() == neg;
+    }
+};
+
+// The calls of one kernel, on registers that start with its inputs.
+struct Lowered {
+    struct Operand {
+        size_t argument;
+        int item; // in a list, or -1
+        int source;
+    };
+    struct Result {
+        Form form; // of a view, `offset` counts from its base
+        bool is_base;
+    };
+    struct Call {
+        std::optional<c10::OperatorHandle> op; // none for views, which need no dispatcher
+        torch::jit::Stack arguments;
+        std::vector<Operand> operands;
+        std::vector<Result> results;
+        std::vector<int> spent;
+        bool past_write;
+    };
+
+    std::vector<Form> inputs;
+    bool by_offset = false;
+    std::vector<Call> calls;
+    std::vector<int> outputs;
+
+    bool takes(const std::vector<at::Tensor>& given) const {
+        for (size_t k = 0; k < inputs.size(); k++)
+            if (!inputs[k].fits(given[k]) ||
+                (by_offset && given[k].defined() && given[k].storage_offset() != inputs[k].offset))
+                return false;
+        return true;
+    }
+
+    // False if a result took another form than before, so that Python might go another way from there.
+    // Nothing has been written then.
+    bool replay(std::vector<at::Tensor>& registers, torch::jit::Stack& stack) const {
+        for (const Call& call : calls) {
+            const size_t first = registers.size();
+            if (call.op)
+                dispatch(call, registers, stack);
+            else
+                for (const auto& [form, is_base] : call.results) {
+                    const at::Tensor& base = registers[call.operands[0].source];
+                    registers.push_back(is_base ? base
+                                                : view_of(base, form.sizes, form.strides, form.offset));
+                }
+            bool same = registers.size() == first + call.results.size();
+            TORCH_CHECK(same || !call.past_write, "a call gave another number of tensors than before");
+            for (size_t k = 0; same && call.op && !call.past_write && k < call.results.size(); k++)
+                same = call.results[k].form.fits(registers[first + k]);
+            if (!same)
+                return false;
+            for (int spent : call.spent)
+                registers[spent].reset();
+        }
+        return true;
+    }
+
+    // Append the tensors among a call's results. False if there is anything else.
+    static bool flatten(c10::ArrayRef<c10::IValue> values, std::vector<at::Tensor>& tensors) {
+        bool pure = true;
+        for (const c10::IValue& value : values) {
+            if (value.isList())
+                pure &= flatten(value.toListRef(), tensors);
+            else if (value.isTensor() || value.isNone())
+                tensors.push_back(value.isNone() ? at::Tensor() : value.toTensor());
+            else
+                pure = false;
+        }
+        return pure;
+    }
+
+private:
+    static void dispatch(const Call& call, std::vector<at::Tensor>& registers, torch::jit::Stack& stack) {
+        stack = call.arguments;
+        for (const auto& [argument, item, source] : call.operands) {
+            if (item < 0) {
+                stack[argument] = registers[source];
+                continue;
+            }
+            if (stack[argument].is(call.arguments[argument]))
+                stack[argument] = stack[argument].toList().copy();
+            stack[argument].toList().set(item, registers[source]);
+        }
+        call.op->callBoxed(stack);
+        flatten(stack, registers);
+        stack.clear();
+    }
+};
+
+// While it lives, it notes the calls of its thread. It holds no tensor but constants.
+class Recorder {
+public:
+    explicit Recorder(const std::vector<at::Tensor>& inputs) {
+        for (const at::Tensor& input : inputs) {
+            lowered_.inputs.emplace_back(input);
+            add_register(input);
+        }
+        current_ = this;
+    }
+    ~Recorder() { current_ = nullptr; }
+
+    static void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+        c10::impl::ExcludeDispatchKeyGuard inner_calls(kRecordingKey);
+        current_ && current_->sound_ ? current_->note(op, *stack) : op.callBoxed(stack);
+    }
+
+    // None if repeating the calls might not do what Python would.
+    std::optional<Lowered> finish(const std::vector<at::Tensor>& outputs) {
+        for (const at::Tensor& output : outputs) {
+            lowered_.outputs.push_back(register_of(output));
+            sound_ &= lowered_.outputs.back() >= 0 && !is_constant(output);
+        }
+        if (!sound_)
+            return std::nullopt;
+        std::vector<bool> needed(registers_.size());
+        for (int output : lowered_.outputs)
+            needed[output] = true;
+        for (auto call = lowered_.calls.rbegin(); call != lowered_.calls.rend(); ++call)
+            for (const auto& operand : call->operands)
+                if (!needed[operand.source]) {
+                    needed[operand.source] = true;
+                    call->spent.push_back(operand.source);
+                }
+        return std::move(lowered_);
+    }
+
+private:
+    // Weak references keep the addresses from being used again.
+    struct Register {
+        c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+        std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> storage;
+    };
+
+    void add_register(const at::Tensor& x) {
+        registers_.push_back({decltype(Register::tensor)(x.getIntrusivePtr()), std::nullopt});
+        if (storage_of(x))
+            registers_.back().storage = x.storage().getWeakStorageImpl();
+        sound_ &= !x.defined() || storage_of(x);
+    }
+
+    int register_of(const at::Tensor& x) const {
+        int found = x.defined() ? static_cast<int>(registers_.size()) - 1 : -1;
+        while (found >= 0 && registers_[found].tensor._unsafe_get_target() != x.unsafeGetTensorImpl())
+            found--;
+        return found;
+    }
+
+    bool shares_memory(const at::Tensor& x, size_t first_registers) const {
+        return std::any_of(registers_.begin(), registers_.begin() + first_registers,
+                           [&](const Register& each) {
+                               return each.storage && each.storage->_unsafe_get_target() == storage_of(x);
+                           });
+    }
+
+    bool is_constant(const at::Tensor& x) const {
+        return std::count(constants_.begin(), constants_.end(), storage_of(x)) > 0;
+    }
+
+    // What the template of the arguments keeps in this value's place.
+    c10::IValue bind(const c10::IValue& value, Lowered::Operand place, bool written, Lowered::Call& call) {
+        if (value.isList()) {
+            auto copy = value.toList().copy();
+            for (size_t item = 0; item < copy.size(); item++)
+                copy.set(item,
+                         bind(copy.get(item), {place.argument, static_cast<int>(item), -1}, written, call));
+            sound_ &= place.item < 0;
+            return copy;
+        }
+        sound_ &= !value.isStorage() && !value.isGenerator();
+        if (!value.isTensor() || !value.toTensor().defined())
+            return value;
+        const at::Tensor& x = value.toTensor();
+        place.source = register_of(x);
+        if (place.source < 0) {
+            sound_ &= !shares_memory(x, registers_.size()) || is_constant(x); // an alias made out of sight
+            constants_.push_back(storage_of(x));
+        } else {
+            call.operands.push_back(place);
+        }
+        sound_ &= !(written && is_constant(x));
+        wrote_ |= written && shares_memory(x, lowered_.inputs.size());
+        return place.source < 0 ? value : c10::IValue(at::Tensor());
+    }
+
+    void note(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+        const c10::FunctionSchema& schema = op.schema();
+        const std::string& name = schema.name();
+        const size_t count = schema.arguments().size(), bottom = stack.size() - count;
+        if (name == "aten::lift_fresh") // Python has filled this tensor itself, as torch.tensor([1, 2]) does
+            return note_literal(stack.back().toTensor());
+        sound_ &= name != "aten::resolve_conj"; // the only sign of tolist() and numpy()
+        lowered_.by_offset |= name.find("as_strided") != std::string::npos || name == "aten::set_";
+        Lowered::Call call{op, {}, {}, {}, {}, false};
+        for (size_t k = 0; k < count; k++) {
+            const c10::AliasInfo* alias = schema.arguments()[k].alias_info();
+            call.arguments.push_back(bind(stack[bottom + k], {k, -1, -1}, alias && alias->isWrite(), call));
+        }
+        const bool may_view = !schema.is_mutable() && name.rfind("aten::", 0) == 0 &&
+                              call.operands.size() == 1 && call.operands[0].argument == 0 &&
+                              call.operands[0].item < 0;
+        const at::Tensor base = may_view ? stack[bottom].toTensor() : at::Tensor();
+        op.callBoxed(stack);
+        std::vector<at::Tensor> results;
+        sound_ &= Lowered::flatten(c10::ArrayRef<c10::IValue>(stack).slice(bottom), results);
+        const bool views =
+            may_view && !results.empty() && std::all_of(results.begin(), results.end(), [&](auto& y) {
+                return storage_of(y) == storage_of(base) && y.dtype() == base.dtype() &&
+                       y.is_conj() == base.is_conj() && y.is_neg() == base.is_neg();
+            });
+        for (const at::Tensor& y : results) {
+            call.results.push_back({Form(y), views && y.is_same(base)});
+            call.results.back().form.offset -= views ? base.storage_offset() : 0;
+            add_register(y);
+        }
+        if (views)
+            call.op.reset();
+        call.past_write = wrote_;
+        lowered_.calls.push_back(std::move(call));
+    }
+
+    void note_literal(const at::Tensor& x) {
+        static const auto clone = c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
+        const at::Tensor snapshot = x.clone();
+        sound_ &= Form(x).fits(snapshot) && x.storage().resizable(); // or its memory is an array's
+        lowered_.calls.push_back({clone, {snapshot, c10::IValue()}, {}, {{Form(x), false}}, {}, wrote_});
+        add_register(x);
+    }
+
+    static inline thread_local Recorder* current_ = nullptr;
+    c10::impl::IncludeDispatchKeyGuard listening_{kRecordingKey};
+    Lowered lowered_;
+    std::vector<Register> registers_;
+    std::vector<const c10::StorageImpl*> constants_;
+    bool sound_ = true, wrote_ = false;
+};
+
+} // namespace dtorch
