@@ -132,7 +132,7 @@ def test_a_capture_replays_with_one_small_message(mesh, sent):
         return x
 
     x, captured = dt.distribute_tensor(torch.arange(4.0), mesh, [Shard(0)]), dt.capture(step)
-    for _ in range(3):
+    for _ in range(4):
         before = len(sent())
         assert captured(x).tolist() == step(torch.arange(4.0)).tolist()
     replay = [run for run in sent()[before:] if len(run.entries) > 40]

@@ -234,6 +234,11 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def is_torchs_own(op: Any) -> bool:
+    """Whether it is no custom operator, whose kernel might have state."""
+    return op.namespace in ("aten", "prims", "profiler")
+
+
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
@@ -368,15 +373,20 @@ class Stamps:
             fields = range(id(x) + _HEADER - _WORD, id(x) + type(x).__basicsize__, _WORD)
             addresses += fields[_DEFINITION] if type(x) is FunctionType else fields
         start = min(addresses)
-        memory = (ctypes.c_char * (max(addresses) + _WORD - start)).from_address(start)
+        self._span = (max(addresses) - start) // _WORD + 1
         with plain_torch():
-            self._memory = torch.frombuffer(memory, dtype=torch.int64)
+            memory = _C._construct_storage_from_data_pointer(start, torch.device("cpu"), self._span * _WORD)
+            # Most of the span is not mapped, so no tensor that a tool might come across may cover it.
+            self._first = torch.empty(0, dtype=torch.int64, device="cpu").set_(memory, 0, (1,))
             self._places = (torch.frombuffer(array("q", addresses), dtype=torch.int64) - start) // _WORD
-            self._stamps = self._memory.index_select(0, self._places)
+            self._stamps = self._read()
+
+    def _read(self) -> torch.Tensor:
+        return self._first.as_strided((self._span,), (1,)).index_select(0, self._places)
 
     def stale(self) -> tuple[torch.Tensor, list[int], bool] | None:
         """None if all is as before. Else the stamps, the dicts that differ, and whether more does."""
-        stamps, old = self._memory.index_select(0, self._places), self._stamps
+        stamps, old = self._read(), self._stamps
         if stamps.equal(old):
             return None
         places = stamps.ne(old).nonzero().view(-1).tolist()

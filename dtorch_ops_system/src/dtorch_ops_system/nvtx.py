@@ -50,7 +50,8 @@ def _given(name: str, mesh: dt.DeviceMesh | None) -> Sequence[dt.DeviceMesh]:
 
 
 def _send(param: Any, op_type: str, meshes: Iterable[dt.DeviceMesh]) -> None:
-    dt.note_span(param.text, time.perf_counter_ns(), op_type)
+    if not torch.compiler.is_compiling():  # a step that reads the clock cannot be captured
+        dt.note_span(param.text, time.perf_counter_ns(), op_type)
     for mesh in meshes:
         dt.call(param, device_mesh=mesh)
 

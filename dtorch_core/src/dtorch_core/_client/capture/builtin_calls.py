@@ -47,8 +47,8 @@ def _package(function: BuiltinFunctionType) -> str:
 def objection_to(function: BuiltinFunctionType) -> str | None:
     """Why a replay cannot leave out a call of `function`, or None if it can."""
     package, name = _package(function), function.__name__
-    if issubclass(type(function.__self__), torch.Generator):
-        return "it seeds a random generator or uses its state. Do that before the call"
+    if issubclass(type(function.__self__), torch.Generator) and name != "get_state":
+        return "it seeds a random generator. Seed it before the call"
     if package == "random" or str(type(function.__self__).__module__).startswith("numpy.random"):
         return "it draws from Python's or numpy's random numbers. Use torch's"
     if package == "queue" or (package == "thread" and name.startswith("start_")):

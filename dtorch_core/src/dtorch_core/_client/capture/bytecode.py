@@ -1,15 +1,27 @@
-"""The names by which a piece of code can reach Python state."""
+"""Whose a piece of code is, and the names by which it can reach Python state."""
 
 from __future__ import annotations
 
 import dis
+import sys
+import sysconfig
+from collections.abc import Mapping
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _BY_COMPUTED_NAME = frozenset(
     {"getattr", "hasattr", "setattr", "vars", "dir", "globals", "attrgetter", "__dict__"}
 )
+
+
+def is_users(namespace: Mapping[str, Any]) -> bool:
+    """Whether these are the globals of a module that is no installed library's."""
+    name, file = str(namespace.get("__name__")), str(namespace.get("__file__"))
+    package = name.partition(".")[0]
+    known = package.startswith("dtorch_") or package == "torch" or package in sys.stdlib_module_names
+    return not known and not file.startswith(_LIBRARIES)
 
 
 class Names(NamedTuple):

@@ -41,6 +41,10 @@ def _storage(tensor: torch.Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout == torch.strided else None
 
 
+def _has_state(op: Any) -> bool:
+    return _compat.is_random(op) or not _compat.is_torchs_own(op)
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     map_tensors(found.append, [value], {})
@@ -130,7 +134,7 @@ class Prelude:
 
 
 class PlainRecorder(_compat.DispatchMode):
-    """A tensor varies if it comes from outside, is random, or is computed from one that varies.
+    """A tensor varies if it comes from outside, from a random or custom operator, or from one that varies.
 
     Tensors that share memory are one family, named by its first slot. `internal` tells whether the core
     itself is making the call, and `refuse` takes the reason why the recording cannot be replayed.
@@ -216,7 +220,7 @@ class PlainRecorder(_compat.DispatchMode):
                 if self._internal():
                     self._scratch.add(slot)
             makes.append(self._slots[y])
-        if _compat.is_random(op) or any(map(self.varies, inputs)):
+        if _has_state(op) or any(map(self.varies, inputs)):
             self._varying.update([self._families[slot] for slot in makes + writes])
         self._writes.update([self._memory(slot) for slot in writes])
         self._steps.append(Step(op, args, kwargs, list(reads), makes, writes))
@@ -255,8 +259,8 @@ class PlainRecorder(_compat.DispatchMode):
             else:
                 changes = any(family(slot) in needed for slot in step.writes)
                 # What the core draws while it infers an operator is no effect of the function's.
-                draws = _compat.is_random(step.op) and self._scratch.isdisjoint(step.makes)
-                wanted = changes or draws or not slots.isdisjoint(step.makes)
+                acts = _has_state(step.op) and self._scratch.isdisjoint(step.makes)
+                wanted = changes or acts or not slots.isdisjoint(step.makes)
             if wanted:
                 kept.append(step)
                 slots.update(step.reads)

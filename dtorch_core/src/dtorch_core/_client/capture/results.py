@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import gc
 from collections.abc import AsyncIterator, Callable, Container, Coroutine, Hashable, Iterator, Sequence
+from enum import Enum
 from functools import partial
 from operator import itemgetter
 from types import FunctionType, ModuleType
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
+from dtorch_core._client.capture.snapshot import ATOMS
 from dtorch_core._client.capture.watch import has_own_state
 from dtorch_core._errors import CaptureError
 
@@ -25,6 +27,7 @@ class Template:
 
     def __init__(self, result: Any, existed: Container[int]) -> None:
         self.tensors: list[torch.Tensor] = []
+        self.scalars: list[object] = []
         self.opaque: str | None = None  # the type of a part that would be wrong to return twice
         self._existed = existed
         self._positions: dict[int, int] = {}
@@ -37,6 +40,9 @@ class Template:
                 self._positions[id(value)] = len(self.tensors)
                 self.tensors.append(value)
             return itemgetter(self._positions[id(value)])
+        if type(value) in ATOMS:
+            self.scalars.append(value)
+            return lambda tensors: value
         opened = None if id(value) in self._existed or id(value) in self._open else _open(value)
         if opened is None:
             if id(value) not in self._existed and self._is_bound_to_call(value):
@@ -58,7 +64,11 @@ def _contents(value: Any, existed: Container[int]) -> Iterator[Any]:
     """The objects that the call made and that `value` holds, itself included."""
     found, seen = [value], set()
     for item in found:
-        if id(item) not in existed and id(item) not in seen and not isinstance(item, type | ModuleType):
+        if (
+            id(item) not in existed
+            and id(item) not in seen
+            and not isinstance(item, type | ModuleType | Enum)
+        ):
             seen.add(id(item))
             yield item
             if isinstance(item, FunctionType):

@@ -67,6 +67,7 @@ class Draft(NamedTuple):
     uploads: list[int]
     prelude: Prelude
     outputs: list[Output]
+    scalars: list[object]
 
     def matches(self, other: Draft) -> bool:
         return (
@@ -74,7 +75,7 @@ class Draft(NamedTuple):
             and all(_alike(a.plan, b.plan) for a, b in zip(self.steps, other.steps, strict=True))
             and _alike([self.constants, self.prelude.steps], [other.constants, other.prelude.steps])
             and all(map(is_, self.prelude.held.values(), other.prelude.held.values()))
-            and _alike(self.outputs, other.outputs)
+            and _alike([self.outputs, self.scalars], [other.outputs, other.scalars])
         )
 
 
@@ -248,6 +249,7 @@ class Sealer:
             constants=[(recorder.constants[key], recorder.specs[label]) for key, label in fixed.items()],
             uploads=uploads,
             prelude=prelude,
+            scalars=template.scalars,
             outputs=[Output("plain", slots[y.source]) if y.kind == "plain" else y for y in outputs],
         )
 

@@ -95,7 +95,9 @@ class Snapshot:
             structs = {id(reader.struct): reader.struct for reader in readers if reader.struct is not None}
             self._stamps = _compat.Stamps([table.items for table in tables], instances, [*structs.values()])
         self._contents = [table.read() for table in tables]
-        self._empty = [table.items for table, old in zip(tables, self._contents, strict=True) if not old]
+        self._empty = [
+            table.items for table in tables if table.keys is None and not dict.__len__(table.items)
+        ]
         self._filled = [k for k, old in enumerate(self._contents) if old]
         self._lengths, self._items = [*map(len, sequences)], [*chain.from_iterable(sequences)]
         self._stamped = _Readings([reader for reader in readers if reader.struct is not None])

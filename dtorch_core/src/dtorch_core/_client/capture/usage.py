@@ -14,9 +14,12 @@ from typing import Any
 
 from dtorch_core import _compat
 from dtorch_core._client.capture.builtin_calls import is_getter, objection_to
+from dtorch_core._client.capture.bytecode import is_users
+from dtorch_core._client.tensor import Tensor
 
 _CORE = os.path.dirname(_compat.__file__) + os.sep
 _UNOBSERVED = (_CORE, _compat.RULES_FILE, "<frozen importlib")
+_WRITE_COUNT = vars(Tensor)["write_count"].fget.__code__
 
 _lock = threading.Lock()
 _pauses: list[bool] = []  # for each recording under way, whether the collector was on before the first
@@ -65,7 +68,7 @@ class Usage:
         self.codes: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         self._wrappers = set(map(id, wrappers))
         self._builtins: dict[object, BuiltinFunctionType] = {}
-        self._interrupted = False
+        self._objection: str | None = None
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer: Any = sys.getprofile()
@@ -76,7 +79,8 @@ class Usage:
             sys.setprofile(observer)
             return function(*args, **kwargs)
         finally:
-            self._interrupted = sys.getprofile() is not observer
+            if sys.getprofile() is not observer:
+                self._objection = "a profiler was started or stopped inside it"
             if isinstance(outer, cProfile.Profile):
                 sys.setprofile(None)
                 outer.enable()
@@ -100,6 +104,8 @@ class Usage:
                     codes[id(code), id(frame.f_globals)] = code, frame.f_globals
                 elif id(code) not in wrappers:
                     hidden = frame
+                    if code is _WRITE_COUNT and frame.f_back and is_users(frame.f_back.f_globals):
+                        self._objection = "it reads a write_count, which a replay would not"
             elif event == "c_call" and not frame.f_code.co_filename.startswith(_CORE):
                 owner = getattr(called, "__self__", None)
                 alone = owner is None or type(owner) is ModuleType or isinstance(owner, type)
@@ -115,11 +121,9 @@ class Usage:
         It lets go of the methods, which hold the tensors that they were called on.
         """
         called, self._builtins = list(self._builtins.values()), {}
-        if self._interrupted:
-            return "a profiler was started or stopped inside it", []
         getters: list[Callable[[], object]] = []
         for getter in filter(is_getter, called):
             with suppress(TypeError, RuntimeError):  # it takes arguments
                 if getter() == getter():
                     getters.append(getter)
-        return next(filter(None, map(objection_to, called)), None), getters
+        return self._objection or next(filter(None, map(objection_to, called)), None), getters

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import gc
 import sys
-import sysconfig
 import threading
 import weakref
 from collections import OrderedDict, deque
@@ -34,11 +33,10 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._client.capture.builtin_calls import PURE_MODULES, objection_to, package_of
-from dtorch_core._client.capture.bytecode import names_in
+from dtorch_core._client.capture.bytecode import is_users, names_in
 from dtorch_core._client.capture.snapshot import ABSENT, ATOMS, Reader, Snapshot, Table
 
 _MOST_OBJECTS = 500_000
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _DESCRIPTORS = {GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType}
 _ENDS = ATOMS | _DESCRIPTORS | {CodeType, Field, FrameType, object}
 _WITHOUT_FIELDS = PURE_MODULES | {"pybind11_builtins"}  # whose C structs hold nothing that code could read
@@ -55,14 +53,6 @@ class Transparent:
     __wrapped__: Any
 
 
-def _is_users(namespace: Mapping[str, Any]) -> bool:
-    """Whether these are the globals of a module that is no installed library's."""
-    name, file = str(namespace.get("__name__")), str(namespace.get("__file__"))
-    package = name.partition(".")[0]
-    known = package.startswith("dtorch_") or package == "torch" or package in sys.stdlib_module_names
-    return not known and not file.startswith(_LIBRARIES)
-
-
 def has_own_state(value: Any) -> bool:
     """Whether it is an instance whose attributes are the user's concern."""
     package = type(value).__module__.partition(".")[0]
@@ -76,7 +66,7 @@ def has_own_state(value: Any) -> bool:
 def _or_absent(read: Callable[[Any], object], holder: object) -> object:
     try:
         return read(holder)
-    except (AttributeError, ValueError, ReferenceError):  # an empty slot or cell, or a closed buffer
+    except Exception:  # an empty slot or cell, a closed buffer, or whatever an extension's getter raises
         return ABSENT
 
 
@@ -179,6 +169,7 @@ class Watch:
             CellType: partial(self._read_field, lambda cell: cell.cell_contents, "a variable of a closure"),
             ContextVar: partial(self._read, lambda variable: variable.get(ABSENT), "a context variable"),
             weakref.ref: lambda reference: [weakref.ref.__call__(reference)],
+            torch.ScriptModule: self._enter_script,
             weakref.ProxyType: self._enter_proxy,
             weakref.CallableProxyType: self._enter_proxy,
         }
@@ -195,6 +186,13 @@ class Watch:
             ways.append(partial(self._read, _referents, name))
         elif package_of(base.__module__) in _WITHOUT_FIELDS and "random" not in base.__module__:
             return ways
+        else:  # an extension's object, whose fields may only point to its state
+            for key in self._names.intersection(dir(base)):
+                if (
+                    type(field := getattr(base, key, None)) in (property, GetSetDescriptorType)
+                    and key[0] != "_"
+                ):
+                    ways.append(partial(self._read, field.__get__, f"{base.__name__}.{key}"))  # type: ignore[union-attr]
         return [*ways, partial(self._read, partial(_compat.fields_of, base), name)]
 
     def _read(self, read: Callable[[Any], object], name: str, holder: object) -> list[Any]:
@@ -220,7 +218,7 @@ class Watch:
             found += imported
             if names.computed:
                 self._computed.update(map(id, [*imported, *map(table.get, variables)]))
-                self._users_compute |= _is_users(table)
+                self._users_compute |= is_users(table)
         for table, keys in used.values():
             found += self._watch_keys(table, keys, str(table.get("__name__")))
         every = set[str]().union(*(keys for _, keys in used.values()))
@@ -229,12 +227,17 @@ class Watch:
     def _enter_module(self, module: ModuleType) -> list[Any]:
         table = _compat.attributes_of(module)
         name = str(table.get("__name__"))
-        if self._users_compute and _is_users(table):
+        if self._users_compute and is_users(table):
             self._tables.append(Table(table, None, name))
             return [value for key, value in table.copy().items() if not key.startswith("__")]
-        named = self._names.intersection(table)
-        self._tables.append(Table(table, None if id(module) in self._computed else self._names, name))
-        return [table[key] for key in named]
+        if id(module) not in self._computed:
+            self._readers.append(Reader(table.__len__, f"the module {name}"))  # for a name that it lacks
+            return self._watch_keys(table, self._names.intersection(table), name)
+        self._tables.append(Table(table, None, name))
+        return [x for key, x in table.copy().items() if key in self._names or self._has_run(x)]
+
+    def _has_run(self, value: object) -> bool:
+        return type(value) is FunctionType and id(value.__code__) in self._ran
 
     def _enter_class(self, kind: type) -> Iterable[Any]:
         if _compat.is_immutable(kind):
@@ -242,11 +245,11 @@ class Watch:
         table = _compat.attributes_of(kind)
         self._tables.append(Table(table, None, kind.__name__))
         module = sys.modules.get(kind.__module__)
-        whole = module is None or _is_users(getattr(module, "__dict__", {}))
+        whole = module is None or is_users(getattr(module, "__dict__", {}))
         found = [*kind.__mro__]
         for key, value in table.copy().items():
             if type(value) is FunctionType:
-                followed = id(value.__code__) in self._ran or (whole and key in self._names)
+                followed = self._has_run(value) or (whole and key in self._names)
             else:
                 followed = key in self._names or (callable(value) if key[:2] == "__" else whole)
             if followed and key != "_abc_impl":  # a cache of isinstance
@@ -254,7 +257,7 @@ class Watch:
         return found
 
     def _enter_function(self, function: FunctionType) -> Iterable[Any]:
-        if id(function.__code__) not in self._ran:
+        if not self._has_run(function):
             return ()
         self._read_field(_compat.definition_of, f"the function {function.__name__}", function)
         return [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
@@ -294,6 +297,10 @@ class Watch:
             return list(items)
         iterate = _compat.builtin_base(type(items)).__iter__  # type: ignore[attr-defined]
         return self._read(lambda held: tuple(iterate(held)), f"a {type(items).__name__}", items)
+
+    def _enter_script(self, module: object) -> Iterable[Any]:
+        self.refusal = "it reaches a TorchScript module, whose state cannot be guarded"
+        return ()
 
     def _enter_proxy(self, proxy: Any) -> Iterable[Any]:
         return [_or_absent(lambda x: x.__repr__.__self__, proxy)]
