@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -81,17 +80,17 @@ def plain(device: str) -> dict[str, Timer]:
     }
 
 
-def dtorch(device: str, compiled: bool) -> dict[str, Timer]:
+def dtorch(device: str) -> dict[str, Timer]:
     mesh = dt.init_device_mesh(device, (device_count(device),))
     placements = dt.Shard(0), dt.Shard(0), dt.Replicate()
     x, step, weight = (dt.distribute_tensor(t, mesh, [p]) for t, p in zip(inputs(), placements, strict=True))
     ends = (lambda _: dt.synchronize()), dt.Tensor.full_tensor
-    chain = dt.capture(partial(adds, calls=SHORT), compile=compiled)
-    found = {CAPTURED: timer(partial(repeated, chain, x, step), *ends)}
-    if compiled:
-        return found
+    chain = dt.capture(partial(adds, calls=SHORT))
     a = dt.distribute_tensor(square(device), dt.DeviceMesh(device, [0]))
-    return chains(x, step, weight, *ends) | found | {MATMUL: timer(lambda: a @ a, *ends, scale=1e3)}
+    return chains(x, step, weight, *ends) | {
+        CAPTURED: timer(partial(repeated, chain, x, step), *ends),
+        MATMUL: timer(lambda: a @ a, *ends, scale=1e3),
+    }
 
 
 def dtensor(device: str) -> dict[str, Timer]:
@@ -117,30 +116,21 @@ def jax_add() -> dict[str, Timer]:
 
 def run(device: str, rounds: int) -> list[Row]:
     contenders: dict[str, tuple[Any, ...]] = {
-        "DTorch": (partial(dtorch, device, False),),
         "plain torch": (partial(plain, device),),
+        "DTorch": (partial(dtorch, device),),
         "DTensor": (partial(dtensor, device), device_count(device), device),
     }
     if device == "cpu":
-        contenders["DTorch, compiled"] = (partial(dtorch, device, True),)
         if importlib.util.find_spec("jax"):
             contenders["JAX"] = (jax_add,)
         else:
-            print("JAX is not installed, so its row is left out", file=sys.stderr)
+            print("Skipped JAX: it is not installed\n")
     times = measure_apart(contenders, 3 * rounds)
     rows = [
         ("Tiny `add` chain, client time", "µs a call", CLIENT, "DTorch", "DTensor", 1),
         ("Tiny `add` chain", "µs a call", ADD, "DTorch", "JAX", 1),
         ("Tiny 3-D `linear` chain", "µs a call", LINEAR, "DTorch", "DTensor", 0.5),
-        ("Tiny `add` chain, captured", "µs a call", CAPTURED, "DTorch", "plain torch", 1.37),
-        (
-            "Tiny `add` chain, captured and compiled",
-            "µs a call",
-            CAPTURED,
-            "DTorch, compiled",
-            "plain torch",
-            1.37,
-        ),
+        ("Tiny `add` chain, captured", "µs a call", CAPTURED, "DTorch", "plain torch", 1),
         ("Large matmul on one device", "ms", MATMUL, "DTorch", "plain torch", 1.03),
     ]
     return [

@@ -153,11 +153,12 @@ def run(device: str, rounds: int) -> list[Row]:
         print(f"warming up {contender.name}", file=sys.stderr)
         firsts[contender.name], _, output = contender.step()
         expected = output.float() if expected is None else expected
-        error = float((output - expected).norm() / expected.norm())
+        contender.step()  # a captured step is replayed from its third call
+        peaks[contender.name] = contender.peaks()
+        error = float((contender.step()[2] - expected).norm() / expected.norm())
         if not error < (1e-4 if output.dtype == torch.float32 else 5e-2):
             raise RuntimeError(f"{contender.name} differs from plain torch by {error:.1e} of its output")
-        peaks[contender.name] = contender.peaks()
-    turns = [{each.name: each.step()[:2] for each in everyone} for _ in range(rounds + 3)][3:]
+    turns = [{each.name: each.step()[:2] for each in everyone} for _ in range(rounds)]
     whole, python = ({name: summary([turn[name][k] for turn in turns]) for name in peaks} for k in (0, 1))
     for name, first in firsts.items():
         whole[name]["first_s"] = first / 1000

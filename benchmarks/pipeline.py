@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from timing import Row, measure, row
+from timing import Row, measure, row, within
 
 import dtorch_core as dt
 import dtorch_models as dm
@@ -41,7 +41,9 @@ def run(device: str, rounds: int) -> list[Row]:
         models[f"pp=2, micro_batches={count}"] = dm.parallelize(
             copy.deepcopy(plain), mesh, micro_batches=count
         )
-    times = measure({name: partial(prefill, model, ids) for name, model in models.items()}, rounds, 1e-3)
+    times = measure(
+        {name: partial(prefill, model, ids) for name, model in models.items()}, rounds, within(1e-3)
+    )
     return [
         row(
             "Prefill on pp=2, 4 micro-batches",

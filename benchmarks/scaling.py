@@ -109,7 +109,7 @@ def run(device: str, rounds: int) -> list[Row]:
     rows = [row("Client time on `meta`", "µs an operator", times, "64 devices", "2 devices", 1.2)]
     mesh = dt.init_device_mesh(device, (device_count(device),))
     x = dt.zeros(8, device_mesh=mesh, placements=[dt.Shard(0)])
-    for work, wrap, repeats in [("in flight", lambda f: f, 1), ("captured, then replayed", dt.capture, 2)]:
+    for work, wrap, repeats in [("in flight", lambda f: f, 1), ("captured, then replayed", dt.capture, 3)]:
         times = measure({f"{calls:,}": chain(x, calls, wrap, repeats) for calls in (FEW, MANY)}, rounds)
         rows.append(row(f"Operators {work}", "ms", times, f"{MANY:,}", f"{FEW:,}", 11))
     return [*rows, starting(rounds)]
