@@ -41,10 +41,13 @@ class DTorch:
         return dt.distribute_tensor(x, self.mesh, [dt.Replicate() if dim is None else dt.Shard(dim)])
 
     def run(self, sample: Sample, placement: str) -> tuple[list[Any], bool]:
-        arguments = sample.copies(lambda x: self.place(x, placement))
-        with dt.trace() as trace:
-            results = sample.run(arguments)
-        return [y.full_tensor() if isinstance(y, dt.Tensor) else y for y in results], bool(trace.collectives)
+        """A runner may lower a plan at its first call, so the second is judged."""
+        for _ in range(2):
+            arguments = sample.copies(lambda x: self.place(x, placement))
+            with dt.trace() as trace:
+                results = sample.run(arguments)
+            results = [y.full_tensor() if isinstance(y, dt.Tensor) else y for y in results]
+        return results, bool(trace.collectives)
 
 
 class DTensor:

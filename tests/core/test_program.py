@@ -53,6 +53,8 @@ def test_a_packs_runner_gets_a_captures_whole_program_once(mesh, monkeypatch):
     with dt.trace() as trace:
         results = [step(x).item() for _ in range(6)]
     assert results == [torch.tensor(4.0).log().item()] * 6
-    (program,) = {each.operator.program for each in trace.operators if isinstance(each.operator, dt.SubGraphOp)}
+    (program,) = {
+        each.operator.program for each in trace.operators if isinstance(each.operator, dt.SubGraphOp)
+    }
     assert [call.plan.transfer.kind for call in program.calls if call.plan.transfer] == ["all_reduce"]
     assert offered.count(program) == 2

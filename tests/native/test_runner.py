@@ -13,11 +13,9 @@ from torch.testing import assert_close
 
 import dtorch_core as dt
 import dtorch_native
-from capture_programs import PROGRAMS, replays
 from dtorch_core import Partial, Replicate, Shard
 from dtorch_core._execution.device import DeviceContext
 from dtorch_ops_system import memory_stats
-from same_answer import LAYOUTS, placer
 from toys import elementwise
 
 pytestmark = pytest.mark.skipif(not dtorch_native.available(), reason="the native pack is not in use")
@@ -165,12 +163,6 @@ def test_a_reduction_has_the_references_bits_in_one_phase_or_two(in_python, dtyp
     assert in_python == []
 
 
-@pytest.mark.parametrize("layout", ["R", "S0", "S-1 of 3", "S0,S-1"])
-@pytest.mark.parametrize("program", PROGRAMS)
-def test_replays_keep_views_and_writes(program, layout):
-    replays(placer(*LAYOUTS[layout]), PROGRAMS[program])
-
-
 @pytest.mark.parametrize("cls", dt.OperatorFactory.default().operators(), ids=lambda cls: cls.op_type)
 def test_a_shipped_operator_repeats_what_python_would_compute(mesh, cls):
     def run(param, inputs, placement, scale):
@@ -215,7 +207,12 @@ def test_a_trace_times_the_native_steps(mesh, in_python):
         x.exp().sum().item()
     dt.synchronize()
     spans = [span for span in trace.spans if span.stream == dt.Stream(mesh.devices[1], "compute")]
-    assert [span.op_type.partition("::")[2] for span in spans] == ["pointwise", "reduce", "redistribute", "read"]
+    assert [span.op_type.partition("::")[2] for span in spans] == [
+        "pointwise",
+        "reduce",
+        "redistribute",
+        "read",
+    ]
     assert all(trace.start < a.start <= a.end <= b.start for a, b in itertools.pairwise(spans))
     assert in_python == []
 

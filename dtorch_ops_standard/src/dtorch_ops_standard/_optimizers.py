@@ -48,6 +48,10 @@ class FusedStep(TorchOperator):
     def check_input(self) -> None:
         self.probe()
 
+    @property
+    def answers(self) -> bool:
+        return False
+
     def infer_output_size(self) -> int:
         return 0
 

@@ -267,22 +267,20 @@ class DeviceContext:
 
         def run() -> Any:
             arguments = [parcel and streams.unpack(parcel) for parcel in parcels] or inputs
-            if returns:
+            if not answers:
                 return kernel.run(arguments, lowering)
             answer = kernel.answer(arguments)
-            if answers:
-                streams.drain(self.torch_device)  # the caller's thread may use the value at once
+            streams.drain(self.torch_device)  # the caller's thread may use the value at once
             return answer
 
         def work() -> Any:
             outcome = observed(run)
             if loan is not None:
                 loan.give(None, self.torch_device)
-            if returns:
+            if not answers:
                 return outcome
             value, rest = (None, outcome) if isinstance(outcome, WorkerError) else outcome
-            if answers:
-                node.payload.deliver(kernel.index, value, outcome if rest is outcome else None)
+            node.payload.deliver(kernel.index, value, outcome if rest is outcome else None)
             return rest
 
         outputs = self._on_stream(node, work)

@@ -72,11 +72,13 @@ class Kernel:
         return self._conform(inputs, function(inputs))
 
     def answer(self, inputs: Sequence[Any]) -> tuple[Any, list[torch.Tensor]]:
-        """For an operator with no output tensor: its value, and the inputs that it wrote."""
+        """For an operator that answers with no output tensor: its value, and the inputs that it wrote."""
         return self._prepare(inputs)(inputs), [inputs[source] for source in self._unreturned]
 
     def _conform(self, inputs: Sequence[Any], outputs: Any) -> list[torch.Tensor]:
         name, device = self._operator.op_type, self._shard.device
+        if not self._metas:  # nobody waits for its answer
+            outputs = []
         if not isinstance(outputs, list | tuple) or len(outputs) != len(self._metas):
             raise PluginError(f"{name}.compute must return a list of {len(self._metas)} tensors")
         results, taken = list(outputs), None

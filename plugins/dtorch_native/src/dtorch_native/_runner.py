@@ -53,7 +53,7 @@ def _operation(module: ModuleType, device: dt.DeviceContext, mailboxes: Mailboxe
             kind = _Kind.ELSEWHERE
         elif is_native(plan) and mailboxes.reach(plan):
             kind, phases = _Kind.COLLECTIVE, mailboxes.phases(plan)
-        elif plan.transfer or plan.stream_kind != "compute" or not operator.outputs:
+        elif plan.transfer or plan.stream_kind != "compute" or (operator.answers and not operator.outputs):
             kind = _Kind.PYTHON
         else:
             kind = _Kind.KERNEL
