@@ -88,6 +88,11 @@ SAMPLING_LOOP = "_sample"
 OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 
 
+def generation_mixin() -> type | None:
+    """transformers' GenerationMixin, if a model has imported it."""
+    return getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
+
+
 def has_known_loop() -> bool:
     """Whether transformers is 5.17 or later. Earlier ones prepare a step's inputs in other ways."""
     return tuple(map(int, sys.modules["transformers"].__version__.split(".")[:2])) >= (5, 17)
@@ -100,8 +105,7 @@ def has_static_step(model: nn.Module) -> bool:
 
 def overrides(model: nn.Module, method: str) -> bool:
     """Whether the model or its class replaces this method of GenerationMixin."""
-    mixin = sys.modules["transformers.generation.utils"].GenerationMixin
-    return getattr(getattr(model, method), "__func__", None) is not getattr(mixin, method)
+    return getattr(getattr(model, method), "__func__", None) is not getattr(generation_mixin(), method)
 
 
 def has_own_progression(model: nn.Module) -> bool:

@@ -15,7 +15,7 @@ import dtorch_core as dt
 from dtorch_models._compat import tree_leaves
 from dtorch_models._context import install_context
 from dtorch_models._context_pipelines import denoisers_of, plain_outputs
-from dtorch_models._generation.install import install_generation
+from dtorch_models._generation.install import generating_parts, install_generation
 from dtorch_models._meshes import dim_names, dim_size, moved, only
 from dtorch_models._pipeline import assign_stages, check_micro_batches, install_pipeline
 from dtorch_models._planning import PLAN_ATTRIBUTE, make_plan, output_head
@@ -93,9 +93,12 @@ class _SplitBatch:
 
 
 def _install_batch_split(model: Any, homes: dict[nn.Module, dt.DeviceMesh]) -> None:
-    # generate() calls an encoder by itself.
-    two_part = getattr(getattr(model, "config", None), "is_encoder_decoder", False) is True
-    for module in dict.fromkeys([model, model.get_encoder() if two_part else model]):
+    # generate() calls an encoder by itself, and a PeftModel's calls the model inside it.
+    callers = [model, *generating_parts(model)]
+    two_part = [
+        x for x in callers if getattr(getattr(x, "config", None), "is_encoder_decoder", False) is True
+    ]
+    for module in dict.fromkeys([*callers, *(x.get_encoder() for x in two_part)]):
         first = tuple(inspect.signature(module.forward).parameters)[:1]
         module.register_forward_pre_hook(
             _SplitBatch(homes[module], first + _BATCHED_INPUTS), with_kwargs=True

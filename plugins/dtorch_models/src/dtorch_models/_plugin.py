@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 import dtorch_core as dt
 from dtorch_models._context_attention import decompose_attention
 from dtorch_models._context_operators import BlockAttention, MergeAttention, RepeatHeads
-from dtorch_models._generation.attention import CacheAttention
+from dtorch_models._generation.attention import CacheAttention, native_kernel
 from dtorch_models._loading_operator import ReadWeight
 
 
@@ -19,3 +22,8 @@ def dtorch_operators() -> list[type[dt.Operator]]:
 @dt.hookimpl
 def dtorch_decompositions() -> dict[str, Any]:
     return {"standard::attention": decompose_attention}
+
+
+@dt.hookimpl
+def dtorch_kernel(operator: dt.Operator, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
+    return native_kernel(operator, shard) if type(operator) is CacheAttention else None

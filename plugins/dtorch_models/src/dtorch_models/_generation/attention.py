@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +11,7 @@ import torch
 import dtorch_core as dt
 
 _BATCH, _HEADS = 0, 1
+_NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -99,3 +100,28 @@ class CacheAttention(dt.Operator):
     @classmethod
     def check_hints(cls, param: dt.OpParam) -> dt.CheckHints:
         return dt.CheckHints(finite=True)
+
+
+def has_native_kernels() -> bool:
+    try:
+        import dtorch_native
+    except ImportError:
+        return False
+    return dtorch_native.available()
+
+
+def native_kernel(operator: CacheAttention, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
+    """The native pack's attention, told to skip the keys that the mask hides."""
+    if (
+        shard.device.type != "cpu"
+        or operator.inputs[0].dtype not in _NATIVE_DTYPES
+        or not has_native_kernels()
+    ):
+        return None
+    attention, scale = torch.ops.dtorch_native.attention.default, operator.param.scale
+
+    def kernel(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        output: torch.Tensor = attention(q, k, v, mask, False, scale, True, [0, 1, 2, 3])
+        return output
+
+    return kernel

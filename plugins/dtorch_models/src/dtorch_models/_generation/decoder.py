@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import ContextVar
+import warnings
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -17,8 +16,6 @@ from dtorch_models._generation.greedy import Chooser, Rules
 from dtorch_models._generation.inputs import Names, StepInputs
 from dtorch_models._generation.routing import CacheRouting
 
-_Result = TypeVar("_Result")
-_ran_python = ContextVar("dtorch_ran_decode_step", default=False)
 
 
 @dataclass(frozen=True)
@@ -84,7 +81,6 @@ class Step:
 
     def decode_step(self) -> torch.Tensor:
         """Run the model on `tokens`, and return its logits."""
-        _ran_python.set(True)
         names, mask = self._names, self.mask
         if self._window is not None:  # some models leave it to a growing cache to forget
             oldest = self.cursor.counts[mask.device_mesh] - self._window
@@ -118,13 +114,15 @@ class Decoder:
 
     def load(self, inputs: StepInputs, states: list[dt.Tensor], cross: list[dt.Tensor]) -> None:
         """Take over a request. `states` end with its last token, and each is dropped once it is copied."""
+        # The user asked for no capture, so only a trace says why the calls in this module make none.
+        warnings.filterwarnings("ignore", "dt.capture ", module=__name__)
         step, length = self.step, inputs.length
         for target in step.states:
             source = states.pop(0)
             if self._used:  # attention may read hidden places, where an earlier text may have left a NaN
                 target.zero_()
             put(target.narrow(2, length - source.shape[2], source.shape[2]), source)
-        self._used = True
+        self._used, self.replayed = True, False
         for target, source in zip(step.cross, cross, strict=True):
             put(target, source)
         step.cursor.set(length)
@@ -137,19 +135,18 @@ class Decoder:
                 put(target, source)
 
     def decode_step(self) -> torch.Tensor:
-        return self._run(self._decode_step)
+        before = self._decode_step.replays
+        logits = self._decode_step()
+        self.replayed = self._decode_step.replays > before
+        return logits
 
     def greedy_steps(self, rules: Rules, most: int) -> int:
         """Start up to `most` steps, and return how many. One that runs Python is the last."""
+        step, before = self._greedy_step, self._greedy_step.replays
         with dt.one_batch():
-            for done in range(most):
-                self._run(self._greedy_step, bool(rules.bans), rules.penalty)
+            for count in range(1, most + 1):
+                step(bool(rules.bans), rules.penalty)
+                self.replayed = step.replays == before + count
                 if not self.replayed:
-                    return done + 1
-        return most
-
-    def _run(self, step: Callable[..., _Result], *args: object) -> _Result:
-        _ran_python.set(False)
-        result = step(*args)
-        self.replayed = not _ran_python.get()
-        return result
+                    break
+        return count

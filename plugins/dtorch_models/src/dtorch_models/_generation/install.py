@@ -7,7 +7,6 @@ Pool the wrappers only call the originals.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -16,24 +15,27 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models import _compat
-from dtorch_models._generation.pool import Pool
+from dtorch_models._generation.pool import Pool, PoolOwner
 
 _POOL_ATTRIBUTE = "_dtorch_decoders"
 
 
+def generating_parts(model: nn.Module) -> list[nn.Module]:
+    """Inner models too, such as the one in a PeftModel. It does not import transformers."""
+    mixin = _compat.generation_mixin()
+    return [part for part in model.modules() if mixin and isinstance(part, mixin)]
+
+
 def install_generation(model: nn.Module) -> None:
-    """On inner models too, such as the one in a PeftModel. It imports transformers only if the model has."""
-    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
-    for part in model.modules() if mixin else ():
-        if isinstance(part, mixin):  # type: ignore[arg-type]
-            vars(part)[_POOL_ATTRIBUTE] = Pool()
-            _wrap_loops(mixin)
+    for part in generating_parts(model):
+        vars(part)[_POOL_ATTRIBUTE] = PoolOwner()
+        _wrap_loops(_compat.generation_mixin())
 
 
 def _pool_of(model: nn.Module) -> Pool | None:
     """None for a plain model, which is what the pickle of a distributed one gives."""
-    pool: Pool | None = vars(model).get(_POOL_ATTRIBUTE)
-    return pool if pool and isinstance(next(model.parameters(), None), dt.Tensor) else None
+    owner: PoolOwner | None = vars(model).get(_POOL_ATTRIBUTE)
+    return owner.pool() if owner and isinstance(next(model.parameters(), None), dt.Tensor) else None
 
 
 @cache

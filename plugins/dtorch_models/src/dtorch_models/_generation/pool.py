@@ -24,16 +24,15 @@ def capacity_for(length: int, longest: int, growing: bool) -> int:
 
 
 class Pool:
-    """A request takes a Decoder out, so no two share one. A copy or a pickle of a pool is empty."""
-
-    __slots__ = ("_idle", "_lock")
+    """A request takes a Decoder out, so no two share one."""
 
     def __init__(self) -> None:
         self._idle: list[Decoder] = []  # the one used last is last
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[type[Pool], tuple[()]]:
-        return Pool, ()
+    def idle(self) -> list[Decoder]:
+        with self._lock:
+            return self._idle[:]
 
     def take(self, signature: Signature, least: int, most: int) -> Decoder | None:
         """The largest that has this signature and a capacity in this range."""
@@ -54,3 +53,18 @@ class Pool:
                 self._idle.append(decoder)
                 while len(self._idle) > _MOST_DECODERS or sum(x.nbytes for x in self._idle) > budget:
                     del self._idle[0]
+
+
+class PoolOwner:
+    """What a model holds. A copy or a pickle of it has an empty Pool.
+
+    A capture guards all the state that its step can reach. Only `pool()` reaches the Pool, so other requests
+    come and go without outdating a recording.
+    """
+
+    def __init__(self) -> None:
+        pool = Pool()
+        self.pool = lambda: pool
+
+    def __reduce__(self) -> tuple[type[PoolOwner], tuple[()]]:
+        return PoolOwner, ()

@@ -1,4 +1,4 @@
-"""Sending a decode step's attention over its cache to CacheAttention, whatever model makes the call."""
+"""Sending some calls of a decode step to better operators, whatever model makes them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,14 @@ _NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
 _FORM = (torch.Tensor.shape.__get__, torch.Tensor.dtype.__get__, torch.Tensor.size, torch.Tensor.dim)  # type: ignore[attr-defined]
 
 
+def _has_grouped_mm(device: torch.device) -> bool:
+    return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def _grouped_mm(tokens: torch.Tensor, experts: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.grouped_mm(tokens, experts, offs=offs)
+
+
 class _Repeated(NamedTuple):
     """A step of transformers' `repeat_kv` on `states`. `stand_in` has its shape, and `make` computes it."""
 
@@ -29,12 +37,16 @@ class CacheRouting(TorchFunctionMode):
 
     `repeat_kv` would copy all of a cache before that call, so it gives a stand-in with no values. Any other
     call that uses the stand-in gets the real copy.
+
+    While it is recorded, transformers multiplies by experts with an operator of its own, which would gather
+    them. That call goes back to torch's `grouped_mm`.
     """
 
     def __init__(self, states: Iterable[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._states = {id(x) for x in states}
         self._repeated: dict[int, _Repeated] = {}
+        self._experts_product = getattr(torch.ops.transformers, "grouped_mm_fallback", None)
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -43,6 +55,8 @@ class CacheRouting(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:
             if (output := self._attend(*args, **kwargs)) is not None:
                 return output
+        elif func is self._experts_product and _has_grouped_mm(args[0].device):
+            func = _grouped_mm
         elif args and id(args[0]) in self._repeated and func in _FORM:
             return func(*args, **kwargs)
         elif args and not kwargs and (stand_in := self._defer(func, args[0], args[1:])) is not None:
