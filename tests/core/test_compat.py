@@ -1,5 +1,9 @@
 """The behaviour that the core needs from torch's private names."""
 
+import itertools
+import random
+import types
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -67,3 +71,67 @@ def test_setting_data_moves_the_payload(mesh):
     x = torch.nn.Parameter(dt.ones(2, device_mesh=mesh))
     x.data = dt.zeros(3, device_mesh=mesh, dtype=torch.float64)
     assert (x.shape, x.dtype, x.tolist(), _compat.is_parameter(x)) == ((3,), torch.float64, [0, 0, 0], True)
+
+
+def test_real_dicts_builtin_bases_and_fields_can_be_read():
+    class Hidden(list):
+        value = 1
+
+        def __getattribute__(self, name):
+            raise AssertionError(name)
+
+    hidden, numbers = Hidden(), itertools.count()
+    hidden.own = 2
+    assert _compat.attributes_of(hidden) == {"own": 2} and _compat.attributes_of(Hidden)["value"] == 1
+    assert (
+        _compat.builtin_base(Hidden) is list and _compat.builtin_base(random.Random).__module__ == "_random"
+    )
+    assert _compat.is_immutable(list) and not _compat.is_immutable(Hidden)
+    before = _compat.fields_of(itertools.count, numbers)
+    assert _compat.fields_of(itertools.count, numbers) == before
+    next(numbers)
+    assert _compat.fields_of(itertools.count, numbers) != before
+
+
+@pytest.mark.skipif(not _compat.Stamps.available, reason="this Python's dicts have no versions")
+def test_stamps_show_each_kind_of_change():
+    class Box:
+        pass
+
+    def function(value=1, *, other=1):
+        box.value = value
+
+    box, table, cell = Box(), {}, types.CellType(1)
+    for _ in range(200):  # Python specialises code that runs often, and must still stamp the dict
+        function()
+    stamps = _compat.Stamps([table, _compat.attributes_of(box)], [box], [cell, function])
+    for change, expected in [
+        (lambda: table.update(key=1), ([0], False)),
+        *[(lambda k=k: function(k), ([1], False)) for k in range(2, 99)],
+        (lambda: setattr(cell, "cell_contents", 2), ([], True)),
+        (lambda: setattr(function, "__defaults__", (2,)), ([], True)),
+        (lambda: setattr(function, "__kwdefaults__", {}), ([], True)),
+        (lambda: setattr(function, "__code__", function.__code__.replace()), ([], True)),
+        (lambda: setattr(box, "__dict__", {}), ([], True)),
+        (lambda: setattr(box, "__class__", type("Other", (), {})), ([], True)),
+    ]:
+        assert stamps.stale() is None
+        change()
+        new, *found = stamps.stale()
+        assert tuple(found) == expected
+        stamps.accept(new)
+
+
+def test_modes_switches_and_containers_can_be_asked_for():
+    with torch.device("meta"):
+        assert _compat.default_devices() == (torch.device("meta"),) and not _compat.is_intercepted()
+    for layer in (torch.overrides.BaseTorchFunctionMode(), TorchDispatchMode(), forward_ad.dual_level()):
+        with layer:
+            assert _compat.is_intercepted()
+    before = [read() for read in _compat.BACKEND_SWITCHES]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert [read() for read in _compat.BACKEND_SWITCHES] != before
+    assert [_compat.is_container(kind) for kind in (dict, torch.Size, int)] == [True, True, False]
+    assert _compat.direct(aten.neg.default)(torch.ones(())) == -1
+    assert "_state_dict_hooks" in _compat.IDLE_MODULE_FIELDS
+    assert torch.nn.Module._call_impl.__qualname__ in _compat.MODULE_CALL

@@ -6,13 +6,13 @@ import ctypes
 import gc
 import sys
 import threading
-from array import array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch._library import simple_registry
 from torch.autograd import forward_ad
@@ -212,6 +212,12 @@ BACKEND_SWITCHES: tuple[Callable[[], object], ...] = (
     lambda: _C._get_fp32_precision_getter("cuda", "matmul"),
 )
 RULES_FILE = simple_registry.__file__  # torch looks there before each call of a dispatch mode
+# Most of a module's tables do not decide a forward pass: they serve state_dict or a backward pass, or change
+# only along with the tables of forward hooks. The code in MODULE_CALL names them even so.
+IDLE_MODULE_FIELDS = frozenset(vars(torch.nn.Module())).difference(
+    ["training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"]
+)
+MODULE_CALL = ("Module.__init__", "Module._call_impl", "Module._call_impl.<locals>.inner")
 VERSION = _C.TensorBase._version
 
 
@@ -372,25 +378,20 @@ class Stamps:
         for x in structs:
             fields = range(id(x) + _HEADER - _WORD, id(x) + type(x).__basicsize__, _WORD)
             addresses += fields[_DEFINITION] if type(x) is FunctionType else fields
-        start = min(addresses)
-        self._span = (max(addresses) - start) // _WORD + 1
-        with plain_torch():
-            memory = _C._construct_storage_from_data_pointer(start, torch.device("cpu"), self._span * _WORD)
-            # Most of the span is not mapped, so no tensor that a tool might come across may cover it.
-            self._first = torch.empty(0, dtype=torch.int64, device="cpu").set_(memory, 0, (1,))
-            self._places = (torch.frombuffer(array("q", addresses), dtype=torch.int64) - start) // _WORD
-            self._stamps = self._read()
+        self._order = np.argsort(addresses)  # to read memory in order, as the caches are cold after a step
+        start, end = min(addresses), max(addresses) + _WORD
+        span = {"data": (start, True), "shape": ((end - start) // _WORD,), "typestr": "=u8", "version": 3}
+        self._gather = np.asarray(SimpleNamespace(__array_interface__=span)).take  # most of it is unmapped
+        self._places = (np.array(addresses)[self._order] - start) // _WORD
+        self._stamps = self._gather(self._places).tobytes()
 
-    def _read(self) -> torch.Tensor:
-        return self._first.as_strided((self._span,), (1,)).index_select(0, self._places)
-
-    def stale(self) -> tuple[torch.Tensor, list[int], bool] | None:
+    def stale(self) -> tuple[bytes, list[int], bool] | None:
         """None if all is as before. Else the stamps, the dicts that differ, and whether more does."""
-        stamps, old = self._read(), self._stamps
-        if stamps.equal(old):
+        now, old = self._gather(self._places), self._stamps
+        if (stamps := now.tobytes()) == old:
             return None
-        places = stamps.ne(old).nonzero().view(-1).tolist()
-        return stamps, [k for k in places if k < self._tables], places[-1] >= self._tables
+        places = self._order[now != np.frombuffer(old, now.dtype)].tolist()
+        return stamps, [k for k in places if k < self._tables], max(places) >= self._tables
 
-    def accept(self, stamps: torch.Tensor) -> None:
+    def accept(self, stamps: bytes) -> None:
         self._stamps = stamps

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from dtorch_core._operators.operator import Operator
     from dtorch_core._operators.plan import Plan
 
+_new = object.__new__
+
 
 class Node(NamedTuple):
     """One call of an operator. Calls that infer alike share one `plan`, so a node is only links.
@@ -70,17 +72,20 @@ class LogicalGraph:
         self, plan: Plan, inputs: Sequence[Operand | None], site: Site, payload: Any = None
     ) -> tuple[Node, list[Operand]]:
         """Link one more call into the graph, creating its outputs."""
-        outputs = [Operand(spec) for spec in plan.outputs]
-        for output in outputs:
-            output.handle = Handle(output, self.append)
-            output.handle.plan = plan
+        outputs, made, append = [], [], self.append
+        for spec in plan.outputs:  # flat, since a captured step has an output for each tensor that it writes
+            output = _new(Operand)
+            output.spec = spec
+            output.handle = handle = Handle(output, append)
+            handle.plan = plan
+            outputs.append(output)
+            made.append(handle)
         for position, source, writes in plan.shared:
             base: Any = inputs[source]
-            outputs[position]._storage = base.storage
-            outputs[position].version = base.version + writes
-        handles = [x.handle if x else None for x in inputs]
-        node = Node(plan, handles, [y.handle for y in outputs], site, payload)
-        self.append(node)
+            output = outputs[position]
+            output._storage, output.version = base._storage or base.storage, base.version + writes
+        node = Node(plan, [None if x is None else x.handle for x in inputs], made, site, payload)
+        append(node)
         return node, outputs
 
     @property

@@ -52,8 +52,9 @@ def shares_written(arguments: Sequence[Ref], held: Sequence[Ref], written: Seque
 class Recording:
     """The inputs of `plan` are the distributed arguments, the `held` roots, the `constants`, and the uploads.
 
-    `guards` are the spec and the count of rebinds of each held root. `bumped` are the held tensors that it
-    writes. If one of the `frozen` comes to require a gradient, so would the results.
+    `guards` are the spec and the count of rebinds of each held root. The `written` ones come with the output
+    that is their new version, and `bumped` are the tensors in them. If one of the `frozen` comes to require a
+    gradient, so would the results.
     """
 
     rt: Runtime
@@ -62,6 +63,7 @@ class Recording:
     causes: dict[int, str]
     held: list[Ref]
     guards: list[tuple[Spec, int, None]]
+    written: list[tuple[Ref, int]]
     constants: list[Operand]
     uploads: list[int]
     prelude: Prelude
@@ -87,9 +89,9 @@ class Recording:
         return self.watch.change() is None
 
     def takes(self, tensors: Sequence[Any]) -> bool:
-        if self.plan is None or not self.plan.written:
+        arguments = [x._ref for x in tensors if type(x) is Tensor]
+        if not arguments or self.plan is None or not self.plan.written:
             return True
-        arguments = [x._ref for x in tensors if isinstance(x, Tensor)]
         return not shares_written(arguments, self.held, list(self.plan.written))
 
     def replay(self, tensors: Sequence[Any], site: Site) -> Any:
@@ -124,19 +126,21 @@ class Recording:
             self._note_inside(operator)
         if not plan.written:
             return self._disowned(rt.emit(plan, inputs, site))
-        targets, name = [x._ref for x in arguments] + self.held, operator.describe()
-        written = [arguments[k] for k in plan.written if k < len(arguments)]
-        for x in written:
-            refs.check_writable(x._ref, name)
+        written = {k: x for k, x in enumerate(arguments) if k in plan.written}
+        for x in written.values():
+            refs.check_writable(x._ref, operator.describe())
         rt.executor.wait_for_room()
         rt.eager.writing = True
         try:
             outputs = self._disowned(rt.emit(plan, inputs, site))
-            for source, position in plan.written.items():
-                refs.commit(rt, targets[source], outputs[position], site, name)
+            for k, x in written.items():
+                refs.commit(rt, x._ref, outputs[plan.written[k]], site, operator.describe())
+            for root, position in self.written:  # as `commit` does, for a root
+                root.writes += 1
+                root.operand = outputs[position]
         finally:
             rt.eager.writing = False
-        torch.autograd.graph.increment_version(written + self.bumped)
+        torch.autograd.graph.increment_version([*written.values(), *self.bumped])
         return outputs[: len(operator.outputs)]
 
     @cached_property
@@ -145,8 +149,9 @@ class Recording:
 
     def _disowned(self, outputs: Sequence[Operand]) -> Sequence[Operand]:
         """Their handles outlive the recording, and must not keep its runners."""
+        plan = self._bare_plan
         for output in outputs:
-            output.handle.plan = self._bare_plan
+            output.handle.plan = plan
         return outputs
 
     def _note_inside(self, operator: Any) -> None:

@@ -259,7 +259,9 @@ class Sealer:
         rt = self._recorder.rt
         steps, inputs, written = draft.steps, draft.inputs, draft.written
         plan, causes = self._plan(steps, inputs, written) if steps else (None, {})
-        targets = {ref for position, ref in enumerate(self._outside) if position in written}
+        versions = plan.written if plan else {}
+        held = enumerate(draft.held, len(self._recorder.arguments))
+        targets = {root: versions[k] for k, root in held if k in versions}
         with rt.lock:
             constants = [moves.upload(rt, value, spec, None) for value, spec in draft.constants]
         return Recording(
@@ -269,6 +271,7 @@ class Sealer:
             causes=causes,
             held=draft.held,
             guards=[(root.operand.spec, root.rebinds, None) for root in draft.held],
+            written=list(targets.items()),
             constants=constants,
             uploads=draft.uploads,
             prelude=draft.prelude.fold(),

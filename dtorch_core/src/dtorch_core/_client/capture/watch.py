@@ -29,6 +29,7 @@ from types import (
 )
 from typing import Any
 
+import numpy as np
 import torch
 
 from dtorch_core import _compat
@@ -40,8 +41,6 @@ _MOST_OBJECTS = 500_000
 _DESCRIPTORS = {GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType}
 _ENDS = ATOMS | _DESCRIPTORS | {CodeType, Field, FrameType, object}
 _WITHOUT_FIELDS = PURE_MODULES | {"pybind11_builtins"}  # whose C structs hold nothing that code could read
-_MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
-_MODULE_INIT = torch.nn.Module.__init__.__code__  # it names every field, but only of a new module
 
 Codes = Mapping[tuple[int, int], tuple[CodeType, dict[str, Any]]]
 _Enter = Callable[[Any], Iterable[Any]]
@@ -104,9 +103,9 @@ class Watch:
         self._readers = [Reader(getter, "one of torch's settings") for getter in self.getters]
         self._instances: list[object] = []
         self._ran = {code for code, _ in codes}
-        readers = [code for code, _ in codes.values() if code is not _MODULE_INIT]
-        self._names = set[str]().union(*(names_in(code).attributes for code in readers))
-        self._unused_fields = _MODULE_FIELDS - self._names
+        self._names = set[str]().union(*(names_in(code).attributes for code, _ in codes.values()))
+        others = [code for code, _ in codes.values() if code.co_qualname not in _compat.MODULE_CALL]
+        self._idle_fields = _compat.IDLE_MODULE_FIELDS.difference(*(names_in(x).attributes for x in others))
         self._computed: set[int] = set()  # the modules that code may index by a name which it computes
         self._users_compute = False
         self._ways: dict[type, list[_Enter]] = {}
@@ -175,7 +174,7 @@ class Watch:
         }
         if base in special:
             return [special[base]]
-        if base.__module__ == "numpy" and hasattr(base, "tobytes"):
+        if issubclass(base, np.ndarray | np.generic):
             return [self._enter_array]
         ways: list[_Enter] = [self._enter_opaque]
         name = f"the state of a {base.__name__}"
@@ -271,8 +270,8 @@ class Watch:
         table = _compat.attributes_of(value)
         self._instances.append(value)
         self._tables.append(Table(table, None, type(value).__name__))
-        if issubclass(type(value), torch.nn.Module):  # most of its tables of hooks serve only state_dict
-            return [item for key, item in table.copy().items() if key not in self._unused_fields]
+        if issubclass(type(value), torch.nn.Module):
+            return [item for key, item in table.copy().items() if key not in self._idle_fields]
         return list(table.values())
 
     def _enter_named_attributes(self, value: Any) -> Iterable[Any]:
@@ -287,7 +286,9 @@ class Watch:
         self._tables.append(Table(table, None, None))
         if not dict.__len__(table):
             return ()
-        if isinstance(table, OrderedDict):  # it keeps its order apart from the dict
+        if dict.__len__(table) > 1 and isinstance(
+            table, OrderedDict
+        ):  # it keeps its order apart from the dict
             self._sequences.append(OrderedDict.keys(table))
         return [*dict.keys(table), *dict.values(table)]
 
