@@ -135,8 +135,8 @@ def test_one_token_takes_kernels_except_on_one_device(native, devices, expected)
 def test_triton_kernels_compile_once_and_give_the_composite(small, nothing_compiled, tmp_path, capfd):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    if _compiler._missing("cuda"):
-        pytest.skip(_compiler._missing("cuda"))
+    if _compiler._missing():
+        pytest.skip(_compiler._missing())
     dt.init("threads", fold=True)
     mesh, draw = dt.init_device_mesh("cuda", (2,)), random.Random(0)
     for _ in range(15):
@@ -232,7 +232,7 @@ def test_a_kernel_that_does_not_compile_is_warned_of_once(fault, nothing_compile
 def test_missing_tools_for_triton_are_warned_of_once(nothing_compiled, monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.warns(UserWarning, match="Triton is not installed|no compiler") as caught:
-        assert not _compiler.available("cuda") and not _compiler.available("cuda")
+        assert not _compiler.available() and not _compiler.available()
     assert len(caught) == 1
 
 

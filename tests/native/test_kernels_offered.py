@@ -49,7 +49,7 @@ aten = torch.ops.aten
         (aten.linear, {"linear"}, True),
         (aten.addmm, {"addmm"}, True),
         (aten.scaled_dot_product_attention, {"attention"}, False),
-        (aten.layer_norm, {"layer_norm", "rms_norm"}, True),
+        (aten.layer_norm, {"layer_norm", "rms_norm"}, False),
         (aten.embedding, {"embedding"}, False),
     ],
     ids=["linear", "matmul", "attention", "norm", "embedding"],

@@ -46,7 +46,7 @@ def choose(
     device = result.device.type if isinstance(result, torch.Tensor) else result.device_mesh.device_type
     if not all(x is None or x.dtype in _DTYPES for x in (result, *inputs)):
         return None
-    on_cuda = device == "cuda" and _size(result) <= _triton.LARGEST and _compiler.available(device)
+    on_cuda = device == "cuda" and _size(result) <= _triton.LARGEST and _compiler.available()
     if not on_cuda and not (device == "cpu" and _native.INSTALLED):
         return None
     width = None if formula in ELEMENTWISE else int(result.shape[-1])

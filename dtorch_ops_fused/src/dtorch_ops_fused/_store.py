@@ -115,29 +115,19 @@ def _build(order: Order, folder: Path) -> None:
 
 
 @cache
-def _fingerprint(device_type: str) -> str:
+def _fingerprint() -> str:
     """All that a kernel depends on besides its order. Hosts of several kinds may share a home folder."""
     facts = [sys.version, platform.platform(), torch.__version__, str(Path(torch.__file__).parent)]
     facts += [Path(__file__).with_name(name).read_text("utf-8") for name in ("_formulas.py", "_build.py")]
-    if device_type == "cuda":
-        facts += [str(torch.cuda.get_device_capability(k)) for k in range(torch.cuda.device_count())]
-    else:
-        facts.append(torch.backends.cpu.get_cpu_capability())
-        with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8") as lines:
-            facts.append(next((line for line in lines if line.startswith(("flags", "Features"))), ""))
+    facts += [str(torch.cuda.get_device_capability(k)) for k in range(torch.cuda.device_count())]
     return "\n".join(facts)
 
 
-def cache_path(name: str, description: str, device_type: str) -> Path:
-    """Where the compiled code of this description belongs."""
+def _folder(order: Order) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     root = Path(os.environ.get("DTORCH_CACHE_DIR") or Path(home, "dtorch")).absolute()
-    digest = hashlib.sha256(f"{description}\n{_fingerprint(device_type)}".encode()).hexdigest()
-    return root / "kernels" / f"{name}-{digest[:24]}"
-
-
-def _folder(order: Order) -> Path:
-    return cache_path(order.formula, repr(order), order.device.split(":")[0])
+    digest = hashlib.sha256(f"{order!r}\n{_fingerprint()}".encode()).hexdigest()
+    return root / "kernels" / f"{order.formula}-{digest[:24]}"
 
 
 def _load(folder: Path) -> Compiled:

@@ -64,9 +64,9 @@ class _Call(NamedTuple):
         return all(self.arguments[name] is None or self.arguments[name].dtype == self.dtype for name in names)
 
 
-def _taking_narrow(call: _Call, kernel: Kernel, *places: int | None) -> Kernel:
+def _taking_narrow(call: _Call, kernel: Kernel, weight: int) -> Kernel:
     if call.dtype == torch.float32:
-        vars(kernel)["narrow_inputs"] = tuple([place for place in places if place is not None])
+        vars(kernel)["narrow_inputs"] = (weight,)
     return kernel
 
 
@@ -89,14 +89,13 @@ def _product(call: _Call, left: str, right: str, addend: str | None, op: str) ->
 
     def kernel(*inputs: Any) -> Any:
         if not split and inputs[weight].dtype == torch.float32:
-            wide = [each.float() if place == bias else each for place, each in enumerate(inputs)]
-            return call.operator.compute(wide, call.shard)[0]
+            return call.operator.compute(inputs, call.shard)[0]
         added = inputs[bias] if adds_bias else None
         if op == "linear":
             return _ops.linear.default(inputs[x], inputs[weight], added)
         return _ops.addmm.default(added, inputs[x], inputs[weight])
 
-    return _taking_narrow(call, kernel, weight, bias)
+    return _taking_narrow(call, kernel, weight)
 
 
 def _linear(call: _Call) -> Kernel | None:
@@ -152,7 +151,7 @@ def _norm(call: _Call) -> Kernel | None:
             return _ops.layer_norm.default(*tensors, None, None, given["eps"], None, order)
         return _ops.rms_norm.default(*tensors, given["eps"], None, order)
 
-    return _taking_narrow(call, kernel, *places[1:])
+    return kernel
 
 
 def _embedding(call: _Call) -> Kernel | None:
