@@ -38,14 +38,22 @@ class _Role(NamedTuple):
     mark: object
 
 
+def _is_long(plan: dt.Plan) -> bool:
+    return plan.weight == sys.maxsize
+
+
 def _role(plan: dt.Plan) -> _Role:
     role: _Role | None = plan.memo.get(_Role)
     if role is None:
         call, inner, last = torch_call(plan), False, False
         if call and call.name in _OVERLOADS and plan.operator.outputs[0].dtype.is_floating_point:
-            inner, last = (any(fit(term, plan) for term in terms) for terms in (_PARTS, _ROOTS))
+            inner, last = (
+                any(term.overload == call.name and fit(term, plan) for term in terms)
+                for terms in (_PARTS, _ROOTS)
+            )
         dominant = call is not None and call.name in _DOMINANT and (inner or last)
-        mark = plan if inner or last else sys.intern(f"{len(plan.inputs)} {len(plan.outputs)} {plan.written}")
+        facts = len(plan.inputs), len(plan.outputs), plan.written, _is_long(plan)
+        mark = plan if inner or last else sys.intern(str(facts))
         role = plan.memo[_Role] = _Role(inner, last, dominant, mark)
     return role
 
@@ -80,7 +88,7 @@ def fuse(graph: dt.LogicalGraph) -> None:
     dominant = next((plan for plan, role in roles.items() if role.dominant), None)
     if dominant is None and (graph.complete or not any(role.inner for role in roles.values())):
         return
-    if dominant is None or not graph.complete:
+    if dominant is None:
         if edit := _work_out(graph, nodes, roles):
             edit.apply(graph, operands(nodes))
         return
@@ -88,7 +96,7 @@ def fuse(graph: dt.LogicalGraph) -> None:
     stream, marks = operands(nodes), {plan: role.mark for plan, role in roles.items()}
     frees = [entry if type(entry) is dt.Handle else None for entry in entries]
     first_seen = dict[Any, int]().setdefault
-    structure = list(map(marks.get, plans)), list(map(first_seen, stream + frees, count()))
+    structure = graph.complete, list(map(marks.get, plans)), list(map(first_seen, stream + frees, count()))
     known = dominant.memo.setdefault(Edit, [])
     edit = next((edit for earlier, edit in known if earlier == structure), ...)
     if edit is ...:
@@ -136,7 +144,7 @@ def _start_of_hold(nodes: list[dt.Node], made: dict[Any, int], last_write: int) 
         beginning, _, seen = _beginnings.find(nodes, made, at, floor) if role.inner else (None, [], [])
         if beginning is None:
             ends_one = role.last and _fusions.find(nodes, made, at, floor)[0] is not None
-            long += nodes[at].plan.weight == sys.maxsize and not ends_one
+            long += _is_long(nodes[at].plan) and not ends_one
         elif beginning.patient or not long:
             start = min(start, *[seen[turn] for turn in beginning.turns])
     return start
