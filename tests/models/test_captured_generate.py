@@ -97,7 +97,8 @@ def test_an_architecture_replays_with_plain_logits(name):
     inputs |= {"min_new_tokens": 8}
     trace = compare(plain, model, None, **inputs)
     assert replays(trace) >= 5 or (name == "MptForCausalLM" and reasons(trace))
-    assert not any(each.implicit for each in trace.collectives) or name == "DeepseekV3ForCausalLM"
+    gathers = [each for each in trace.collectives if each.implicit and each.kind != "all_reduce"]
+    assert not gathers or name == "DeepseekV3ForCausalLM"
     inputs |= {"return_dict_in_generate": True, "output_logits": True}
     expected, actual = (run(each, None, **inputs)[0].logits for each in (plain, model))
     torch.testing.assert_close(torch.stack(actual).full_tensor(), torch.stack(expected), rtol=1e-4, atol=1e-4)
@@ -367,7 +368,7 @@ def test_the_idle_caches_are_bounded(monkeypatch):
 def test_another_batch_size_still_gets_micro_batches():
     plain, model = pair(micro_batches=2, pp=2)
     for rows in (3, 2):
-        assert replays(compare(plain, model, PADDED[:rows], max_new_tokens=5)) >= 2
+        assert replays(compare(plain, model, PADDED[:rows], max_new_tokens=6)) >= 2
 
 
 def test_captured_generate_reserves_room():

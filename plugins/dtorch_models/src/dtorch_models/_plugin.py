@@ -10,6 +10,7 @@ import torch
 import dtorch_core as dt
 from dtorch_models._context_attention import decompose_attention
 from dtorch_models._context_operators import BlockAttention, MergeAttention, RepeatHeads
+from dtorch_models._experts import EXPERTS_PRODUCT, experts_product, has_grouped_mm
 from dtorch_models._generation.attention import CacheAttention, native_kernel
 from dtorch_models._loading_operator import ReadWeight
 
@@ -27,3 +28,8 @@ def dtorch_decompositions() -> dict[str, Any]:
 @dt.hookimpl
 def dtorch_kernel(operator: dt.Operator, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
     return native_kernel(operator, shard) if type(operator) is CacheAttention else None
+
+
+@dt.hookimpl(tryfirst=True)
+def dtorch_fallback(op: Any) -> Callable[..., torch.Tensor] | None:
+    return experts_product if str(op) == EXPERTS_PRODUCT and has_grouped_mm() else None

@@ -10,6 +10,7 @@ from transformers import cache_utils
 
 import dtorch_core as dt
 from dtorch_models._generation.refusal import Uncapturable
+from dtorch_models._generation.routing import CachedStates
 
 _SEQUENCE = 2
 _GROWING = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -133,9 +134,9 @@ class FixedLayer(cache_utils.StaticLayer):
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: object, **kwargs: object
     ) -> tuple[torch.Tensor, torch.Tensor]:
         (keys, values), count = states_of([self]), self._count()
-        return keys.index_copy_(_SEQUENCE, count, key_states), values.index_copy_(
-            _SEQUENCE, count, value_states
-        )
+        keys.index_copy_(_SEQUENCE, count, key_states)
+        values.index_copy_(_SEQUENCE, count, value_states)
+        return CachedStates.of(keys), CachedStates.of(values)
 
     def get_seq_length(self) -> Any:
         return self._count().view(())

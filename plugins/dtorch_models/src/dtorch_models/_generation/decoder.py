@@ -14,8 +14,6 @@ from dtorch_models import _compat
 from dtorch_models._generation.cache import Cursor, Form, fixed_cache, put
 from dtorch_models._generation.greedy import Chooser, Rules
 from dtorch_models._generation.inputs import Names, StepInputs
-from dtorch_models._generation.routing import CacheRouting
-
 
 
 @dataclass(frozen=True)
@@ -88,8 +86,7 @@ class Step:
         arguments = self._arguments | {names.tokens: self.tokens, names.mask: mask, "return_dict": True}
         if self.positions is not None:
             arguments[names.positions] = self.positions
-        with CacheRouting(self.states):
-            logits: torch.Tensor = self._model(**arguments).logits
+        logits: torch.Tensor = self._model(**arguments).logits
         self.cursor.advance()
         if self.positions is not None:
             self.positions.add_(1)

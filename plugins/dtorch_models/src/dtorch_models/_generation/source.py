@@ -36,4 +36,4 @@ def pad_source(
         "encoder_outputs": type(encoded)(last_hidden_state=pad(states, (0, 0, 0, extra))),
     }
     cross = [cast(dt.Tensor, pad(x, (0, 0, 0, extra))) for x in cross]
-    return replace(inputs, constants=inputs.constants | padded), cross
+    return replace(inputs, constants=dict(sorted((inputs.constants | padded).items()))), cross
