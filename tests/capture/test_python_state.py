@@ -8,6 +8,7 @@ import ctypes
 import dataclasses
 import datetime
 import functools
+import importlib
 import io
 import itertools
 import logging
@@ -308,6 +309,10 @@ SETTINGS = {
     "weak reference": lambda _: a_weak_reference(weakref.ref, lambda reference: reference()),
     "weak proxy": lambda _: a_weak_reference(weakref.proxy, lambda proxy: proxy),
     "local import": a_local_import,
+    "import_module": lambda library: (
+        lambda: importlib.import_module("a_library").scale,
+        lambda: setattr(library, "scale", 2),
+    ),
     "computed name": a_computed_name,
     "logger": a_logger,
     "plain shape": lambda _: an_unused_tensor(torch.ones, len, lambda x: x.resize_(5)),
@@ -429,6 +434,16 @@ def test_a_custom_operator_on_plain_tensors_runs_at_every_call(mesh):
 
     captured = dt.capture(lambda x: x + torch.ops.capture_test.next_number(torch.zeros(())))
     assert [captured(dt.zeros((), device_mesh=mesh)).item() for _ in range(7)] == [0, 0, 0, 1, 1, 1, 2]
+
+
+def test_a_subclass_among_the_arguments_keeps_its_behaviour():
+    class Doubled(torch.Tensor):
+        def neg(self):
+            return self.as_subclass(torch.Tensor) * 2
+
+    captured = dt.capture(lambda x: x.neg())
+    assert [captured(torch.ones(())).item() for _ in range(3)] == [-1] * 3
+    assert captured(torch.ones(()).as_subclass(Doubled)).item() == 2
 
 
 def test_a_write_count_is_not_frozen(mesh):

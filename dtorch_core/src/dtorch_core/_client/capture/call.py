@@ -16,7 +16,9 @@ from dtorch_core._client.tensor import Tensor, rebind
 from dtorch_core._client.trace import strictness
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
-_LEAVES = _SCALARS | {Tensor, torch.Tensor}
+_TENSORS = frozenset({Tensor, torch.Tensor, torch.nn.Parameter})
+_LEAVES = _SCALARS | _TENSORS
+_OWN_ATTRIBUTES = ("_ref", _compat.PARAMETER_FLAG)
 
 
 def settings() -> tuple[object, ...]:
@@ -61,10 +63,10 @@ class Call:
                 return torch.Tensor, position
             self.tensors.append(value)
             for name in vars(value):
-                if name[0] != "_":  # its stand-in would lack them
+                if name not in _OWN_ATTRIBUTES:  # its stand-in would lack them
                     self.obstacle = "a tensor among its arguments has attributes of its own"
-            if type(value) is not Tensor and isinstance(value, Tensor):
-                self.obstacle = "it is called with a conjugate or negative view"
+            if type(value) not in _TENSORS:
+                self.obstacle = "it is called with a subclass of Tensor, or a conjugate or negative view"
             return value._spec if isinstance(value, Tensor) else plain_key(value), value.requires_grad
         kind: Any = type(value)
         if kind in _SCALARS or (kind.__eq__ is not object.__eq__ and _is_hashable(value)):

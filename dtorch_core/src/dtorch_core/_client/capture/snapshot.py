@@ -12,6 +12,7 @@ import torch
 
 from dtorch_core import _compat
 
+_get = object.__getattribute__
 ABSENT = object()
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device})
 
@@ -76,6 +77,30 @@ class _Readings:
         return next(reader.name for reader, new, old in pairs if not same(new, old))
 
 
+class _Flat:
+    """Whether many tables hold the very same objects as before, with no Python call for each."""
+
+    def __init__(self, tables: list[Table]) -> None:
+        self._whole = [table.items for table in tables if table.keys is None]
+        self._views = [view(x) for x in self._whole if dict.__len__(x) for view in (dict.keys, dict.values)]
+        self._dicts = [table.items for table in tables for _ in table.keys or ()]
+        self._keys = [key for table in tables for key in table.keys or ()]
+        self._lengths, self._items = [*map(dict.__len__, self._whole)], self._read()
+
+    def _read(self) -> list[Any]:
+        return [*chain.from_iterable(self._views), *map(dict.get, self._dicts, self._keys, repeat(ABSENT))]
+
+    def holds(self) -> bool:
+        return [*map(dict.__len__, self._whole)] == self._lengths and all(map(is_, self._read(), self._items))
+
+
+def _shows_dict(value: object) -> bool:
+    try:
+        return _get(value, "__dict__") is _compat.attributes_of(value)
+    except AttributeError:
+        return False
+
+
 class Snapshot:
     """Of `tables`, of the items of `sequences`, of what `readers` return, and of the classes of `instances`.
 
@@ -95,17 +120,15 @@ class Snapshot:
             structs = {id(reader.struct): reader.struct for reader in readers if reader.struct is not None}
             self._stamps = _compat.Stamps([table.items for table in tables], instances, [*structs.values()])
         self._contents = [table.read() for table in tables]
-        self._empty = [
-            table.items for table in tables if table.keys is None and not dict.__len__(table.items)
-        ]
-        self._filled = [k for k, old in enumerate(self._contents) if old]
+        self._flat = None if self._stamps else _Flat(tables)
         self._lengths, self._items = [*map(len, sequences)], [*chain.from_iterable(sequences)]
         self._stamped = _Readings([reader for reader in readers if reader.struct is not None])
         self._unstamped = _Readings([reader for reader in readers if reader.struct is None])
+        self._with_dicts = [x for x in instances if _shows_dict(x)]
         self._identities = self._read_identities()
 
     def _read_identities(self) -> list[Any]:
-        return [*map(type, self._instances), *map(_compat.attributes_of, self._instances)]
+        return [*map(type, self._instances), *map(_get, self._with_dicts, repeat("__dict__"))]
 
     def change(self) -> str | None:
         """Name something that differs now, or return None."""
@@ -116,7 +139,9 @@ class Snapshot:
         if change := self._unstamped.change():
             return change
         if self._stamps is None:
-            return "a dict" if any(map(dict.__len__, self._empty)) else self._change_in(self._filled, True)
+            return self._change_in(
+                () if self._flat and self._flat.holds() else range(len(self._tables)), True
+            )
         if (stale := self._stamps.stale()) is None:
             return None
         stamps, tables, others = stale

@@ -215,6 +215,8 @@ class Watch:
             used.setdefault(id(table), (table, set()))[1].update(variables)
             imported = list(_imported(names.imports, table))
             found += imported
+            if "__import__" in names.globals or "import_module" in (*names.globals, *names.attributes):
+                found.append(sys.modules)
             if names.computed:
                 self._computed.update(map(id, [*imported, *map(table.get, variables)]))
                 self._users_compute |= is_users(table)
@@ -282,7 +284,10 @@ class Watch:
 
     def _enter_dict(self, table: dict[Any, Any]) -> Iterable[Any]:
         if table is sys.modules:
-            return self._watch_keys(table, self._names.intersection(table), "sys.modules")
+            own = {
+                str(namespace.get("__name__")) for _, namespace in self.codes.values() if is_users(namespace)
+            }
+            return self._watch_keys(table, (self._names | own).intersection(table), "sys.modules")
         self._tables.append(Table(table, None, None))
         if not dict.__len__(table):
             return ()
