@@ -532,3 +532,24 @@ def test_a_recording_leaves_another_threads_hidden_states_alone():
     ours.layers[0].register_forward_pre_hook(meanwhile)
     found.append(dt.capture(ours)(ids, output_hidden_states=True, use_cache=False).hidden_states)
     assert [len(states) for states in found] == [3, 3]
+
+
+def test_a_model_runs_while_another_thread_records_it():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=9, use_cache=False, **sizes))
+    ids, barrier = torch.tensor([[1, 2]]), threading.Barrier(2)
+    expected, started, ended = model(ids)[0], threading.Event(), threading.Event()
+
+    def overlap(*_):
+        """The plain call enters attention first, and leaves it while the recording is inside."""
+        started.set()
+        barrier.wait(10)
+        assert not is_compiling() or ended.wait(10)
+
+    model.layers[0].self_attn.q_proj.register_forward_pre_hook(overlap)
+    with ThreadPoolExecutor(1) as pool:
+        plain = pool.submit(model, ids)
+        plain.add_done_callback(lambda _: ended.set())
+        assert started.wait(10)
+        assert_close([dt.capture(model)(ids)[0], plain.result()[0]], [expected] * 2)

@@ -160,9 +160,10 @@ def _is_compiling() -> bool:
     frame = inspect.currentframe()
     for _ in range(2):
         frame = frame.f_back if frame else None
-    # transformers would put its collector of hidden states in a global, where other threads' calls find it.
-    shares = frame is not None and frame.f_code.co_qualname == "CompileableContextVar.set"
-    return _is_compiling_flag or (not shares and threading.get_ident() in _dtorch_recording_threads)
+        # This class of transformers and of kernels would turn into a global, which all threads would share.
+        if frame and frame.f_code.co_qualname.startswith("CompileableContextVar."):
+            return _is_compiling_flag
+    return _is_compiling_flag or threading.get_ident() in _dtorch_recording_threads
 
 
 @contextmanager

@@ -247,10 +247,10 @@ def _a_captured_graph_replays(check: ExecutorCheck) -> None:
 
     mesh, captured = check.mesh(2), dt.capture(step)
     state = _zeros(2, mesh)
-    for seed in range(3):
+    for seed in range(4):
         x = _random(6, seed=seed)
         _same(captured(dt.distribute_tensor(x, mesh, [Shard(0)]), state), x + 1 + 1, "a replay")
-    _same(state, torch.full((2,), 3.0), "the state that it writes")
+    _same(state, torch.full((2,), 4.0), "the state that it writes")
 
 
 @_clause
