@@ -204,7 +204,7 @@ def test_random_programs_keep_their_bits_and_fuse_alike_wherever_batches_end(see
         assert names == runs[0][1] != []
     del inputs
     dt.synchronize()
-    assert all(list(workers.runner.values) == [None] for workers in runtime().executor._workers.values())
+    assert all(not workers.context._values for workers in runtime().executor._workers.values())
 
 
 def test_a_long_kernel_starts_at_once_unless_a_gate_waits_for_it(submitted):

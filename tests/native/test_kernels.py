@@ -218,6 +218,7 @@ FORMULAS = {
     "rotary_halves": ("rotary", rotary, 2, False, [False]),
     "rotary_pairs": ("rotary", rotary, 2, False, [True]),
     "silu_mul": ("silu_mul", lambda a, b: F.silu(a) * b, 1, False, []),
+    "gelu_tanh": ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh"), 0, False, []),
 }
 
 
@@ -239,9 +240,10 @@ def test_formulas_of_rows(formula, data):
     assert order is None or got.permute(order).is_contiguous()
 
 
-def test_a_gate_is_accurate_over_the_whole_range():
+def test_activations_are_accurate_over_the_whole_range():
     a = torch.cat([torch.linspace(-85, 100, 20_001), torch.tensor([*ODD, -1e30, -200, 1e30, 0, 1e-30])])
     assert_close(ops.silu_mul(a, torch.ones(())), F.silu(a), rtol=5e-7, atol=0, equal_nan=True)
+    assert_close(ops.gelu_tanh(a), F.gelu(a, approximate="tanh"), rtol=1e-6, atol=5e-7, equal_nan=True)
     assert_close(ops.silu_mul(a[7], a[9]), F.silu(a[7]) * a[9])
 
 

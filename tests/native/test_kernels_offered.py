@@ -61,6 +61,16 @@ def test_the_kit_reaches_each_kernel_and_passes_it(called, op, names, narrow):
     assert not narrow or any(len(set(dtypes)) > 1 for _, dtypes in called)
 
 
+def test_the_kit_reaches_gelu(called, monkeypatch):
+    cls = operator_of(aten.gelu)
+    example = cls.example(aten.gelu.default, torch.randn(4, 6), approximate="tanh")
+    assert any(param == example[0] for param, _ in cls.examples())
+    monkeypatch.setattr(cls, "examples", lambda: [example])
+    report = dtorch_testing.check_operator(cls, examples=60)
+    assert report.status == "passed", str(report)
+    assert {name for name, _ in called} == {"gelu_tanh"}
+
+
 @pytest.mark.parametrize("fault", ["wide", "narrow"])
 def test_the_kit_catches_a_wrong_offer(monkeypatch, fault):
     def wrong(call):
@@ -87,6 +97,7 @@ CALLS = {
     "addmm": ("addmm", torch.addmm, [(40,), (3, 70), (70, 40)], [R, Shard(1), Shard(0)]),
     "matmul": ("addmm", torch.matmul, [(2, 3, 70), (70, 40)], [R, Shard(1)]),
     "heads": ("attention", attend, [(1, 4, 9, 16), (1, 2, 9, 16), (1, 2, 9, 16)], [Shard(1)] * 3),
+    "gelu": ("gelu_tanh", lambda x: F.gelu(x, approximate="tanh").T, [(4, 70)], [Shard(1)]),
     "norm": ("layer_norm", lambda x, w: F.layer_norm(x, [70], w), [(4, 70), (70,)], [Shard(0), R]),
 }
 

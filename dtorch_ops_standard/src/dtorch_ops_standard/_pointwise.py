@@ -198,6 +198,7 @@ class Pointwise(Updating):
         yield cls.example(aten.sub.Tensor, torch.randn(2, 4, 6), torch.randint(-9, 9, (4, 6)), alpha=3)
         yield cls.example(aten.mul.Tensor, torch.randn(4, 6, dtype=torch.complex64), torch.randn(()))
         yield cls.example(aten.div.Tensor, torch.randint(-9, 9, (4, 6)), 4)
+        yield cls.example(aten.gelu.default, torch.randn(4, 6), approximate="tanh")
         yield cls.example(aten.masked_fill.Scalar, torch.randn(4, 6), torch.rand(4, 1) > 0.5, 0.0)
         yield cls.example(aten.lt.Scalar, torch.randint(-9, 9, (4, 6)), 0.5)
         yield cls.example(aten.add.Tensor, torch.rand(4, 6) > 0.5, torch.rand(6) > 0.5)

@@ -154,6 +154,13 @@ def _norm(call: _Call) -> Kernel | None:
     return kernel
 
 
+def _gelu(call: _Call) -> Kernel | None:
+    if not call.is_split or call.arguments["approximate"] != "tanh":
+        return None
+    order = call.order
+    return lambda x: _ops.gelu_tanh.default(x, None, order)
+
+
 def _embedding(call: _Call) -> Kernel | None:
     """A lookup rounds nothing, so it is offered for whole tables too."""
     table, index = call.places("weight", "indices")
@@ -176,6 +183,7 @@ _OFFERS: dict[Any, Callable[[_Call], Kernel | None]] = {
     _aten.scaled_dot_product_attention.default: _attention,
     _aten.layer_norm.default: _norm,
     _aten.rms_norm.default: _norm,
+    _aten.gelu.default: _gelu,
     _aten.embedding.default: _embedding,
 }
 

@@ -272,6 +272,10 @@ inline Tensor silu_mul(const IValue* args) {
     return rowwise("silu_mul", kernels::Formula::silu_mul, args, 2, 0, args + 2);
 }
 
+inline Tensor gelu_tanh(const IValue* args) {
+    return rowwise("gelu_tanh", kernels::Formula::gelu_tanh, args, 1, 0, args + 1);
+}
+
 // The table holds the rows from `start` on of one that has `total`. Its other rows give zeros.
 inline Tensor embedding(const IValue* args) {
     const char* op = "embedding";
@@ -338,6 +342,7 @@ TORCH_LIBRARY_FRAGMENT(dtorch_native, library) {
                           "float eps" DTORCH_RESULT);
     define<rotary, 6>(library, "rotary", "Tensor x, Tensor cos, Tensor sin, bool interleaved" DTORCH_RESULT);
     define<silu_mul, 4>(library, "silu_mul", "Tensor a, Tensor b" DTORCH_RESULT);
+    define<gelu_tanh, 3>(library, "gelu_tanh", "Tensor x" DTORCH_RESULT);
     define<embedding, 5>(library, "embedding",
                          "Tensor table, Tensor index, int start=0, int? total=None, ScalarType? dtype=None");
 }

@@ -60,9 +60,12 @@ enum class Formula {
     rotary_halves, // x, cos, sin
     rotary_pairs,  // x, cos, sin
     silu_mul,      // a, b
+    gelu_tanh,     // x
 };
 
-constexpr bool is_elementwise(Formula formula) { return formula == Formula::silu_mul; }
+constexpr bool is_elementwise(Formula formula) {
+    return formula == Formula::silu_mul || formula == Formula::gelu_tanh;
+}
 
 constexpr int max_dims = 64, max_inputs = 5;
 

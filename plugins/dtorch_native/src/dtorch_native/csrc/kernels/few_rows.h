@@ -21,10 +21,6 @@ struct Rows {
 // One core reads memory fastest from several distant places at once, each fetched this many bytes ahead.
 constexpr int streams = 4, fetch_ahead = 2048;
 
-DTORCH_INLINE void prefetch(const void* at, int64_t bytes) {
-    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + bytes));
-}
-
 // The dot products of `count` rows of x with one column from each stream.
 template <int count, class T>
 DTORCH_INLINE void dot_tile(Rows<const float> x, const T* weight, int64_t stride,
@@ -109,11 +105,10 @@ DTORCH_INLINE void add_scaled(Rows<const float> x, int64_t rows, const T* weight
 inline void add_products(Rows<const float> x, int64_t rows, Pointer weight, int64_t stride, int64_t columns,
                          int64_t depth, Rows<float> out) {
     typed(weight, [=](const auto* weights) __attribute__((noinline)) {
-        constexpr int count = 8;
-        const int64_t length = depth / count;
+        const int64_t length = depth / streams;
         for (int64_t k = 0; k < length; k++)
-            add_scaled<count>(x.from(0, k), rows, weights + k * stride, stride, length, columns, out);
-        for (int64_t k = length * count; k < depth; k++)
+            add_scaled<streams>(x.from(0, k), rows, weights + k * stride, stride, length, columns, out);
+        for (int64_t k = length * streams; k < depth; k++)
             add_scaled<1>(x.from(0, k), rows, weights + k * stride, stride, 0, columns, out);
     });
 }

@@ -35,6 +35,11 @@ private:
     float* data_;
 };
 
+// The address may lie outside any tensor, so it is worked out as an integer.
+DTORCH_INLINE void prefetch(const void* at, int64_t bytes) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(at) + bytes));
+}
+
 // Calls f with the pointer as its own floating type.
 template <class F>
 DTORCH_INLINE void typed(Pointer at, F f) {
@@ -77,6 +82,9 @@ inline const float* as_floats(Pointer from, int64_t stride, int64_t count, float
 inline void pack(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t stride) {
     if (from.row_stride != 1 || from.column_stride == 1) {
         for (int64_t row = 0; row < rows; row++, to += stride) {
+            if (from.column_stride == 1 && row + 8 < rows) // a CPU does not foresee such long steps
+                for (int64_t byte = 0; byte < columns * size_of(from.at.type); byte += 64)
+                    prefetch((from.at + (row + 8) * from.row_stride).data, byte);
             if (columns % lanes)
                 store(to + columns / lanes * lanes, Floats{});
             widen(from.at + row * from.row_stride, from.column_stride, columns, to);
@@ -91,8 +99,10 @@ inline void pack(const Matrix& from, int64_t rows, int64_t columns, float* to, i
                 Floats block[lanes];
                 if (row + lanes <= rows && column + lanes <= columns) {
                     DTORCH_UNROLL
-                    for (int i = 0; i < lanes; i++)
+                    for (int i = 0; i < lanes; i++) {
+                        prefetch(corner + i * step, lanes * step * sizeof *corner);
                         block[i] = load(corner + i * step);
+                    }
                 } else {
                     for (int i = 0; i < lanes; i++)
                         block[i] = column + i < columns ? load(corner + i * step, rows - row) : Floats{};

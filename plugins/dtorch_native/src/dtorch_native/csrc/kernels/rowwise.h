@@ -67,6 +67,14 @@ inline void silu_mul_row(const float* const* in, int64_t width, float* out) {
     });
 }
 
+// x (1 + tanh u) / 2 is x / (1 + e^-2u), where u = sqrt(2 / pi) (x + 0.044715 x^3).
+inline void gelu_tanh_row(const float* x, int64_t width, float* out) {
+    each_vector(width, [&](int64_t at, auto n) __attribute__((always_inline)) {
+        const Floats value = load(x + at, n), cubic = multiply_add(value * value, value * 0.044715f, value);
+        store(out + at, value / (1.0f + exponential(cubic * -1.59576912f)), n);
+    });
+}
+
 inline void formula_row(const Rowwise& r, const float* const* in, int64_t width, float* out) {
     switch (r.formula) {
     case Formula::rms_norm:
@@ -78,6 +86,8 @@ inline void formula_row(const Rowwise& r, const float* const* in, int64_t width,
         return rotary_pairs_row(in, width, out);
     case Formula::silu_mul:
         return silu_mul_row(in, width, out);
+    case Formula::gelu_tanh:
+        return gelu_tanh_row(in[0], width, out);
     }
 }
 
