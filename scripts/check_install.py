@@ -6,6 +6,7 @@
 4. Wheels, and sdists, install with `--no-index --find-links`.
 5. A third-party pack installs after 1 and after 2.
 6. That pack and one from `dtorch new-pack` pass `dtorch check`, and uninstall cleanly.
+7. The native pack builds from what was installed. With no compiler, or uninstalled, the text is the same.
 
 The work tree is committed to a temporary repository first, so uncommitted changes count.
 
@@ -42,6 +43,7 @@ CONSTRAINTS = ROOT / "constraints.txt"
 THIRD_PARTY_PACK = "tests/project/third_party_pack"
 META, CORE, STANDARD, ACME = "dtorch-all", "dtorch-core", "dtorch-ops-standard", "acme-ops"
 FUSED, SYSTEM, CLUSTER = "dtorch-ops-fused", "dtorch-ops-system", "dtorch-cluster"
+NATIVE = "dtorch-native"
 COMMAND_TIMEOUT_S = 900
 
 # These would let the caller's environment or repository show through.
@@ -126,18 +128,24 @@ class Environment:
     def __init__(self, path: Path, shared: Sequence["Environment"] = ()) -> None:
         venv.create(path, symlinks=True, with_pip=not shared)
         self.path = path
+        # Builds are keyed by their sources, so an install that lacks one cannot borrow another's build.
+        self.variables = {"DTORCH_CACHE_DIR": str(path.parent / "cache")}
         self.site = Path(sysconfig.get_path("purelib", "venv", {"base": str(path)}))
         (self.site / "shared.pth").write_text("".join(f"{other.site}\n" for other in shared))
         self.expect_distributions([])
 
     def python(self, *args: str | Path) -> str:
-        return run(self.path / "bin" / "python", *args, cwd=self.path)
+        return run(self.path / "bin" / "python", *args, cwd=self.path, **self.variables)
 
     def pip(self, *args: str | Path) -> str:
         return self.python("-m", "pip", "--disable-pip-version-check", *args)
 
     def dtorch(self, *args: str) -> str:
-        return run(self.path / "bin" / "dtorch", *args, cwd=self.path)
+        return run(self.path / "bin" / "dtorch", *args, cwd=self.path, **self.variables)
+
+    def generate(self) -> str:
+        options = ["--mesh", "tp=2", "--prompt", "Hi", "--max-new-tokens", "8"]
+        return self.dtorch("generate", "distilbert/distilgpt2", *options)
 
     def distributions(self) -> dict[str, Any]:
         """Our distributions and the third-party pack, with their requirements and file names."""
@@ -151,7 +159,7 @@ class Environment:
         expect(found == wanted, f"{self.path.name} holds {found}, expected {wanted}")
 
     def expect_plugins(self, parts: Iterable[Part]) -> None:
-        """The packs among `parts` have loaded, and no others are listed."""
+        """The packs among `parts` have loaded and are in use, and no others are listed."""
         wanted = {
             (part.name, name, "loaded")
             for part in parts
@@ -161,6 +169,7 @@ class Environment:
         plugins = json.loads(self.dtorch("plugins", "--json"))
         found = {(p["distribution"], p["name"], p["status"]) for p in plugins if p["distribution"] != CORE}
         expect(found == wanted, f"`dtorch plugins` gave {plugins}, expected {wanted}")
+        expect(not any(p["note"] for p in plugins), f"`dtorch plugins` reports a problem: {plugins}")
 
     def expect_addition(self, output: str) -> None:
         found = self.python("-c", ADD_ONE)
@@ -176,6 +185,7 @@ class Flows:
         self.url = f"git+{self.repo.as_uri()}"
         self.backends = scratch / "backends"
         self.commit = commit_work_tree(self.repo)
+        self.text = ""  # what `dtorch generate` prints with everything installed
 
         meta = tomllib.loads((self.repo / "pyproject.toml").read_text(encoding="utf-8"))
         left_out = meta["tool"]["hatch"]["metadata"]["hooks"]["custom"]["leave-out"]
@@ -207,8 +217,12 @@ class Flows:
 
     def expect_everything(self, env: Environment) -> None:
         env.expect_distributions([META, *(part.name for part in self.bundled)])
-        for name, found in env.distributions().items():
+        installed = env.distributions()
+        for name, found in installed.items():
             expect("LICENSE" in found["files"], f"{name} was installed without its licence")
+        sources = {file.name for file in (self.repo / self.parts[NATIVE].folder).glob("src/*/csrc/**/*.*")}
+        missing = sources - set(installed[NATIVE]["files"])
+        expect(sources and not missing, f"{NATIVE} was installed without its sources {sorted(missing)}")
         env.expect_plugins(self.bundled)
         env.expect_addition("[2.0, 2.0, 2.0, 2.0]")
 
@@ -218,9 +232,8 @@ class Flows:
         self.expect_everything(env)
         for requirement in env.distributions()[META]["requires"]:
             expect(self.commit in requirement, f"{META} requires {requirement}, expected this commit")
-        options = ["--mesh", "tp=2", "--prompt", "Hi", "--max-new-tokens", "4"]
-        text = env.dtorch("generate", "distilbert/distilgpt2", *options)
-        expect(text.strip("\n"), "`dtorch generate` printed no text")
+        self.text = env.generate()
+        expect(self.text.strip("\n"), "`dtorch generate` printed no text")
         return env
 
     def core_then_one_pack(self) -> Environment:
@@ -251,8 +264,21 @@ class Flows:
         found, wanted = env.python("-c", USE_WHAT_IS_LEFT).strip(), "[]" if FUSED in names else "['silu_mul']"
         expect(found == wanted, f"without {names} the trace lists the fusions {found}, expected {wanted}")
 
-    def release_files(self) -> Environment:
-        dist = self.scratch / "dist"
+    def without_native_code(self, env: Environment) -> None:
+        """First for want of a compiler, then with the pack uninstalled."""
+        env.variables |= {"CXX": "no-such-compiler", "DTORCH_CACHE_DIR": str(env.path / "cache")}
+        listed = env.dtorch("plugins")
+        expect(
+            "no-such-compiler" in listed, f"`dtorch plugins` does not name the missing compiler:\n{listed}"
+        )
+        expect(env.generate() == self.text, "with no compiler, `dtorch generate` prints another text")
+        self.uninstall_optional_packs(env, [NATIVE])
+        env.expect_plugins(part for part in self.bundled if part.name != NATIVE)
+        expect(env.generate() == self.text, f"without {NATIVE}, `dtorch generate` prints another text")
+
+    def release_files(self) -> list[Environment]:
+        """An environment installed from wheels, and one from sdists."""
+        dist, environments = self.scratch / "dist", []
         for folder in [".", *(part.folder for part in self.parts.values())]:
             build = ["-m", "build", "--no-isolation", "--outdir", str(dist), str(self.repo / folder)]
             run(sys.executable, *build, cwd=self.scratch, **{RELEASE_VARIABLE: "1"})
@@ -264,7 +290,8 @@ class Flows:
             env = self.full_environment(kind)
             self.install(env, "--find-links", links, META)
             self.expect_everything(env)
-        return env
+            environments.append(env)
+        return environments
 
     def third_party_pack(self, env: Environment) -> None:
         before = env.distributions()
@@ -313,11 +340,13 @@ def check_all(scratch: Path, pip: str | None) -> None:
     with step("6. Check that pack and a new one, and uninstall both"):
         flows.authors_path(everything)
     with step("4. Wheels and sdists without an index"):
-        released = flows.release_files()
+        wheels, sdists = flows.release_files()
     with step("3. Uninstall packs"):  # after 5, to see that another pack's operators stay
         flows.uninstall_pack(minimal)
         flows.uninstall_optional_packs(everything, [FUSED])
-        flows.uninstall_optional_packs(released, [SYSTEM, CLUSTER])
+        flows.uninstall_optional_packs(sdists, [SYSTEM, CLUSTER])
+    with step("7. Without a compiler, and without the native pack"):
+        flows.without_native_code(wheels)
 
 
 def main() -> None:

@@ -51,7 +51,7 @@ def build() -> None:
     parts = find_parts(ROOT)
     left_out = {*PROVIDED, *(part.name for part in parts)}
     # The other parts need compiled libraries. Their tests are skipped on a machine that lacks those.
-    needed = [part for part in parts if re.fullmatch("dtorch-(core|testing|ops-.*)", part.name)]
+    needed = [part for part in parts if re.fullmatch("dtorch-(core|native|testing|ops-.*)", part.name)]
     declared = {line for part in needed for line in part.pyproject["project"]["dependencies"]}
     wanted = sorted(line for line in declared | {"pytest-timeout"} if Requirement(line).name not in left_out)
     with tempfile.TemporaryDirectory() as wheels:
