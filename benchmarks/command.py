@@ -23,7 +23,7 @@ from models import A_TOKEN, PLAIN, SMOL, generating, load, tp_mesh
 
 PROMPT, TOKENS = "Write a long story about a lighthouse keeper.", 200
 WORK, COMMAND, IN_PROCESS = "decode", "`dtorch generate`", "DTorch, `from_pretrained`"
-LLAMA_AGREES = 0.9
+LLAMA_AGREES = 0.95
 """The least share of tokens that llama.cpp must choose alike: it may round activations to 16 bits."""
 
 

@@ -34,11 +34,11 @@ def dtorch(device: str, dtype: torch.dtype) -> Timers:
 
 
 def check(kind: str, name: str, output: Any, expected: Any) -> tuple[bool, str]:
-    """The error of the logits as a share of plain float32's. llama.cpp's cache may be float16."""
+    """The error of the logits over the spread of plain float32's. llama.cpp's cache may be float16."""
     found, wanted = torch.tensor(output), torch.tensor(expected)
-    error = float((found - wanted).norm() / wanted.norm())
+    error = float((found - wanted).norm() / (wanted - wanted.mean()).norm())
     allowed = 0.1 if kind == "bfloat16" else 0.01 if name.startswith(llama.NAME) else 1e-4
-    return error <= allowed, f"logits off by {error:.1e} of their norm"
+    return error <= allowed, f"logits off by {error:.1e} of their spread"
 
 
 @torch.no_grad()
