@@ -27,7 +27,8 @@ def test_a_chat_model_answers_as_plain_transformers_does(generate):
 
     assert (status, out) == (0, tokenizer.decode(answer) + "\n")
     summary = (
-        r"2 cpu devices \(tp=2\), [\d.]+ tokens/s, 251-287 MB of weights per device, 62 collectives per token"
+        r"2 cpu devices \(tp=2\) with(out)? the native pack, first token in [\d.]+ s, then [\d.]+ tokens/s, "
+        r"126-143 MB of weights per device, 62 collectives per token"
     )
     assert re.fullmatch(summary, err.splitlines()[-1])
 
@@ -52,7 +53,7 @@ def test_a_timeline_shows_the_steps(generate, folder, tmp_path):
     args = folder, "--mesh", "tp=2", "--prompt", "Hi", "--trace"
     assert generate(*args, tmp_path / "run.json")[0] == 0
     names = {event["name"] for event in json.loads((tmp_path / "run.json").read_text())["traceEvents"]}
-    assert "captured forward" in names
+    assert "captured greedy_step" in names
     status, _, err = generate(*args, tmp_path / "missing" / "run.json")
     assert (status, "folder is missing" in err) == (1, True)
 

@@ -83,13 +83,19 @@ def set_own_threads(count: int) -> None:
         ctypes.pythonapi.omp_set_num_threads(count)
 
 
+def drop_vocabulary_copy(tokenizer: Any) -> None:
+    """A fast tokenizer keeps the Python tables that it was built from, though it decodes without them."""
+    for name in ("_vocab", "_merges") if tokenizer.is_fast else ():
+        vars(tokenizer).pop(name, None)
+
+
 # What follows is transformers' `generate()`. These are the methods that run its decoding loops.
 SAMPLING_LOOP = "_sample"
 OTHER_LOOPS = {"_beam_search": "beam search", "_assisted_decoding": "assisted decoding"}
 
 
-def generation_mixin() -> type | None:
-    """transformers' GenerationMixin, if a model has imported it."""
+def generation_mixin() -> Any:
+    """transformers' GenerationMixin, or None if no model has imported it."""
     return getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 import dtorch_core as dt
+from dtorch_models._generation import native
 
 _BATCH, _HEADS = 0, 1
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -102,21 +103,9 @@ class CacheAttention(dt.Operator):
         return dt.CheckHints(finite=True)
 
 
-def has_native_kernels() -> bool:
-    try:
-        import dtorch_native
-    except ImportError:
-        return False
-    return dtorch_native.available()
-
-
 def native_kernel(operator: CacheAttention, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
     """The native pack's attention, told to skip the keys that the mask hides."""
-    if (
-        shard.device.type != "cpu"
-        or operator.inputs[0].dtype not in _NATIVE_DTYPES
-        or not has_native_kernels()
-    ):
+    if shard.device.type != "cpu" or operator.inputs[0].dtype not in _NATIVE_DTYPES or not native.available():
         return None
     attention, scale = torch.ops.dtorch_native.attention.default, operator.param.scale
 

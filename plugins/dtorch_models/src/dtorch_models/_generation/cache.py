@@ -41,16 +41,16 @@ class Form:
         return dt.zeros(self.shape, dtype=self.dtype, device_mesh=self.mesh, placements=self.placements)
 
 
-def put(target: dt.Tensor, value: torch.Tensor) -> None:
+def put(target: torch.Tensor, value: torch.Tensor) -> None:
     """`target.copy_(value)`, with any communication explicit."""
-    if isinstance(value, dt.Tensor):
+    if isinstance(value, dt.Tensor) and isinstance(target, dt.Tensor):
         value = value.redistribute(target.device_mesh, target.placements)
     target.copy_(value)
 
 
 def _filled(cache: cache_utils.Cache) -> list[Any]:
     """Its layers, less those at the end that the model did not use."""
-    layers = list(cache.layers)
+    layers: list[Any] = list(cache.layers)
     if type(cache) is not cache_utils.DynamicCache or not all(type(layer) in _GROWING for layer in layers):
         raise Uncapturable("the model's cache holds more than keys and values")
     if cache.offloading or any(getattr(layer, "record_past", False) for layer in layers):

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from dtorch_models._generation import native
 from dtorch_models._meshes import parse_mesh
 
 
@@ -39,7 +40,9 @@ def command(**options: Any) -> None:
     """Generate text with MODEL, a hub name or a folder, split over a mesh of devices."""
     import dtorch_core as dt
 
-    dt.init(options.pop("executor"))  # first, so that packs get ready while transformers is imported
+    dt.init(options.pop("executor"))
+    if options["device"] != "cuda":
+        native.start_build()  # a first run builds while transformers is imported
     from dtorch_models._generation.run import Request, generate
 
     generate(Request(**options))

@@ -79,9 +79,10 @@ class Step:
 
     def decode_step(self) -> torch.Tensor:
         """Run the model on `tokens`, and return its logits."""
-        names, mask = self._names, self.mask
+        names = self._names
+        mask: torch.Tensor = self.mask
         if self._window is not None:  # some models leave it to a growing cache to forget
-            oldest = self.cursor.counts[mask.device_mesh] - self._window
+            oldest = self.cursor.counts[self.mask.device_mesh] - self._window
             mask = mask.masked_fill(torch.arange(mask.shape[1], device=mask.device) <= oldest, 0)
         arguments = self._arguments | {names.tokens: self.tokens, names.mask: mask, "return_dict": True}
         if self.positions is not None:
@@ -127,9 +128,9 @@ class Decoder:
         step.mask.copy_(torch.nn.functional.pad(inputs.mask, (0, self.capacity - length - 1), value=1))
         if step.positions is not None and inputs.positions is not None:
             step.positions.copy_(inputs.positions)
-        for target, source in zip(step.constants, _compat.tree_leaves(inputs.constants), strict=True):
-            if isinstance(target, dt.Tensor):
-                put(target, source)
+        for constant, value in zip(step.constants, _compat.tree_leaves(inputs.constants), strict=True):
+            if isinstance(constant, dt.Tensor):
+                put(constant, value)
 
     def decode_step(self) -> torch.Tensor:
         before = self._decode_step.replays

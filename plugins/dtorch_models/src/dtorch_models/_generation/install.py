@@ -20,7 +20,7 @@ from dtorch_models._generation.pool import Pool, PoolOwner
 _POOL_ATTRIBUTE = "_dtorch_decoders"
 
 
-def generating_parts(model: nn.Module) -> list[nn.Module]:
+def generating_parts(model: nn.Module) -> list[Any]:
     """Inner models too, such as the one in a PeftModel. It does not import transformers."""
     mixin = _compat.generation_mixin()
     return [part for part in model.modules() if mixin and isinstance(part, mixin)]
@@ -29,7 +29,7 @@ def generating_parts(model: nn.Module) -> list[nn.Module]:
 def install_generation(model: nn.Module) -> None:
     for part in generating_parts(model):
         vars(part)[_POOL_ATTRIBUTE] = PoolOwner()
-        _wrap_loops(_compat.generation_mixin())
+        _wrap_loops()
 
 
 def _pool_of(model: nn.Module) -> Pool | None:
@@ -39,7 +39,8 @@ def _pool_of(model: nn.Module) -> Pool | None:
 
 
 @cache
-def _wrap_loops(mixin: type) -> None:
+def _wrap_loops() -> None:
+    mixin = _compat.generation_mixin()
     setattr(mixin, _compat.SAMPLING_LOOP, _capturing(getattr(mixin, _compat.SAMPLING_LOOP)))
     for name, mode in _compat.OTHER_LOOPS.items():
         setattr(mixin, name, _noting(getattr(mixin, name), f"{mode} reorders or crops the cache"))

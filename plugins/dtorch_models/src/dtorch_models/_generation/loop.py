@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from transformers import Cache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
-from transformers.generation import BaseStreamer, GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
-from transformers.utils import ModelOutput
+from transformers.generation.streamers import BaseStreamer
+from transformers.generation.utils import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers.utils.generic import ModelOutput
 
 import dtorch_core as dt
 from dtorch_models import _compat
@@ -79,7 +80,7 @@ def decode(
             note_uncaptured(reason)
     steps.run(text)
     if streamer is not None:
-        streamer.end()  # type: ignore[no-untyped-call]
+        streamer.end()
     return _result(
         model,
         text,

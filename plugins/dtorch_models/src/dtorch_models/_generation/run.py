@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import gc
 import math
 import os
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +18,12 @@ import torch
 import transformers
 
 import dtorch_core as dt
+from dtorch_models._compat import drop_vocabulary_copy
+from dtorch_models._generation import native
 from dtorch_models._loading import from_pretrained
 from dtorch_models._meshes import mesh_text
+
+_STARTING_TOKENS = 5  # those of the prompt, of the two recorded steps, and of the first replays
 
 
 @dataclass(frozen=True)
@@ -101,17 +107,47 @@ def _encode(request: Request, tokenizer: Any, config: Any) -> tuple[Any, int]:
     return inputs, min(request.max_new_tokens, limit - length)
 
 
-def _weight_megabytes(model: Any) -> str:
-    held = [[math.prod(shape) * p.element_size() for shape in p.local_shapes] for p in model.parameters()]
-    totals = [sum(sizes) / 1e6 for sizes in zip(*held, strict=True)]
+def _release_free_memory() -> None:
+    """Parsing a tokenizer and running the prompt each leave memory free, which glibc would keep."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """A full garbage collection over all that is imported and loaded takes as long as dozens of tokens."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def _weight_megabytes(model: Any, mesh: dt.DeviceMesh) -> str:
+    """Only the devices know which weights they hold in 16 bits, and the system pack can ask them."""
+    try:
+        from dtorch_ops_system import memory_stats
+    except ImportError:
+        held = [[math.prod(shape) * p.element_size() for shape in p.local_shapes] for p in model.parameters()]
+        totals = [sum(sizes) / 1e6 for sizes in zip(*held, strict=True)]
+    else:
+        totals = [stats.allocated / 1e6 for stats in memory_stats(mesh)]
     least, most = f"{min(totals):.0f}", f"{max(totals):.0f}"
     return most if least == most else f"{least}-{most}"
 
 
 def _speed(started: float, times: list[float]) -> str:
-    """The prompt's time apart from the rest, which includes the steps that were recorded."""
+    """The time of the prompt, the rate of all later tokens, and the rate once the step is replayed."""
+
+    def rate(first: int) -> str:
+        return f"{(len(times) - first) / (times[-1] - times[first - 1]):.1f}"
+
     text = f"first token in {times[0] - started:.2f} s"
-    return f"{text}, then {(len(times) - 1) / (times[-1] - times[0]):.1f} tokens/s" if times[1:] else text
+    if len(times) > 1:
+        text += f", then {rate(1)} tokens/s"
+    if len(times) > 4 * _STARTING_TOKENS:
+        text += f" ({rate(_STARTING_TOKENS)} after the first {_STARTING_TOKENS})"
+    return text
 
 
 def generate(request: Request) -> None:
@@ -123,6 +159,7 @@ def generate(request: Request) -> None:
     mesh = dt.init_device_mesh(device, tuple(request.mesh.values()), mesh_dim_names=tuple(request.mesh))
     model, tokenizer = _load(request, mesh)
     inputs, budget = _encode(request, tokenizer, model.config)
+    drop_vocabulary_copy(tokenizer)
     options: dict[str, Any] = {
         "do_sample": bool(request.temperature),
         "max_new_tokens": budget,
@@ -135,24 +172,28 @@ def generate(request: Request) -> None:
     if request.seed is not None:
         torch.manual_seed(request.seed)
     dt.synchronize()
+    megabytes = _weight_megabytes(model, mesh)
+    _release_free_memory()
 
     started, collectives = time.perf_counter(), []
-    with ExitStack() as tracing:
+    with _old_objects_frozen(), ExitStack() as tracing:
         trace = tracing.enter_context(dt.trace())
 
-        def count_collectives() -> None:
+        def after_prompt() -> None:
             collectives.extend(trace.collectives)
             if save is None:  # tracing every step would slow them
                 tracing.close()
+            _release_free_memory()
 
-        streamer = _Streamer(tokenizer, count_collectives)
+        streamer = _Streamer(tokenizer, after_prompt)
         model.generate(**inputs.to(model.device), **options, streamer=streamer)
         dt.synchronize()
     if save is not None:
         save(trace)
+    runner = "" if device != "cpu" else f" {'with' if native.available() else 'without'} the native pack"
     click.echo(
-        f"{count} {device} device{'s' * (count > 1)} ({mesh_text(request.mesh)}), "
-        f"{_speed(started, streamer.times)}, {_weight_megabytes(model)} MB of weights per device, "
+        f"{count} {device} device{'s' * (count > 1)} ({mesh_text(request.mesh)}){runner}, "
+        f"{_speed(started, streamer.times)}, {megabytes} MB of weights per device, "
         f"{len(collectives)} collectives per token",
         err=True,
     )

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 import dtorch_core as dt
 from dtorch_models import _compat
@@ -44,7 +44,8 @@ class PlainSteps:
         while self._length < ids.shape[1]:
             self.note({})
         if self._prepared is None:
-            self._prepared = self.model.prepare_inputs_for_generation(
+            model: Any = self.model  # its base class does not declare the method
+            self._prepared = model.prepare_inputs_for_generation(
                 ids, next_sequence_length=1, **self.arguments
             )
         return self._prepared

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
-from transformers.generation import BaseStreamer
+from transformers.generation.streamers import BaseStreamer
 
 from dtorch_models import _compat
 from dtorch_models._generation.inputs import plain
@@ -48,9 +48,9 @@ class Text:
         if self._ended is not None and self._pads:
             tokens = torch.where(self._ended[:, None], self._pad.to(tokens.device), tokens)
         self.ids = torch.cat([self.ids, tokens], 1)
-        ended = plain(self._criteria(self.ids, self.scores))  # type: ignore[arg-type]
+        ended = plain(self._criteria(self.ids, self.scores))
         if ended.any():
             self._ended = ended.bool() if self._ended is None else self._ended | ended.bool()
             self.finished = bool(self._ended.all())
         if self._streamer is not None:
-            self._streamer.put(tokens[:, 0].cpu())  # type: ignore[no-untyped-call]
+            self._streamer.put(tokens[:, 0].cpu())
