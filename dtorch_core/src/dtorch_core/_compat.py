@@ -136,6 +136,7 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 
 FunctionMode = TorchFunctionMode
+dispatch_modes: Callable[[], int] = _dispatch_modes
 any_requires_grad: Callable[..., bool] = _needs_grad
 flatten: Callable[..., tuple[Any, Any]] = _pytree.tree_flatten
 
@@ -189,10 +190,6 @@ def is_intercepted() -> bool:
     if forward_ad._current_level >= 0 or _functorch() or _dispatch_modes() or _C._is_tracing():
         return True
     return bool(function_modes()) and len(default_devices()) < function_modes()
-
-
-def dispatch_modes() -> int:
-    return int(_dispatch_modes())
 
 
 def default_devices() -> tuple[torch.device, ...]:

@@ -25,6 +25,7 @@ _BACKWARD = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _ORDINARY = _PLAIN | {Tensor}
 _GRAD: Any = torch.Tensor.grad
+_GRAD_ACCESS = {_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__}
 _DATA: Any = torch.Tensor.data
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
 _FLAGS = {_REQUIRES_GRAD.__get__, _compat.VERSION.__get__}
@@ -59,9 +60,22 @@ class CallChecker(_compat.FunctionMode):
         return [(partial(read, x), value) for (_, read), (x, value) in kept.items()]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, recorder = kwargs or {}, self._recorder
-        if getattr(function, "__self__", None) is _GRAD:
+        kwargs = kwargs or {}
+        if function in _GRAD_ACCESS:
             return self._gradient(function, *args)
+        if type(function) is FunctionType or _compat.dispatch_modes() > 1 or not _ORDINARY.issuperset(types):
+            self._check(function, args, kwargs)
+            return function(*args, **kwargs)
+        return unobserved(
+            self._checked_call, function, args, kwargs
+        )  # only torch and the core run beneath it
+
+    def _checked_call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        self._check(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _check(self, function: Any, args: Any, kwargs: Any) -> None:
+        recorder = self._recorder
         self.needs_grad = self.needs_grad or _compat.any_requires_grad(*args, **kwargs)
         if function in _BACKWARD:
             raise CaptureError(
@@ -84,9 +98,6 @@ class CallChecker(_compat.FunctionMode):
             read = tensors_in([x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)])
         if read and (function in _SHARES_MEMORY or any(map(recorder.plain.varies, read))):
             raise read_error(current_site())
-        if type(function) is FunctionType or _compat.dispatch_modes() > 1 or not _ORDINARY.issuperset(types):
-            return function(*args, **kwargs)
-        return unobserved(function, args, kwargs)  # only torch and the core run beneath it
 
     def _gradient(self, access: Any, tensor: torch.Tensor, *value: Any) -> Any:
         """Get, set or delete `grad`. A stand-in has none of its own."""

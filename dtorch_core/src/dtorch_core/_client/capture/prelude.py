@@ -185,6 +185,8 @@ class PlainRecorder(_compat.DispatchMode):
         return tensor not in self._slots or self._families[self._slots[tensor]] in self._varying
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Tensor in types:
+            return NotImplemented
         kwargs = kwargs or {}
         inputs = tensors_in([*args, *kwargs.values()])
         if any(isinstance(x, Tensor) for x in inputs):

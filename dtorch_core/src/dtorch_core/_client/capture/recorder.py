@@ -109,6 +109,8 @@ class Recorder:
 
     def see(self, ref: Ref) -> None:
         """A tensor is about to be used. A view from outside is outdated, so that making it is recorded."""
+        if ref.operand in self.labels:
+            return
         views = []
         while self._is_new(ref) and ref.parent is not None:
             views.append(ref)
@@ -136,12 +138,12 @@ class Recorder:
 
     def note(self, node: Node, inputs: Sequence[Any], outputs: Sequence[Operand], cause: str | None) -> None:
         plan: Plan = node.plan
-        if node.payload is not None or any(x is not None and x not in self.labels for x in inputs):
+        reads: Any = tuple([None if x is None else self.labels.get(x, -1) for x in inputs])
+        if node.payload is not None or -1 in reads:
             self.overhear(outputs)
             if plan.operator.side_effects:
                 self.refuse(f"the inputs of {plan.operator.describe()} cannot be traced to their source")
             return
-        reads: Any = tuple([x and self.labels[x] for x in inputs])
         makes: Any = tuple(map(self._label, outputs))
         self.steps.append(Node(plan, reads, makes, describe_site(node.site), None))
         if cause and plan.transfer:

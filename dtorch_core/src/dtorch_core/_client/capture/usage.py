@@ -45,14 +45,14 @@ def collector_paused() -> Iterator[None]:
                 gc.enable()
 
 
-def unobserved(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def unobserved(function: Callable[..., Any], *args: object) -> Any:
     """Make a call whose inside does not count, and if possible without the cost of observing it."""
     if sys.version_info >= (3, 12):  # there, each switch makes Python instrument all code anew
-        return function(*args, **kwargs)
+        return function(*args)
     observer = sys.getprofile()
     try:
         sys.setprofile(None)
-        return function(*args, **kwargs)
+        return function(*args)
     finally:
         sys.setprofile(observer)
 
