@@ -282,7 +282,7 @@ def test_a_forked_child_gets_an_error_not_a_hang():
         os.wait()
         print(x.tolist())
     """)
-    assert "its data is gone\n[1.0, 1.0]" in result.stdout
+    assert "forked from" in result.stdout and result.stdout.endswith("\n[1.0, 1.0]\n")
 
 
 def test_a_kernel_cannot_end_its_worker(executor, mesh):
@@ -314,17 +314,3 @@ def test_an_error_keeps_no_shard_alive(executor, mesh):
         y.full_tensor()
     dt.ones(1, device_mesh=mesh).item()  # the batch that frees the input
     assert [shard() for shard in shards] == [None, None]
-
-
-def test_ctrl_c_in_a_full_queue_never_splits_a_write(mesh, monkeypatch):
-    p = dt.from_local_tensors([torch.ones(2)] * 2, mesh, [Partial()])
-    p.full_tensor()  # it now has a reduced copy
-
-    def interrupt():
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runtime().executor, "wait_for_room", interrupt)
-        runtime().eager.room = 1
-        p.mul_(2)
-    assert torch.equal(p.full_tensor(), sum(p.local_tensors()))

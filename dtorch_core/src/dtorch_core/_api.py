@@ -42,6 +42,7 @@ from dtorch_core._execution.worker import Worker
 from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.operand import Handle, Operand
 from dtorch_core._graph.program import Program
+from dtorch_core._interrupts import Monitor, uninterrupted
 from dtorch_core._layout.mesh import Device, DeviceMesh, init_device_mesh
 from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Partial, Placement, Replicate, Shard
@@ -79,6 +80,7 @@ __all__ = [
     "LibraryOperator",
     "LogicalGraph",
     "MemoryStats",
+    "Monitor",
     "Node",
     "OpParam",
     "Operand",
@@ -130,6 +132,7 @@ __all__ = [
     "strict",
     "synchronize",
     "trace",
+    "uninterrupted",
     "used_meshes",
     "zeros",
 ]

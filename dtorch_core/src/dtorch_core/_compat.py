@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from operator import attrgetter
 from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any, cast
@@ -18,6 +20,8 @@ from torch._library import simple_registry
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _python_dispatch, _pytree
+
+from dtorch_core._interrupts import uninterrupted
 
 _C: Any = torch._C
 
@@ -289,11 +293,69 @@ _AUTOCAST_KEYS = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU) | _C.DispatchKeyS
 )
 
 
-@contextmanager
-def plain_torch() -> Iterator[None]:
+class plain_torch(uninterrupted):
     """Run calls as a new thread would: free of modes, autocast, and the keys that dispatch switches off."""
-    with _C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS), _C.DisableTorchFunction(), torch.no_grad():
-        yield
+
+    def __enter__(self) -> None:
+        super().__enter__()  # or Ctrl-C could leave the thread so
+        self._guards = _C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS), _C.DisableTorchFunction()
+        for guard in self._guards:
+            guard.__enter__()
+        self._grad = _grad_enabled()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        _C._set_grad_enabled(self._grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+        super().__exit__(*error)
+
+
+_SWITCH_SETTER = re.compile(
+    r"_set_(sdp_|math_sdp|mkldnn|onednn|nnpack|cudnn|cublas|cpu_allow|deterministic|float32_matmul|fp32_precision"
+    r"|(linalg|blas)_preferred).*"
+)
+
+
+def wrap_switch_setters(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replace each function that sets a backend switch, also where a property of torch.backends holds it."""
+    setters = {name: getattr(_C, name) for name in dir(_C) if _SWITCH_SETTER.fullmatch(name)}
+    wrapped = {setter: wrap(setter) for setter in setters.values()}
+    for name, setter in setters.items():
+        setattr(_C, name, wrapped[setter])
+    for module in list(vars(torch.backends).values()):
+        for member in vars(type(module)).values():
+            if isinstance(member, torch.backends.ContextProp):
+                member.setter = wrapped.get(member.setter, member.setter)
+
+
+# Another key that torch leaves unused. Only some views in long chains carry it.
+_MARK = "TESTING_ONLY_GenericWrapper"
+_MARK_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_MARK))
+MARKED_KEYS = _SPARE_KEYS | _MARK_KEYS
+_VIEWS = """
+    alias diagonal expand permute select.int slice.Tensor split.Tensor split_with_sizes squeeze squeeze.dim
+    squeeze.dims t transpose.int unbind.int unfold unsqueeze view
+"""
+
+
+def intercept_marked_views(function: Callable[..., Any]) -> None:
+    """As `intercept`, for the views of wrappers whose last argument was MARKED_KEYS."""
+
+    def kernel(op: Any, *args: Any, **kwargs: Any) -> Any:
+        with _C._ExcludeDispatchKeyGuard(_MARK_KEYS):
+            return function(op, *args, **kwargs)
+
+    _libraries["_"].fallback(torch.library.fallthrough_kernel, _MARK)
+    for name, _, variant in (each.partition(".") for each in _VIEWS.split()):
+        op = getattr(getattr(torch.ops.aten, name), variant or "default")
+        _libraries["aten"].impl(op, partial(kernel, op), _MARK)
+
+
+def at_threads_exit(function: Callable[[], None]) -> None:
+    """Call it when the main thread ends. Unlike in `atexit`, threads can then still be started."""
+    with suppress(RuntimeError):  # that moment has passed
+        threading._register_atexit(function)  # type: ignore[attr-defined]
 
 
 _AUTOGRAD = _C.DispatchKey.AutogradFunctionality

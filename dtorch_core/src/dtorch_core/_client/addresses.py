@@ -36,10 +36,13 @@ def _view_offsets(recipe: Recipe) -> list[int]:
 
 
 def byte_offset(ref: Ref) -> int:
-    total = 0
-    while ref.parent is not None:
-        total += _view_offsets(ref.recipe)[ref.position]
+    unknown = []
+    while ref.parent is not None and ref.offset is None:
+        unknown.append(ref)
         ref = ref.parent
+    total = ref.offset or 0
+    for link in reversed(unknown):
+        link.offset = total = total + _view_offsets(link.recipe)[link.position]
     return total
 
 

@@ -50,16 +50,9 @@ def apply(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site: Site) -> li
                 for x, given in zip(tensors, recipe.given, strict=True)
             ]
             return apply(rt, _again(rt, recipe, specs), tensors, site)
-    if not plan.written:
-        return _record(rt, recipe, tensors, operands, site)
-    rt.executor.wait_for_room()
-    rt.eager.writing = True
-    try:
-        if aside:
-            overlap.set_aside(rt, operands, aside, site)
-        return _record(rt, recipe, tensors, operands, site)
-    finally:
-        rt.eager.writing = False
+    if aside:
+        overlap.set_aside(rt, operands, aside, site)
+    return _record(rt, recipe, tensors, operands, site)
 
 
 def _again(rt: Runtime, recipe: Recipe, specs: Sequence[Any]) -> Recipe:

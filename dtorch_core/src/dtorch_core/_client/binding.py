@@ -47,7 +47,6 @@ class Binding:
     and well placed, giving one new tensor or one view.
     """
 
-    op: Any
     function: Callable[..., Any] | None = None
     recipe: Recipe
     plan: Any = None
@@ -55,11 +54,15 @@ class Binding:
     package: Callable[[list[Any]], Any]
     fresh = view = False
 
+    def __init__(self, op: Any) -> None:
+        self.op = op  # keeps its id, which is in the key, from being reused
+        self.writes: bool = _compat.schema(op).is_mutable
+
 
 def bind(
     rt: Runtime, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Any]
 ) -> Binding:
-    binding = Binding()
+    binding = Binding(op)
     mixed = stages.spans_stages(tensors)
     mesh = next(x.device_mesh for x in tensors if isinstance(x, Tensor)) if mixed else common_mesh(tensors)
     assert mesh is not None

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._client import intercepts, shortcuts
+from dtorch_core._client import intercepts, long_views, shortcuts, switches
 from dtorch_core._client import runtime as _runtime
 from dtorch_core._client.apply import apply
 from dtorch_core._client.binding import Binding, bind
@@ -16,6 +16,7 @@ from dtorch_core._client.refs import Ref, view_ref
 from dtorch_core._client.tensor import Tensor, wrap, wrap_view
 from dtorch_core._execution.future import Future
 from dtorch_core._graph.site import current_site
+from dtorch_core._interrupts import uninterrupted
 from dtorch_core._operators.factory import OperatorFactory
 
 _default_dtype = torch.get_default_dtype
@@ -24,7 +25,7 @@ _default_dtype = torch.get_default_dtype
 def dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     rt = _runtime.active or _runtime.runtime()
     site = current_site(2)
-    with rt.lock:
+    with rt.mutex:
         tensors: list[Any] = []
         key: list[Any] = [id(op), _default_dtype()]  # an overload's own hash is Python code
         add_keys(rt, args, key, tensors, site)
@@ -33,9 +34,9 @@ def dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) 
             add_keys(rt, kwargs.values(), key, tensors, site)
         binding: Binding | None = rt.bindings.get(tuple(key))
         if binding is None:
-            binding = bind(rt, op, args, kwargs or {}, tensors)
-            rt.bindings.remember(tuple(key), binding)
-            binding.op = op  # keeps id(op) from being reused
+            with rt.lock:
+                binding = bind(rt, op, args, kwargs or {}, tensors)
+                rt.bindings.remember(tuple(key), binding)
 
         if binding.fresh:
             return wrap(rt, Ref(record(rt, binding.plan, tensors, site)))
@@ -44,11 +45,14 @@ def dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) 
             operand = record(rt, binding.plan, tensors, site)
             return wrap_view(rt, view_ref(base._ref, binding.recipe, 0, operand), base)
         if binding.function is None:
-            results = apply(
-                rt, binding.recipe, [None if k is None else tensors[k] for k in binding.positions], site
-            )
+            inputs = [None if k is None else tensors[k] for k in binding.positions]
+            with rt.lock:
+                results = apply(rt, binding.recipe, inputs, site)
             return binding.package([] if isinstance(results, Future) else results)
-    return binding.function(*args, **(kwargs or {}))
+    if not binding.writes:
+        return binding.function(*args, **(kwargs or {}))
+    with uninterrupted():  # it may write in several steps
+        return binding.function(*args, **(kwargs or {}))
 
 
 def keep_composites_whole() -> None:
@@ -59,4 +63,10 @@ def keep_composites_whole() -> None:
 
 
 Tensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
-_runtime.start_hooks += [intercepts.install, shortcuts.install, keep_composites_whole]
+_runtime.start_hooks += [
+    intercepts.install,
+    long_views.install,
+    switches.install,
+    shortcuts.install,
+    keep_composites_whole,
+]

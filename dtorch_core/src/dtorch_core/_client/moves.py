@@ -71,6 +71,7 @@ def upload(rt: Runtime, tensor: torch.Tensor, spec: Spec, site: Site) -> Operand
                 if region not in pieces:
                     pieces[region] = _snapshot(take(tensor, region), spec, index)
                 payload.append(pieces[region])
+        rt.eager.uploaded += spec.meta.nbytes
     (operand,) = rt.emit(upload_plan(spec), (), site, payload)
     if rt.recorders and (recorder := rt.recorder()):
         recorder.note_upload(tensor, operand)
@@ -80,6 +81,7 @@ def upload(rt: Runtime, tensor: torch.Tensor, spec: Spec, site: Site) -> Operand
 def upload_shards(rt: Runtime, shards: Sequence[torch.Tensor], spec: Spec, site: Site) -> Operand:
     with _compat.plain_torch():
         payload = [_snapshot(shard, spec, k) for k, shard in enumerate(shards) if rt.executor.holds_values]
+    rt.eager.uploaded += sum(parcel.tensor.nbytes for parcel in payload)
     (operand,) = rt.emit(Upload.plan([], [spec], False), (), site, payload)
     return operand
 

@@ -33,6 +33,9 @@ class Ref:
     recipe: Recipe
     position: int
     copy: Operand | None = None
+    above: Ref | None = None  # the nearest of its bases that has a copy
+    depth = 0
+    offset: int | None = None  # see addresses.py
 
     def __init__(self, operand: Operand) -> None:
         self.operand = operand
@@ -55,6 +58,9 @@ def view_ref(parent: Ref, recipe: Recipe, position: int, operand: Operand) -> Re
     ref.seen = root.writes
     ref.recipe = recipe
     ref.position = position
+    ref.depth = parent.depth + 1
+    if parent is not root:
+        ref.above = parent if parent.copy is not None else parent.above
     return ref
 
 
@@ -86,13 +92,18 @@ def outgrow(root: Ref, view: Ref) -> None:
 
 def is_copied(ref: Ref) -> bool:
     """Whether a view lives in a redistributed copy of some base."""
-    while ref.parent is not None and ref.copy is None:
-        ref = ref.parent
-    return ref.copy is not None
+    return ref.copy is not None or ref.above is not None
+
+
+def _lies_in_root(ref: Ref) -> bool:
+    """Whether a view's shards are in the memory that its root has now."""
+    return not is_copied(ref) and ref.operand.storage is root_of(ref).operand.storage
 
 
 def has_moved(ref: Ref) -> bool:
     """Whether a base of an outdated view now lies otherwise than when the view was made."""
+    if _lies_in_root(ref):
+        return False
     while ref.parent is not None and ref.parent.operand.spec in ref.recipe.given:
         ref = ref.parent
     return ref.parent is not None
@@ -102,6 +113,20 @@ def current(rt: Runtime, ref: Ref, site: Site) -> Operand:
     """The newest version, made again from the base if a write has outdated it."""
     if rt.recorders and (recorder := rt.recorder()):
         recorder.see(ref)
+    if ref.parent is not None and ref.seen != ref.root.writes:
+        with rt.lock:
+            if ref.depth > 1 and not rt.recorder() and _lies_in_root(ref):  # the views between can wait
+                ref.operand, ref.seen = _touch(rt, ref.operand, root_of(ref).operand, site), ref.root.writes
+            else:
+                _make_again(rt, ref, site)
+    return ref.operand
+
+
+def _touch(rt: Runtime, operand: Operand, written: Operand, site: Site) -> Operand:
+    return rt.emit(write_plan(Touch, operand.spec, written.spec), (operand, written), site)[0]
+
+
+def _make_again(rt: Runtime, ref: Ref, site: Site) -> None:
     stale, link = [], ref
     while link.parent is not None and link.seen != link.root.writes:
         stale.append(link)
@@ -119,7 +144,7 @@ def current(rt: Runtime, ref: Ref, site: Site) -> Operand:
         assert recipe.plan is not None
         operand = rt.emit(recipe.plan, [source if spec else None for spec in specs], site)[link.position]
         link.operand, link.copy, link.recipe, link.seen = operand, copy, recipe, link.root.writes
-    return ref.operand
+        link.above = link.parent if link.parent.copy is not None else link.parent.above
 
 
 def settle(rt: Runtime, ref: Ref, site: Site, cause: str) -> bool:
@@ -151,7 +176,7 @@ def check_writable(ref: Ref, name: str) -> None:
                 f"{name} writes through a view of {base} that lies as {ref.copy.spec}. Carrying the write "
                 "back would communicate, which dt.strict() forbids. Redistribute the base first."
             )
-        ref = ref.parent
+        ref = ref.above or ref.root
 
 
 def assign(rt: Runtime, target: Operand, value: Operand, site: Site, cause: str) -> Operand:
@@ -162,15 +187,18 @@ def assign(rt: Runtime, target: Operand, value: Operand, site: Site, cause: str)
 
 
 def commit(rt: Runtime, ref: Ref, written: Operand, site: Site, cause: str) -> None:
-    """Make `written` the value of `ref`, which is current, and give each of its bases a new version."""
-    root = ref if ref.parent is None else ref.root
+    """Make `written` the value of `ref`, which is current, and give its root a new version.
+
+    So do the copies that it lives in. Its other bases become outdated, except that a capture must see each.
+    """
+    root, stepwise = ref if ref.parent is None else ref.root, rt.recorder()
     root.writes += 1
     while ref.parent is not None:
         ref.operand, ref.seen = written, root.writes
-        source = ref.copy or ref.parent.operand
-        (written,) = rt.emit(write_plan(Touch, source.spec, written.spec), (source, written), site)
-        if ref.copy is not None:
-            ref.copy = written
-            written = assign(rt, ref.parent.operand, written, site, cause)
-        ref = ref.parent
+        if ref.copy is None:
+            ref = ref.parent if stepwise else ref.above or ref.root
+            written = _touch(rt, ref.operand, written, site)
+        else:
+            ref.copy = _touch(rt, ref.copy, written, site)
+            written, ref = assign(rt, ref.parent.operand, ref.copy, site, cause), ref.parent
     ref.operand = written

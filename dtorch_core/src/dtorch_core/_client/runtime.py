@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from dtorch_core import _compat
+from dtorch_core._client import exiting
 from dtorch_core._client.trace import (
     boundary_hooks,
     note_collective,
@@ -25,12 +27,17 @@ from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.executor import Executor
 from dtorch_core._graph.operand import Operand
 from dtorch_core._graph.site import Site
+from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.spec import retire_specs
 from dtorch_core._operators.plan import Plan
 from dtorch_core._plugins import plugins
 
 _CACHE_SIZE = 8192
+_FORKED = (
+    "belongs to the process that this one was forked from, as a DataLoader's workers are, and its data is "
+    "not here. Give this process tensor.full_tensor(), or use num_workers=0"
+)
 
 
 class Cache(dict[Any, Any]):
@@ -52,7 +59,7 @@ class Runtime:
         self.rng = "torch"
         self.eager = EagerGraphExecutor(executor)
         self.eager.after_rewrites = note_fusions
-        self.lock = self.eager.lock
+        self.lock, self.mutex = self.eager.lock, self.eager.mutex
         self.bindings = Cache()  # by torch call
         self.recipes = Cache()  # by param and specs
         self.tape: Any = None  # takes the calls instead while a decomposition is being recorded
@@ -112,7 +119,7 @@ class Runtime:
 
     def is_busy(self) -> bool:
         """Whether this thread is in the middle of serving a call."""
-        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+        return bool(self.mutex._is_owned())  # type: ignore[attr-defined]
 
 
 def note_costs(plan: Plan, site: Site, cause: str | None) -> None:
@@ -196,9 +203,12 @@ def init(
                     "or dt.shutdown() to drop them."
                 )
             shutdown()
-        for hook in start_hooks:
-            hook()
+        with uninterrupted():
+            for hook in start_hooks:
+                hook()
         active = Runtime(name, options, factories[name](**options))
+        atexit.unregister(_at_exit)
+        atexit.register(_at_exit)  # for the calls of other threads, and before the executor's own handlers
         active.rng, active.eager.rewriting = rng, rewrites
 
 
@@ -236,10 +246,18 @@ def shutdown() -> None:
     """Wait as `synchronize` does, then stop the workers and drop all data. A new runtime may follow."""
     with _starting:
         try:
-            if not (active and active.executor.failure and active.executor.failure.reported):
-                synchronize()
+            _finish_calls()
         finally:
             _abandon()
+
+
+def _finish_calls() -> None:
+    if not (active and active.executor.failure and active.executor.failure.reported):
+        synchronize()
+
+
+def _at_exit() -> None:
+    exiting.finish(_finish_calls)
 
 
 def _abandon() -> None:
@@ -249,16 +267,15 @@ def _abandon() -> None:
         ending.eager.close()
 
 
-def _forget() -> None:
+def _forget(reason: str = "was made before dt.shutdown(), and its data is gone") -> None:
     global active
     active = None
-    retire_specs()
+    retire_specs(reason)
 
 
 boundary_hooks.append(lambda: active.eager.flush() if active else None)
 DeviceMesh._executor = lambda: runtime().executor
 atexit.register(_abandon)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        after_in_child=_forget
-    )  # the child has no workers, so its tensors must raise, not hang
+_compat.at_threads_exit(_at_exit)
+if hasattr(os, "register_at_fork"):  # the child has no workers, so its tensors must raise, not hang
+    os.register_at_fork(after_in_child=lambda: _forget(_FORKED))

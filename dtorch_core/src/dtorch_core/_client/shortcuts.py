@@ -40,7 +40,7 @@ def _shortcut(method: Callable[..., Any]) -> Callable[..., Any]:
         if rt is None or _function_modes() or not _bypassable(args, kwargs):
             return method(*args, **kwargs)
         site = current_site(2)
-        with rt.lock:
+        with rt.mutex:
             tensors: list[Any] = []
             key = [method, _default_dtype()]
             try:

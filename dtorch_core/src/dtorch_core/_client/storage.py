@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
@@ -21,6 +22,19 @@ from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._operators.factory import OperatorFactory
 
 _aten = torch.ops.aten
+
+
+_known: ContextVar[Tensor | None] = ContextVar("dtorch_known_window", default=None)
+
+
+def known_window(base: Tensor, view: Tensor) -> torch.Tensor:
+    """An alias of `view` that autograd takes to be a direct `as_strided` of `base`."""
+
+    def make() -> torch.Tensor:
+        _known.set(view)
+        return torch.as_strided(base, view.shape, view.stride(), view.storage_offset())
+
+    return copy_context().run(make)
 
 
 def _window(base: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
@@ -50,6 +64,8 @@ def _whole_storage(x: Tensor) -> Tensor:
 def as_strided(
     x: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
 ) -> Tensor:
+    if (known := _known.get()) is not None:
+        return wrap_view(runtime(), known._ref, x)
     offset = x.storage_offset() if storage_offset is None else storage_offset
     return wrap_view(runtime(), _window(_whole_storage(x), size, stride, offset)._ref, x)
 

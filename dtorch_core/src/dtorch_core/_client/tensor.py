@@ -17,6 +17,7 @@ from dtorch_core._client.runtime import Runtime, runtime
 from dtorch_core._errors import DTorchError, PlacementError
 from dtorch_core._execution.future import Future
 from dtorch_core._graph.site import current_site
+from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.layout import Layout, check_placements
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.meta import TensorMeta
@@ -24,6 +25,7 @@ from dtorch_core._layout.placement import Placement, placement_key
 from dtorch_core._layout.spec import Spec
 
 _make_wrapper, _forbid_data_ptr = _compat.make_wrapper, _compat.forbid_data_ptr
+_SHORT_CHAIN = 16
 _requires_grad: Any = torch.Tensor.requires_grad
 
 
@@ -272,11 +274,12 @@ class Tensor(torch.Tensor):
 
 def rebind(tensor: Tensor, value: Tensor) -> None:
     """Make `tensor` an alias of `value`, keeping its identity and its place in autograd's graph."""
-    _compat.set_data(tensor, value)
-    root_of(tensor._ref).rebinds += 1
-    tensor._ref = value._ref
-    tensor.__class__ = type(value)
-    new_epoch()
+    with uninterrupted():
+        _compat.set_data(tensor, value)
+        root_of(tensor._ref).rebinds += 1
+        tensor._ref = value._ref
+        tensor.__class__ = type(value)
+        new_epoch()
 
 
 def wrap(rt: Runtime, ref: Ref) -> Tensor:
@@ -288,6 +291,8 @@ def wrap(rt: Runtime, ref: Ref) -> Tensor:
             Tensor,
             *_compat.wrapper_args(meta.shape, meta.stride, meta.dtype, device),
         )
+    if ref.depth > _SHORT_CHAIN and not ref.depth % _SHORT_CHAIN:  # see long_views.py
+        arguments = (*arguments[:-1], _compat.MARKED_KEYS)
     tensor: Tensor = _make_wrapper(*arguments)
     _forbid_data_ptr(tensor)
     tensor._ref = ref

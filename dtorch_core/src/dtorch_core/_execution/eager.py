@@ -9,6 +9,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,30 +19,68 @@ from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.future import Future
 from dtorch_core._graph.graph import LogicalGraph
 from dtorch_core._graph.operand import Handle, Operand
+from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import Device
+from dtorch_core._operators.movement import barrier_plan
 from dtorch_core._plugins import plugins
 
 _IDLE_SECONDS = 0.05
 _RECENT_NODES = 20_000
+_MOST_UPLOADED_BYTES = 128 << 20
+
+
+class CallLock:
+    """The lock under which a call changes the graph and its tensors. Ctrl-C waits until it is released.
+
+    So nothing may wait for the devices under it. It calls `make_room` before it is first taken.
+    """
+
+    def __init__(self, mutex: threading.RLock, make_room: Callable[[], None]) -> None:
+        self._mutex, self._make_room = mutex, make_room
+        self._owner: int | None = None
+        self._depth = 0
+        self._deferral = uninterrupted()
+
+    def __enter__(self) -> None:
+        thread = threading.get_ident()
+        if self._owner != thread:
+            self._make_room()
+            deferral = uninterrupted()
+            deferral.__enter__()
+            self._mutex.acquire()
+            self._owner, self._deferral = thread, deferral
+        self._depth += 1
+
+    def __exit__(self, *error: Any) -> None:
+        self._depth -= 1
+        if not self._depth:
+            self._owner, deferral = None, self._deferral
+            self._mutex.release()
+            deferral.__exit__(*error)
 
 
 class EagerGraphExecutor:
     """Takes batches off a LogicalGraph and feeds them to an Executor.
 
     Where a batch ends depends only on the program, never on timing. Hold `lock` to add to the graph.
+    `mutex`, which `lock` includes, is enough to add one node that changes no tensor.
     """
 
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         self.graph = LogicalGraph()
-        self.lock = threading.RLock()
+        self.mutex = threading.RLock()
+        self.lock = CallLock(self.mutex, self._make_room)
         self.holds = 0  # open `one_batch` blocks
         self.room: float = executor.batch_weight  # the weight that may still be recorded before a flush
         self.flushes = 0
         # Python collects garbage when objects pile up, as a batch's nodes do, and a full pass takes 0.2 s.
         # If an old node dies for each new one, none pile up. These hold no data.
         self.recent: deque[Any] = deque(maxlen=_RECENT_NODES)
-        self.writing = False  # a write is half recorded: do not block, which is where Ctrl-C lands
+        self.uploaded = 0  # bytes of plain tensors that the devices may not have taken yet
+        self._submitted = False  # since the queue last had room
+        self._busy: set[Device] = set()  # those that have had a batch since the last barriers
+        self._barriers: list[Future[Any]] = []
         self.rewriting = True
         self.after_rewrites: Callable[[LogicalGraph], None] | None = None
         self._rewrites = [each for _, found in plugins().collect("dtorch_rewrites", list) for each in found]
@@ -76,8 +115,6 @@ class EagerGraphExecutor:
                 "a kernel or an observer cannot wait for a dt.Tensor: its worker would wait for itself"
             )
         with self.lock:
-            if not self.writing:
-                self.executor.wait_for_room()
             self.room = float("inf") if self.holds else self.executor.batch_weight
             self.flushes += 1
             # An executor that takes one call at a time wants each at once.
@@ -100,6 +137,8 @@ class EagerGraphExecutor:
                     node.payload.abort(DTorchError("the runtime was shut down before this call could run"))
         elif devices:
             self.executor.submit(batch)
+            self._submitted = True
+            self._busy |= devices
             if self._observer:
                 self._observer(batch=batch)
 
@@ -111,7 +150,7 @@ class EagerGraphExecutor:
         while not self._closed:
             self._doorbell.get()
             time.sleep(_IDLE_SECONDS)  # a busy program frees with its next batch, at no cost
-            with self.lock:
+            with self.mutex:
                 while not self._doorbell.empty():
                     self._doorbell.get()
                 # Never a node, or where batches end would depend on timing.
@@ -119,10 +158,33 @@ class EagerGraphExecutor:
                 idle, kept = seen.split_idle()
                 self._submit(idle, len(seen.entries), kept)
 
+    def _make_room(self) -> None:
+        if self.uploaded > _MOST_UPLOADED_BYTES and not streams.on_worker():
+            self.catch_up()
+        if self._submitted and not streams.on_worker():
+            self.executor.wait_for_room()
+            self._submitted = False
+
+    def catch_up(self) -> None:
+        """Wait until the devices have run all calls so far. Unlike `synchronize`, it raises no error."""
+        self.uploaded = 0
+        self.flush()
+        with self.lock:
+            futures = self._barriers = [future for future in self._barriers if not future.done()]
+            for device in sorted(self._busy):
+                futures.append(Future(1, list))
+                self.graph.add(barrier_plan(device), (), None, futures[-1])
+            self.flush()
+            self._busy.clear()
+        for future in futures:
+            with suppress(DTorchError):
+                future.result()
+
     def synchronize(self) -> None:
         self.flush()
-        with spans.waiting("synchronize"):
-            self.executor.synchronize()
+        start = time.perf_counter_ns()
+        self.executor.synchronize()
+        spans.note_span("synchronize", start, spans.WAIT)
 
     def close(self) -> None:
         self._closed = True

@@ -54,7 +54,7 @@ class Executor(ABC):
         return torch.device("cpu")
 
     def wait_for_room(self) -> None:  # noqa: B027
-        """Block while the queue is full. Ctrl-C is harmless here, so `submit` should not block."""
+        """Block while the queue is full. `submit` should not block, since Ctrl-C waits for it."""
 
     @abstractmethod
     def submit(self, batch: Batch) -> None:

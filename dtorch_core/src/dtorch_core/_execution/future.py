@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import threading
+import time
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import spans
+from dtorch_core._interrupts import Monitor
 
 T = TypeVar("T")
 
@@ -30,42 +31,44 @@ class Future(Generic[T]):
         self._missing = count
         self._finish = finish
         self._result: list[T] = []
-        self._lock = threading.Lock()
-        self._arrived: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._arrived.set_running_or_notify_cancel()  # a cancelled await must not cancel it for other waiters
+        self._monitor = Monitor()
+        self._callbacks: list[Callable[[], object]] = []
 
     def deliver(self, index: int, value: Any = None, error: Exception | None = None) -> None:
         """For executors: give the answer of the mesh's device number `index`."""
-        with self._lock:
-            if not self._missing:  # it was aborted
-                return
-            self._values[index] = value
-            if error is not None:
-                self._errors[index] = error
-            self._missing -= 1
-            last = not self._missing
-        if last:
-            self._arrived.set_result(None)
+        with self._monitor.lock:
+            if self._missing:  # or else it was aborted
+                self._values[index] = value
+                if error is not None:
+                    self._errors[index] = error
+                self._count_down(1)
 
     def abort(self, error: Exception) -> None:
         """For executors: end it with an error, since some device will never answer."""
-        with self._lock:
-            waiting, self._missing = self._missing, 0
-            if waiting:
+        with self._monitor.lock:
+            if self._missing:
                 self._errors[-1] = error
-        if waiting:
-            self._arrived.set_result(None)
+                self._count_down(self._missing)
+
+    def _count_down(self, answers: int) -> None:
+        self._missing -= answers
+        if not self._missing:
+            self._monitor.notify()
+            while self._callbacks:
+                self._callbacks.pop()()
 
     def done(self) -> bool:
-        return self._arrived.done()
+        return not self._missing
 
     def result(self, timeout: float | None = None) -> T:
         """The value. Raises the worker's error, or TimeoutError after `timeout` seconds."""
-        if spans.collectors and not self.done():
-            with spans.waiting("wait for a result"):
-                self._arrived.result(timeout)
-        self._arrived.result(timeout)
-        with self._lock:
+        if self._missing:
+            start = time.perf_counter_ns()
+            arrived = self._monitor.wait_for(self.done, timeout)
+            spans.note_span("wait for a result", start, spans.WAIT)
+            if not arrived:
+                raise TimeoutError(f"the devices have not answered within {timeout} seconds")
+        with self._monitor.lock:
             if self._errors:
                 raise report(self._errors[min(self._errors)])
             if not self._result:
@@ -76,5 +79,13 @@ class Future(Generic[T]):
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio  # slow to import, and few programs await
 
-        yield from asyncio.wrap_future(self._arrived).__await__()
+        loop, arrived = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(arrived.set)
+
+        with self._monitor.lock:
+            self._callbacks.append(wake) if self._missing else arrived.set()
+        yield from arrived.wait().__await__()
         return self.result()

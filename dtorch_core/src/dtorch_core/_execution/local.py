@@ -73,7 +73,7 @@ class InlineExecutor(LocalExecutor):
                     results = run_program(invocation.program, contexts, inputs)
                     for each in reversed(contexts):
                         each.end(invocation, results.pop())
-        except BaseException:  # Ctrl-C: the halves of a collective must not meet those of the next
+        except BaseException:  # a repeated Ctrl-C: the halves of a collective must not meet those of the next
             self._network.reset_channels()
             for each in contexts:
                 each.forget_loans()

@@ -44,8 +44,8 @@ class Handover:
         self.value, self.done = value, True
         self._gate.release()
 
-    def wait(self, timeout: float = -1) -> None:
-        if not self.done and self._gate.acquire(timeout=timeout):
+    def wait(self) -> None:
+        if not self.done and self._gate.acquire():
             self._gate.release()
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +31,8 @@ class Span(NamedTuple):
     thread: str = ""
 
 
+WAIT = "dtorch::wait"
+
 collectors: list[list[list[Span]]] = []
 """For each open trace, the lists that its spans arrive in."""
 
@@ -51,15 +52,6 @@ def note_span(name: str, start: int, op_type: str = "") -> None:
     if (spans := new_list()) is not None:
         thread = threading.current_thread().name
         spans.append(Span(name, None, start, time.perf_counter_ns(), op_type, thread=thread))
-
-
-@contextmanager
-def waiting(name: str) -> Iterator[None]:
-    start = time.perf_counter_ns()
-    try:
-        yield
-    finally:
-        note_span(name, start, "dtorch::wait")
 
 
 class Stopwatch:

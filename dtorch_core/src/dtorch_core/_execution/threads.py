@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
@@ -13,7 +12,7 @@ from weakref import WeakSet
 
 import torch
 
-from dtorch_core._errors import worker_error
+from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
 from dtorch_core._execution.cores import Cores
 from dtorch_core._execution.device import DeviceContext
@@ -21,8 +20,9 @@ from dtorch_core._execution.executor import Batch
 from dtorch_core._execution.future import Future, report
 from dtorch_core._execution.invocation import invocations
 from dtorch_core._execution.local import LocalExecutor
-from dtorch_core._execution.network import Handover, Network
+from dtorch_core._execution.network import Network
 from dtorch_core._graph.graph import Node
+from dtorch_core._interrupts import Monitor
 from dtorch_core._layout.mesh import Device, DeviceMesh
 
 _MAX_QUEUED_BATCHES = 8
@@ -100,8 +100,7 @@ class ThreadsExecutor(LocalExecutor):
     def __init__(self, *, fold: bool | None = None) -> None:
         super().__init__(fold=fold)
         self._workers: dict[Device, _DeviceWorkers] = {}
-        self._room = threading.Condition()
-        self._full = False
+        self._monitor = Monitor()
         self._cores = Cores()
         self._futures: WeakSet[Future[Any]] = WeakSet()
 
@@ -111,12 +110,12 @@ class ThreadsExecutor(LocalExecutor):
         message = (
             f"the worker {name} died: {type(cause).__name__}: {cause}. Call dt.shutdown() to start anew."
         )
-        with self._room:
+        with self._monitor.lock:
             self.failure = self.failure or worker_error(message, cause)
             self._network.abandoned, self._network.stopped[0] = self.failure, True
             for future in self._futures:
                 future.abort(self.failure)
-            self._room.notify_all()
+            self._monitor.notify()
 
     def check_mesh(self, mesh: DeviceMesh) -> None:
         super().check_mesh(mesh)
@@ -124,18 +123,16 @@ class ThreadsExecutor(LocalExecutor):
             self.batch_weight = LocalExecutor.batch_weight
 
     def _has_room(self) -> bool:
-        return all(workers.compute.queue.qsize() < _MAX_QUEUED_BATCHES for workers in self._workers.values())
+        return all(
+            workers.compute.queue.qsize() < _MAX_QUEUED_BATCHES for workers in list(self._workers.values())
+        )
 
     def wait_for_room(self) -> None:
-        if not self._has_room():
-            with self._room:
-                self._full = True
-                self._room.wait_for(lambda: self.failure or self._has_room())
-                self._full = False
+        self._monitor.wait_for(lambda: self.failure or self._has_room())
 
     def submit(self, batch: Batch) -> None:
         nodes = [entry for entry in batch.entries if type(entry) is Node]
-        with self._room:
+        with self._monitor.lock:
             futures = [node.payload for node in nodes if type(node.payload) is Future]
             self._futures.update(futures)
             if self.failure:
@@ -155,43 +152,36 @@ class ThreadsExecutor(LocalExecutor):
         busy = sorted(set[Device]().union(*computing))
         arguments = next(self._numbers), list(invocations(batch.entries)), batch.spans
         works = [partial(workers.context.run_batch, *arguments) for workers in members]
-        jobs = [
-            partial(self._work, workers, (busy.index(device), len(busy)) if device in busy else None, work)
-            for device, workers, work in zip(devices, members, works, strict=True)
-        ]
-        # One loop in C, which Ctrl-C cannot cut: a batch that reached only some devices would hang them.
-        deque(map(SimpleQueue.put, [workers.compute.queue for workers in members], jobs), maxlen=0)
+        for workers, work in zip(members, works, strict=True):
+            device = workers.context.device
+            share = (busy.index(device), len(busy)) if device in busy else None
+            workers.compute.queue.put(partial(self._work, workers, share, work))
 
     def _work(self, workers: _DeviceWorkers, share: tuple[int, int] | None, work: Callable[[], None]) -> None:
-        if self._full:
-            with self._room:
-                self._room.notify_all()
+        self._monitor.notify()  # its queue has room again
         workers.take_share(share)
         work()
 
-    def _drain(self, context: DeviceContext, drained: Handover) -> None:
+    def _drain(self, context: DeviceContext, drained: list[WorkerError | None]) -> None:
         try:
             context.drain()
         except RuntimeError as error:  # CUDA reports a kernel's fault only now
-            drained.give(worker_error(f"a kernel failed on {context.device}: {error}", error))
+            drained.append(worker_error(f"a kernel failed on {context.device}: {error}", error))
         else:
-            drained.give(None)
+            drained.append(None)
+        self._monitor.notify()
 
     def synchronize(self) -> None:
-        markers = [(workers, Handover()) for workers in list(self._workers.values())]
-        for workers, marker in markers:
-            workers.compute.queue.put(
-                partial(self._work, workers, None, partial(self._drain, workers.context, marker))
-            )
-        for _, marker in markers:
-            while not marker.done:
-                if self.failure:
-                    raise report(self.failure)
-                marker.wait(timeout=0.1)
+        members, drained = list(self._workers.values()), list[WorkerError | None]()
+        for workers in members:
+            drain = partial(self._drain, workers.context, drained)
+            workers.compute.queue.put(partial(self._work, workers, None, drain))
+        self._monitor.wait_for(lambda: self.failure or len(drained) == len(members))
+        if self.failure:
+            raise report(self.failure)
         self._network.raise_unseen()
-        for _, marker in markers:
-            if marker.value is not None:
-                raise marker.value
+        if fault := next(filter(None, drained), None):
+            raise fault
 
     def close(self) -> None:
         self._network.stopped[0] = True

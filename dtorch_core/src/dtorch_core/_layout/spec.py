@@ -29,7 +29,7 @@ class Spec:
         self.layout = layout
         self.partial = layout.reduce_op is not None
         self.large = meta.nbytes >= 1 << 20
-        self.retired = False
+        self.retired: str | None = None  # why its tensors have no data
         self.wrapper_args: tuple[Any, ...] | None = None  # kept here to save the hot path a lookup
         self._regions: dict[int, Region] = {}
 
@@ -48,7 +48,7 @@ class Spec:
 
     def check_live(self) -> None:
         if self.retired:
-            raise DTorchError("this tensor was made before dt.shutdown(), and its data is gone")
+            raise DTorchError(f"this tensor {self.retired}")
 
     @cached_property
     def placements(self) -> tuple[Placement, ...]:
@@ -89,10 +89,10 @@ class Spec:
         return f"{str(self.meta.dtype).removeprefix('torch.')}{list(self.meta.shape)} {list(self.placements)}"
 
 
-def retire_specs() -> None:
+def retire_specs(reason: str) -> None:
     """Mark the specs of all present tensors as dead. They then miss every cache, and a miss checks them."""
     for spec in list(_interned.values()):
-        spec.retired = True
+        spec.retired = reason
     _interned.clear()
 
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 
+from dtorch_core._compat import plain_torch
 from dtorch_core._errors import PluginError
 from dtorch_core._graph.operand import Operand
+from dtorch_core._layout.mesh import Device, DeviceMesh
 from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import ShardInfo, Spec, allocate
 from dtorch_core._layout.transfer import Transfer, transfers
@@ -115,7 +117,7 @@ class Assign(_Movement):
 
 
 class Touch(Assign):
-    """The new version of a base whose view, the second input, was written. The memory is already right."""
+    """The new version of a tensor whose base or view, the second input, was written. It moves no data."""
 
     op_type = "dtorch::touch"
 
@@ -124,6 +126,24 @@ class Touch(Assign):
 
     def cost(self) -> Cost:
         return Cost(0, 0)
+
+
+class Barrier(_Movement):
+    """Answers once both streams of a device have run all earlier calls."""
+
+    op_type = "dtorch::barrier"
+    side_effects = True
+
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> None:
+        return None
+
+
+@lru_cache(maxsize=2048)
+def barrier_plan(device: Device) -> Plan:
+    with plain_torch():
+        operator = Barrier(None, (), DeviceMesh(device.type, [device.id]))
+    operator.assign_info = OperatorAssignInfo.on(operator.device_mesh)
+    return Plan(operator)
 
 
 @lru_cache(maxsize=2048)

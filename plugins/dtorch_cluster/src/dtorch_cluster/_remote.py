@@ -6,12 +6,11 @@ import itertools
 import os
 import pickle
 import select
-import signal
 import threading
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -63,7 +62,7 @@ class RemoteExecutor(dt.Executor):
         self._errors = dt.ErrorLog()
         self._numbers = itertools.count(1)
         self._sending = threading.RLock()
-        self._changed = threading.Condition()
+        self._changed = dt.Monitor()
         self._closed = False
         self._watched: dict[int, tuple[Any, Callable[[], None]]] = {}
         self._bell = os.eventfd(0)
@@ -98,7 +97,7 @@ class RemoteExecutor(dt.Executor):
 
     def ensure(self, devices: Iterable[dt.Device]) -> None:
         """Start the workers that these devices lack, the highest first, in case it is absent."""
-        with self._sending, _ctrl_c_deferred():
+        with dt.uninterrupted(), self._sending:
             for device in sorted(set(devices) - self.peers.keys(), reverse=True):
                 if not self.failure:
                     self.start(device)
@@ -107,12 +106,10 @@ class RemoteExecutor(dt.Executor):
         def has_room() -> bool:
             return all(len(peer.queued) < MAX_QUEUED_BATCHES for peer in list(self.peers.values()))
 
-        if not has_room():
-            with self._changed:
-                self._changed.wait_for(lambda: self.failure or has_room())
+        self._changed.wait_for(lambda: self.failure or has_room())
 
     def submit(self, batch: dt.Batch) -> None:
-        with self._sending, _ctrl_c_deferred():
+        with self._sending:
             if not self.peers.keys() >= batch.devices:  # its mesh is older than this runtime
                 self.ensure(batch.devices)
             try:
@@ -125,7 +122,7 @@ class RemoteExecutor(dt.Executor):
 
     def _expect_answers(self, encoded: Encoded) -> bool:
         """False if none can come."""
-        with self._changed:
+        with self._changed.lock:
             for token, node in encoded.payloads.items():
                 if isinstance(node.payload, dt.Future) and self.failure:
                     node.payload.abort(self.failure)
@@ -166,12 +163,11 @@ class RemoteExecutor(dt.Executor):
             send(peer.commands, pickle.dumps(message), zmq.DONTWAIT)
 
     def synchronize(self) -> None:
-        with self._sending, _ctrl_c_deferred():
+        with dt.uninterrupted(), self._sending:
             number, peers = next(self._numbers), list(self.peers.values())
             for peer in () if self.failure else peers:
                 self._send(peer, number, number)
-        with self._changed:
-            self._changed.wait_for(lambda: self.failure or all(peer.done >= number for peer in peers))
+        self._changed.wait_for(lambda: self.failure or all(peer.done >= number for peer in peers))
         if self.failure:
             self.failure.reported = True
             raise dt.WorkerError(str(self.failure)) from self.failure.__cause__
@@ -202,11 +198,11 @@ class RemoteExecutor(dt.Executor):
                     peer.spans.pop(batch).extend(
                         [span._replace(start=span.start - ahead, end=span.end - ahead) for span in found]
                     )
-                with self._changed:
+                with self._changed.lock:
                     while peer.queued and peer.queued[0] <= number:
                         peer.queued.popleft()
                     peer.done = number
-                    self._changed.notify_all()
+                    self._changed.notify()
             case ("answer", token, index, value, report):
                 self._deliver(peer, peer.futures[token], index, value, report)
                 del peer.futures[token]
@@ -236,12 +232,12 @@ class RemoteExecutor(dt.Executor):
         self._fail(error)
 
     def _fail(self, error: dt.WorkerError) -> None:
-        with self._changed:
+        with self._changed.lock:
             self.failure = self.failure or error
             for peer in list(self.peers.values()):
                 for future in list(peer.futures.values()):
                     future.abort(self.failure)
-            self._changed.notify_all()
+            self._changed.notify()
 
     def close(self) -> None:
         if self._closed:
@@ -255,20 +251,3 @@ class RemoteExecutor(dt.Executor):
             self._poller.close()
             os.close(self._bell)
             self._encoder = Encoder()
-
-
-@contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
-    """For steps that end soon, and that must not end half done."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    caught = []
-    signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(signal.SIGINT, None)

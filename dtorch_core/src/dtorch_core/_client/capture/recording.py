@@ -129,17 +129,12 @@ class Recording:
         written = {k: x for k, x in enumerate(arguments) if k in plan.written}
         for x in written.values():
             refs.check_writable(x._ref, operator.describe())
-        rt.executor.wait_for_room()
-        rt.eager.writing = True
-        try:
-            outputs = self._disowned(rt.emit(plan, inputs, site))
-            for k, x in written.items():
-                refs.commit(rt, x._ref, outputs[plan.written[k]], site, operator.describe())
-            for root, position in self.written:  # as `commit` does, for a root
-                root.writes += 1
-                root.operand = outputs[position]
-        finally:
-            rt.eager.writing = False
+        outputs = self._disowned(rt.emit(plan, inputs, site))
+        for k, x in written.items():
+            refs.commit(rt, x._ref, outputs[plan.written[k]], site, operator.describe())
+        for root, position in self.written:  # as `commit` does, for a root
+            root.writes += 1
+            root.operand = outputs[position]
         torch.autograd.graph.increment_version([*written.values(), *self.bumped])
         return outputs[: len(operator.outputs)]
 
