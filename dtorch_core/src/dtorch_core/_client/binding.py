@@ -128,7 +128,7 @@ def _on_controller(
 
 @cache
 def _fallback(op: Any) -> Any:
-    found = plugins().manager.hook.dtorch_fallback(op=op)
+    found = OperatorFactory.default().fallback(op)
     if found is None:
         broken = [f" The plugin {p} is {p.status}." for p in plugins().found if p.status != "loaded"]
         raise PluginError(

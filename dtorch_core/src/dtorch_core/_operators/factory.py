@@ -99,6 +99,10 @@ class OperatorFactory:
     def for_torch(self, op: Any) -> type[Operator] | None:
         return self._by_torch.get(op)
 
+    def fallback(self, op: Any) -> Any:
+        """What serves an overload that no operator lists: an operator's class, a function, or None."""
+        return plugins().manager.hook.dtorch_fallback(op=op)
+
     def torch_ops(self) -> list[Any]:
         return list(self._by_torch)
 
