@@ -26,6 +26,12 @@ PADDED = torch.tensor([[0, 0, 5, 6, 7], [8, 9, 10, 11, 12], [0, 3, 4, 5, 6]])
 ONE = PADDED[1:2]
 
 
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """The devices run as far ahead on a busy machine as on a quiet one."""
+    monkeypatch.setattr("dtorch_models._generation.steps._MOST_SECONDS_AHEAD", 1e6)
+
+
 def small(kind=transformers.LlamaConfig, **options):
     torch.manual_seed(0)
     return transformers.AutoModelForCausalLM.from_config(kind(**SIZES | options)).eval()
@@ -109,7 +115,7 @@ def test_a_second_call_records_nothing_and_the_devices_run_ahead():
     compare(plain, model, max_new_tokens=40)
     trace = compare(plain, model, ONE[:, 2:], max_new_tokens=40)
     assert replays(trace) == 39
-    assert count(trace, "dtorch::read") < 30
+    assert count(trace, "dtorch::read") < 15
     steps = [step.operator for each in trace.operators for step in getattr(each.operator, "steps", ())]
     assert all(step.traceable or step.op_type == "dtorch::redistribute" for step in steps)
     assert sum(step.op_type == "models::cache_attention" for step in steps) == 2 * 39
@@ -281,9 +287,9 @@ def test_a_module_with_state_runs_once_for_each_token(start):
     plain = small()
     plain.model.norm = torch.nn.Sequential(plain.model.norm, Counting(start))
     plain, model = pair(plain)
-    stop = [lambda ids, scores: torch.tensor([ids.shape[1] == 29])]
+    stop = [lambda ids, scores: torch.tensor([ids.shape[1] == 13])]
     compare(plain, model, max_new_tokens=99, stopping_criteria=stop)
-    assert int(model.model.norm[1].calls) == 24
+    assert int(model.model.norm[1].calls) == 8
 
 
 def test_it_follows_the_dtype_the_weights_and_the_modes():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 
@@ -13,6 +15,7 @@ from dtorch_models._generation import native
 
 _BATCH, _HEADS = 0, 1
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class CacheAttention(dt.Operator):
             (dt.Shard(_BATCH), dt.Shard(_BATCH)),
             (dt.Shard(_HEADS, block=q.shape[_HEADS] // k.shape[_HEADS]), dt.Shard(_HEADS)),
         ]
-        if k.shape[_HEADS] == 1 < q.shape[_HEADS]:
+        if k.shape[_HEADS] < q.shape[_HEADS]:
             ways.append((dt.Shard(_HEADS), dt.Replicate()))
         for queries, keys in ways:
             masked = queries if mask.shape[queries.dim] > 1 else dt.Replicate()
@@ -70,15 +73,44 @@ class CacheAttention(dt.Operator):
         return rules.finish()
 
     def compute(self, inputs: Sequence[torch.Tensor], shard: dt.ShardInfo) -> list[torch.Tensor]:
+        return [self.by_kv_head(self._attend, shard)(*inputs)]
+
+    def _attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """The heads of a group become more queries of their KV head, so the cache is not repeated."""
-        q, k, v, mask = inputs
         grouped = (*k.shape[:2], -1)
         if mask.shape[1:3] != (1, 1):
             mask = mask.expand(*q.shape[:-1], -1).reshape(*grouped, mask.shape[-1])
         output = torch.nn.functional.scaled_dot_product_attention(
             q.reshape(*grouped, q.shape[-1]), k, v, mask, scale=self.param.scale
         )
-        return [output.reshape(shard.output_shapes[0]).contiguous()]
+        return output.reshape(*q.shape[:-1], v.shape[-1]).contiguous()
+
+    def by_kv_head(self, attend: _Attend, shard: dt.ShardInfo) -> _Attend:
+        """`attend`, or for a device that holds only parts of groups, one call of it for each part."""
+        group = self.inputs[0].shape[_HEADS] // self.inputs[1].shape[_HEADS]
+        queries, keys = (
+            [n for span in held[_HEADS] for n in range(*span)] for held in shard.input_ranges[:2]
+        )
+        if not queries:
+            return lambda q, k, v, mask: q.new_empty(shard.output_shapes[0])
+        if len(keys) == 1 or len(queries) == len(keys) * group:
+            return attend
+        runs = Counter(keys.index(head // group) for head in queries)
+        parts = list(zip(runs.items(), accumulate(runs.values(), initial=0), strict=False))
+
+        def in_parts(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+            outputs = [
+                attend(
+                    q.narrow(_HEADS, start, count),
+                    k.narrow(_HEADS, head, 1),
+                    v.narrow(_HEADS, head, 1),
+                    mask.narrow(_HEADS, start, count) if mask.shape[_HEADS] > 1 else mask,
+                )
+                for (head, count), start in parts
+            ]
+            return torch.cat(outputs, _HEADS) if len(outputs) > 1 else outputs[0]
+
+        return in_parts
 
     def cost(self) -> dt.Cost:
         """Of a full cache."""
@@ -113,4 +145,4 @@ def native_kernel(operator: CacheAttention, shard: dt.ShardInfo) -> Callable[...
         output: torch.Tensor = attention(q, k, v, mask, False, scale, True, [0, 1, 2, 3])
         return output
 
-    return kernel
+    return operator.by_kv_head(kernel, shard)

@@ -108,7 +108,7 @@ class Decoder:
         self._greedy_step = dt.capture(self.step.greedy_step)
         self.nbytes = sum(x.nbytes for x in self.step.states + self.step.cross)
         self.replayed = False  # whether the last step ran no Python
-        self._used = False
+        self._model, self._used, self._leaves_no_mark = model, False, False
 
     def load(self, inputs: StepInputs, states: list[dt.Tensor], cross: list[dt.Tensor]) -> None:
         """Take over a request. `states` end with its last token, and each is dropped once it is copied."""
@@ -139,12 +139,25 @@ class Decoder:
         return logits
 
     def greedy_steps(self, rules: Rules, most: int) -> int:
-        """Start up to `most` steps, and return how many. One that runs Python is the last."""
+        """Start up to `most` steps, and return how many.
+
+        Steps may turn out to be past the end of the text. So there are several only once a replay has been
+        seen to leave no mark on the model, and one that runs Python is the last.
+        """
         step, before = self._greedy_step, self._greedy_step.replays
+        marks = None if self._leaves_no_mark else _marks(self._model)
         with dt.one_batch():
-            for count in range(1, most + 1):
+            for count in range(1, (most if self._leaves_no_mark else 1) + 1):
                 step(bool(rules.bans), rules.penalty)
                 self.replayed = step.replays == before + count
                 if not self.replayed:
                     break
+        self._leaves_no_mark = self.replayed and (marks is None or marks == _marks(self._model))
         return count
+
+
+def _marks(model: nn.Module) -> list[object]:
+    """The state of torch's generator, and how often each of the model's tensors has been written."""
+    attributes = [x for module in model.modules() for x in vars(module).values() if torch.is_tensor(x)]
+    tensors = [*model.parameters(), *model.buffers(), *attributes]
+    return [_compat.state_bytes(torch.get_rng_state()), *map(_compat.write_count, tensors)]

@@ -71,7 +71,7 @@ def _capturing(loop: Callable[..., Any]) -> Callable[..., Any]:
         **arguments: Any,
     ) -> Any:
         request = input_ids, logits_processor, stopping_criteria, generation_config
-        if (pool := _pool_of(model)) and not synced_gpus:
+        if (pool := _pool_of(model)) and not synced_gpus and input_ids.ndim == 2:
             from dtorch_models._generation.loop import cache_name, decode
             from dtorch_models._generation.refusal import Uncapturable, check_request, note_uncaptured
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
+
+import torch
 
 if TYPE_CHECKING:
     from dtorch_models._generation.decoder import Decoder, Signature
@@ -45,14 +48,16 @@ class Pool:
                 self._idle.remove(found)
             return found
 
-    def give_back(self, decoder: Decoder, weight_bytes: int) -> None:
+    def give_back(self, decoder: Decoder, weights: Iterable[torch.Tensor]) -> None:
         """The oldest go, until the idle caches take at most 256 MiB or half as much as the weights."""
-        budget = max(_ALWAYS_AFFORDABLE, weight_bytes // 2)
-        if decoder.nbytes <= budget:
-            with self._lock:
-                self._idle.append(decoder)
-                while len(self._idle) > _MOST_DECODERS or sum(x.nbytes for x in self._idle) > budget:
-                    del self._idle[0]
+        with self._lock:
+            kept, budget = [*self._idle, decoder][-_MOST_DECODERS:], _ALWAYS_AFFORDABLE
+            if sum(x.nbytes for x in kept) > budget:
+                budget = max(budget, sum(weight.nbytes for weight in weights) // 2)
+            if decoder.nbytes <= budget:
+                while sum(x.nbytes for x in kept) > budget:
+                    del kept[0]
+                self._idle = kept
 
 
 class PoolOwner:
@@ -64,7 +69,7 @@ class PoolOwner:
 
     def __init__(self) -> None:
         pool = Pool()
-        self.pool = lambda: pool
+        self.pool: Callable[[], Pool] = lambda: pool
 
     def __reduce__(self) -> tuple[type[PoolOwner], tuple[()]]:
         return PoolOwner, ()

@@ -95,7 +95,8 @@ def _attend(
         return None
     inputs = query, key.states, value.states, attn_mask
     if (
-        not CacheAttention.fits(*inputs)
+        not isinstance(key.states, dt.Tensor)  # as in the dry run that proves micro-batches
+        or not CacheAttention.fits(*inputs)
         or not (len(key.sizes) == 4 and key.sizes[:3] == value.sizes[:3])
         or (query.shape[1] % key.sizes[1] if enable_gqa else query.shape[1] != key.sizes[1])
         or torch.is_autocast_enabled(query.device.type)

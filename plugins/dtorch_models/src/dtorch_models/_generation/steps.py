@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ from dtorch_models._generation.refusal import Uncapturable
 from dtorch_models._generation.source import pad_source
 from dtorch_models._generation.text import Text
 
-_MOST_AHEAD, _MOST_SECONDS_AHEAD = 32, 0.1
+_MOST_SECONDS_AHEAD = 0.1
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
 
 
@@ -151,22 +152,19 @@ class CapturedSteps:
 
     def run_greedy(self, rules: Rules) -> None:
         """Finish the text, with the devices choosing the tokens of several steps for each read."""
-        text, seconds = self._text, 0.0
-        before = self._effects()
+        text, seconds = self._text, _MOST_SECONDS_AHEAD
         self._decoder.step.chooser.load(rules, text.ids)
-        loaded, pure = self._length, None
+        loaded = self._length
         while not text.finished:
             self._check_inputs()
             if self._grow():
                 self._decoder.step.chooser.load(rules, text.ids)
                 loaded = self._length
             decoder, started, first = self._decoder, time.perf_counter(), self._length - loaded
-            wanted = self._steps_ahead(seconds) if pure else 1
             with self._trying():
-                count = decoder.greedy_steps(rules, wanted)
+                count = decoder.greedy_steps(rules, self._steps_ahead(seconds))
             chosen = plain(decoder.step.chooser.history)[:, first : first + count].to(text.ids.device)
             seconds = (time.perf_counter() - started) / count
-            pure = self._effects() == before if pure is None else pure
             for k, tokens in enumerate(chosen.split(1, 1)):
                 if k:
                     self._check_inputs()
@@ -174,19 +172,18 @@ class CapturedSteps:
                 if text.finished:
                     break
 
-    def _effects(self) -> list[object]:
-        """What shows whether a step leaves a mark on the model. If it does, no step may run in vain."""
-        return [_compat.state_bytes(torch.get_rng_state()), *map(_compat.write_count, self._model.buffers())]
-
     def _steps_ahead(self, seconds: float) -> int:
-        """Steps past the end of the text are wasted, and a streamer waits for all, so they stay few."""
+        """Each read costs a part of a step, and each step past the end of the text a whole one.
+
+        Their sum is least for runs that grow as the root of the text's length. A streamer waits for each run.
+        """
         room = min(self._decoder.capacity, self._last_position) - self._length
-        done = self._length - self._first.length
-        return max(1, min(room, _MOST_AHEAD, 2 + done // 8, int(_MOST_SECONDS_AHEAD / seconds)))
+        balanced = 2 + math.isqrt(self._length - self._first.length) * 2 // 3
+        return max(1, min(room, balanced, int(_MOST_SECONDS_AHEAD / seconds)))
 
     def restore_cache(self) -> None:
         """Put the text's keys and values back into transformers' cache."""
         self._cache.refill(self._decoder.step.states, self._length)
 
     def release(self) -> None:
-        self._pool.give_back(self._decoder, sum(weight.nbytes for weight in self._model.parameters()))
+        self._pool.give_back(self._decoder, self._model.parameters())
