@@ -23,15 +23,14 @@ def test_a_value_is_freed_after_its_last_use(entries):
     entries, x, y = entries
     program = dt.Program.of(dt.LogicalGraph(entries).nodes, [x], [y])
     assert outline(program) == [((0,), (1,)), ((1,), (2,)), 1, ((2, 0), (3,)), 2]
-    assert (program.inputs, program.results, program.size) == ((0,), (3,), 4)
+    assert (program.inputs, program.results) == ((0,), (3,))
 
 
 def test_a_batch_keeps_its_own_frees(entries):
     entries, x, y = entries
-    program, names, released = dt.Program.of_batch([*entries, x, "idle"])
-    assert outline(program) == [((0,), (1,)), ((1,), (2,)), 1, ((2, 0), (3,)), 2, 0]
-    assert [names[slot] for slot in program.inputs + program.results] == [x, y]
-    assert released == [x, "idle"]
+    program = dt.Program.of_batch([*entries, x, "idle"])
+    assert program.steps == (*entries, x, "idle")
+    assert (set(program.inputs), program.results) == ({x, "idle"}, (y,))
 
 
 def test_a_packs_runner_gets_a_captures_whole_program_once(mesh, monkeypatch):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dtorch_core._graph.graph import Node
@@ -19,16 +19,14 @@ class Invocation(NamedTuple):
     program: Program
     inputs: Sequence[Hashable]
     results: Sequence[Hashable]
-    released: Sequence[Hashable]
+    released: Collection[Hashable]
     runners: dict[Any, Any]
 
 
 def _of_entries(entries: Sequence[Any]) -> Invocation:
-    program, names, released = Program.of_batch(entries)
-    name = names.__getitem__
-    return Invocation(
-        program, list(map(name, program.inputs)), list(map(name, program.results)), released, {}
-    )
+    program = Program.of_batch(entries)
+    released = set(program.inputs).intersection([entry for entry in entries if type(entry) is not Node])
+    return Invocation(program, program.inputs, program.results, released, {})
 
 
 def invocations(entries: Sequence[Any]) -> Iterator[Invocation]:

@@ -109,7 +109,7 @@ class Network:
         name, line = node.operator.describe(), describe_site(node.site)
         where = f"{name} failed on {device}, called at {line}"
         error = worker_error(f"{where}: {type(cause).__name__}: {cause}", cause)
-        return self.keep(f"{scope} {node.outputs[:1]} {line} {name}", error)
+        return self.keep(f"{scope} {list(map(hash, node.outputs))} {line} {name}", error)
 
     def keep(self, key: object, error: WorkerError) -> WorkerError:
         with self._lock:

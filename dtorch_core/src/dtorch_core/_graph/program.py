@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import chain
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from dtorch_core._graph.graph import LogicalGraph, Node
@@ -16,23 +16,23 @@ from dtorch_core._layout.mesh import Device
 if TYPE_CHECKING:
     from dtorch_core._operators.plan import Plan
 
-Step = Any
-"""A Node whose operands are slot numbers, or None for an absent input; or the number of a slot to free."""
+Slot = Any
+"""A number, or in a batch's Program the operand's handle."""
 
-_new_tuple: Any = tuple.__new__  # a NamedTuple's own constructor is Python code
+Step = Any
+"""A Node whose operands are slots, or None for an absent input; or a slot to free."""
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Calls, collectives and frees, in order, on `size` numbered slots. Each slot is filled once.
+    """Calls, collectives and frees, in order. Each slot is filled once.
 
     A runner starts with the `inputs` filled, takes the `steps` in turn, and returns the `results`.
     """
 
     steps: tuple[Step, ...]
-    inputs: tuple[int, ...]
-    results: tuple[int, ...]
-    size: int
+    inputs: tuple[Slot, ...]
+    results: tuple[Slot, ...]
 
     @classmethod
     def of(cls, nodes: Sequence[Node], inputs: Sequence[Hashable], results: Iterable[Hashable]) -> Program:
@@ -49,35 +49,19 @@ class Program:
             steps += [slot for slot in dict.fromkeys(reads + makes) if slot not in needed]
             steps.append(node._replace(inputs=reads, outputs=makes))
             needed.update(reads)
-        return cls(tuple(reversed(steps)), tuple(range(len(inputs))), returned, len(names))
+        return cls(tuple(reversed(steps)), tuple(range(len(inputs))), returned)
 
     @classmethod
-    def of_batch(cls, entries: Iterable[Any]) -> tuple[Program, list[Hashable], list[Hashable]]:
-        """The Program of entries that bring their own frees, and the names of its slots.
+    def of_batch(cls, entries: Sequence[Step]) -> Program:
+        """The Program of entries that bring their own frees. Its inputs include what it only frees.
 
-        The third item lists what is freed and was not made here. That includes operands which no call reads.
+        It makes no object for each entry, which would set off Python's garbage collection.
         """
-        slots: dict[Any, Any] = defaultdict(count().__next__, {None: None})
-        slot, steps, made, released = slots.__getitem__, list[Step](), dict[Any, None](), list[Hashable]()
-        inner = set[int]()
-        for entry in entries:
-            if type(entry) is Node:
-                plan, reads, makes, site, payload = entry
-                reads, makes = tuple(map(slot, reads)), tuple(map(slot, makes))
-                for each in makes:
-                    made[each] = None
-                steps.append(_new_tuple(Node, (plan, reads, makes, site, payload)))
-                continue
-            freed = slots.get(entry)
-            if freed in made:
-                inner.add(freed)
-            else:
-                released.append(entry)
-            if freed is not None:
-                steps.append(freed)
-        names = list(slots)[1:]
-        inputs, results = set(range(len(names))).difference(made), made.keys() - inner
-        return cls(tuple(steps), tuple(inputs), tuple(results), len(names)), names, released
+        nodes = [entry for entry in entries if type(entry) is Node]
+        freed = {entry for entry in entries if type(entry) is not Node}
+        made = set(chain.from_iterable(map(itemgetter(2), nodes)))
+        used = freed.union(chain.from_iterable(map(itemgetter(1), nodes)))
+        return cls(tuple(entries), tuple(used.difference(made, [None])), tuple(made - freed))
 
     @cached_property
     def calls(self) -> tuple[Step, ...]:
@@ -92,19 +76,19 @@ class Program:
     def devices(self) -> frozenset[Device]:
         return frozenset[Device]().union(*{plan.devices for plan in self.plans})
 
-    def frame(self, inputs: Iterable[Any]) -> dict[int | None, Any]:
+    def frame(self, inputs: Iterable[Any]) -> dict[Slot, Any]:
         """The slots as a run starts."""
         return {None: None} | dict(zip(self.inputs, inputs, strict=True))
 
-    def run(self, slots: dict[int | None, Any]) -> Iterator[tuple[Step, list[Any]]]:
+    def run(self, slots: dict[Slot, Any]) -> Iterator[tuple[Step, list[Any]]]:
         """Yield each call with the values of its inputs, and do the frees. The caller fills the outputs."""
         for step in self.steps:
-            if type(step) is int:
+            if type(step) is not Node:
                 slots.pop(step, None)
             else:
                 yield step, list(map(slots.get, step.inputs))
 
-    def graph(self, given: Mapping[int, Any] | None = None) -> tuple[LogicalGraph, dict[Any, Any]]:
+    def graph(self, given: Mapping[Slot, Any] | None = None) -> tuple[LogicalGraph, dict[Any, Any]]:
         """The steps as a graph, and the handle of each slot. Slots that are not `given` one get a new one."""
         handles: dict[Any, Any] = {None: None}
         for plan, reads, makes, _, _ in self.calls:
@@ -116,7 +100,7 @@ class Program:
         handle = handles.__getitem__
         entries = [
             handle(step)
-            if type(step) is int
+            if type(step) is not Node
             else step._replace(inputs=list(map(handle, step.inputs)), outputs=list(map(handle, step.outputs)))
             for step in self.steps
         ]

@@ -45,7 +45,7 @@ struct Listing {
     };
 
     std::vector<Step> steps;
-    std::vector<int> operands; // an absent input reads the last slot, which stays empty
+    std::vector<int> operands; // an absent input reads the slot of None, which stays empty
     std::vector<int64_t> inputs, results;
     size_t size;
     std::vector<Object> held;
@@ -81,7 +81,7 @@ public:
         : listing_(listing), device_(Object::borrow(device)), network_(device_.attribute("network")),
           loans_(device_.attribute("loans")), waiting_{address(network_.attribute("stopped").get()),
                                                        device_.attribute("cores_shared").get() == Py_True},
-          counted_bytes_(counted_bytes), timed_(timed), slots_(listing.size + 1) {}
+          counted_bytes_(counted_bytes), timed_(timed), slots_(listing.size) {}
 
     // The results, how far memory rose above its start, and (node, start, end) for each step that was timed.
     Object run(PyObject* inputs) {
@@ -377,18 +377,15 @@ inline Object make_operation(PyObject*, c10::ArrayRef<PyObject*> arguments) {
 // listing(program, operation_of), where operation_of(plan) gives what `operation` made for it.
 inline Object make_listing(PyObject*, c10::ArrayRef<PyObject*> arguments) {
     const Object program = Object::borrow(arguments.at(0)), steps = program.attribute("steps");
-    Listing listing{{},
-                    {},
-                    integers(program.attribute("inputs").get()),
-                    integers(program.attribute("results").get()),
-                    static_cast<size_t>(integer(program.attribute("size").get())),
-                    {steps}};
-    const auto slot = [&](PyObject* number) {
-        return static_cast<int>(number == Py_None ? listing.size : integer(number));
+    Listing listing{{}, {}, {}, {}, 0, {steps}};
+    std::unordered_map<intptr_t, int> numbers(items(steps.get()).size());
+    const auto slot = [&](PyObject* name) {
+        const intptr_t key = PyLong_Check(name) ? 2 * integer(name) + 1 : reinterpret_cast<intptr_t>(name);
+        return numbers.try_emplace(key, static_cast<int>(numbers.size())).first->second;
     };
     std::unordered_map<PyObject*, Operation*> known;
     for (PyObject* step : items(steps.get())) {
-        if (PyLong_Check(step)) {
+        if (!PyTuple_Check(step)) {
             listing.steps.push_back({nullptr, nullptr, slot(step), 0, 0});
             continue;
         }
@@ -401,9 +398,15 @@ inline Object make_listing(PyObject*, c10::ArrayRef<PyObject*> arguments) {
         listing.steps.push_back({operation, step, static_cast<int>(listing.operands.size()),
                                  static_cast<int>(inputs.size()), static_cast<int>(outputs.size())});
         for (const auto& side : {inputs, outputs})
-            for (PyObject* number : side)
-                listing.operands.push_back(slot(number));
+            for (PyObject* name : side)
+                listing.operands.push_back(slot(name));
     }
+    const Object inputs = program.attribute("inputs"), results = program.attribute("results");
+    for (PyObject* name : items(inputs.get()))
+        listing.inputs.push_back(slot(name));
+    for (PyObject* name : items(results.get()))
+        listing.results.push_back(slot(name));
+    listing.size = numbers.size();
     return capsule(std::move(listing));
 }
 
