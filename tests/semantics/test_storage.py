@@ -158,9 +158,22 @@ def test_a_write_that_a_copy_of_an_unfolded_tensor_would_lose_is_refused():
 
 def test_operands_that_partly_overlap_are_refused_at_once_as_in_torch(place):
     for x in (ar(4, 4), place(ar(4, 4))):
-        for write in (lambda x: x[1:].add_(x[:-1]), lambda x: x.copy_(x.t()), lambda x: x.mul_(x[0])):
+        for write in (
+            lambda x: x[1:].add_(x[:-1]),
+            lambda x: x.copy_(x.t()),
+            lambda x: x.mul_(x[0]),
+            lambda x: x.div_(x[1, 1]),
+        ):
             with pytest.raises(RuntimeError, match="single memory location"):
                 write(x)
+
+
+def test_a_write_whose_result_depends_on_the_order_of_elements_is_refused(place):
+    x = place(ar(4, 4))
+    for write in (lambda: x[:, 1:].copy_(x[:, :-1]), lambda: x.sub_(x[:, :1])):
+        with pytest.raises(dt.InputError, match="yet to read"):
+            write()
+    assert x.tolist() == ar(4, 4).tolist()
 
 
 def test_operands_that_share_a_storage_harmlessly(place):
@@ -169,6 +182,9 @@ def test_operands_that_share_a_storage_harmlessly(place):
         x[:, ::2].sub_(x[:, 1::2])
         x[0].copy_(x[3])
         x[1].fill_(x[1, 2])
+        x[:, :-1] = x[:, 1:]
+        x[:, :3] = x[:, 2:3]
+        x.masked_fill_(x < -100, x[0, 1])
 
     agree(place, program, ar(4, 6))
 

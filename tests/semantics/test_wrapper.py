@@ -22,13 +22,25 @@ def test_python_values_are_global(place):
     assert "abcd"[x.long()[1, 0]] == "c"
 
 
-def test_numpy_and_dlpack_get_a_copy(place):
+def test_numpy_gets_a_copy_that_refuses_the_writes_it_would_lose(place):
     x = place(ar(4, 3)).t()
-    for array in (x.numpy(), np.asarray(x), np.from_dlpack(x), torch.from_dlpack(x).numpy()):
+    for array in (x.numpy(), x.numpy(force=True), np.asarray(x)):
         assert np.array_equal(array, ar(4, 3).t().numpy())
-    for export in (dt.Tensor.numpy, torch.from_dlpack):
-        with pytest.raises((RuntimeError, BufferError), match="require"):
-            export(x.clone().requires_grad_())
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 1
+    assert np.asarray(x, dtype=np.float64).flags.writeable and np.array(x).flags.writeable
+    with pytest.raises(RuntimeError, match="require"):
+        x.clone().requires_grad_().numpy()
+
+
+@pytest.mark.parametrize("library", [np, torch])
+def test_dlpack_gives_only_a_copy_that_was_asked_for(place, library):
+    x = place(ar(4, 3)).t()
+    assert library.from_dlpack(x, copy=True).tolist() == ar(4, 3).t().tolist()
+    with pytest.raises(BufferError, match="copy=True"):
+        library.from_dlpack(x)
+    with pytest.raises(BufferError, match="require"):
+        library.from_dlpack(x.clone().requires_grad_(), copy=True)
 
 
 def test_numpy_values_mix_in(shard):
@@ -38,7 +50,7 @@ def test_numpy_values_mix_in(shard):
 @pytest.mark.parametrize(
     "call",
     [
-        dt.Tensor.data_ptr,
+        lambda x: int(x.data_ptr()),
         torch.utils.dlpack.to_dlpack,
         lambda x: x.untyped_storage().data_ptr(),
         lambda x: x.apply_(abs),

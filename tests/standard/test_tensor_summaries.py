@@ -1,4 +1,4 @@
-"""Reductions, scans and topk over a sharded dim exchange summaries, whatever the tensor's length."""
+"""Reductions and scans over a sharded dim exchange summaries, whatever the tensor's length."""
 
 import math
 
@@ -29,8 +29,6 @@ OVER_LAST_DIM = {
     "argmin": lambda x: x.argmin(-1),
     "max": lambda x: tuple(x.max(-1)),
     "min": lambda x: tuple(x.min(-1, keepdim=True)),
-    "topk": lambda x: tuple(x.topk(3)),
-    "smallest": lambda x: tuple(x.topk(2, largest=False)),
     "cumsum": lambda x: x.cumsum(-1),
     "cumprod": lambda x: (1 + x / 100).cumprod(-1),
     "logcumsumexp": lambda x: x.logcumsumexp(-1),
@@ -77,12 +75,17 @@ def test_indices_are_global_and_the_first_of_equals_wins():
     assert agree(placer((2,), [S(1)]), lambda x: x.max(1).indices, x).tolist() == [0, 2, 2]
 
 
-def test_topk_of_equal_values_names_distinct_places_that_hold_them():
-    x = ar(2, 12) % 3
-    values, indices = whole(tuple(placer((3,), [S(1)])(x).topk(6)))
-    assert torch.equal(values, x.topk(6).values)
-    assert torch.equal(x.gather(1, indices), values)
-    assert all(len(set(row)) == 6 for row in indices.tolist())
+@pytest.mark.parametrize("layout", ["S-1 of 3", "S0,S-1", "P,S0"])
+@pytest.mark.parametrize("length", [12, 400])  # torch's topk takes another algorithm for a long row
+def test_ties_name_plain_torchs_indices(layout, length):
+    def picks(x):
+        found = x.topk(3), x.topk(6, largest=False), x.topk(4, sorted=False), x.sort(descending=True)
+        found += x.max(1), x.min(1), x.mode(), x.median(1), x.nanmedian(1), x.kthvalue(5), x.cummax(1)
+        return [tuple(each) for each in found], x.argmax(), x.argmin(1), x.argsort()
+
+    x = ar(4, length) % 3
+    x[2, 5::4], x[3, 1::5] = math.inf, math.nan
+    agree(placer(*LAYOUTS[layout]), picks, x)
 
 
 @pytest.mark.parametrize(

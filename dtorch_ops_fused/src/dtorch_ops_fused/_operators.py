@@ -130,9 +130,7 @@ class Rotary(Rowwise):
         _checks.rotary(*self.inputs)
 
     def placement_signature(self) -> dt.PlacementSignature:
-        x, cos, _ = self.inputs
-        # A pending sum in a half type is reduced first, so that it is rounded once.
-        return _rules("b h s _, s _, s _ -> b h s _", [0] if x.dtype == cos.dtype == torch.float32 else [])
+        return _rules("b h s _, s _, s _ -> b h s _", [0])
 
     def composite(self, inputs: Sequence[Any]) -> Any:
         x, cos, sin = inputs
@@ -221,7 +219,7 @@ class SiluMul(Rowwise):
         _checks.silu_mul(*self.inputs)
 
     def placement_signature(self) -> dt.PlacementSignature:
-        return _rules("..., ... -> ...", [1] if self.inputs[0].dtype.itemsize >= 4 else [])
+        return _rules("..., ... -> ...", [1])
 
     def composite(self, inputs: Sequence[Any]) -> Any:
         return _composites.silu_mul(*inputs)

@@ -35,7 +35,7 @@ from dtorch_ops_standard._scattering import Gather, MaskedScatter, Scatter
 from dtorch_ops_standard._segments import SegmentTotals
 from dtorch_ops_standard._slicing import Cat, Select, Slice
 from dtorch_ops_standard._softmax import Softmax, SoftmaxBackward
-from dtorch_ops_standard._sorting import Search, SegmentTopK, Sort, TopK
+from dtorch_ops_standard._sorting import Search, Sort, TopK
 from dtorch_ops_standard._statistics import AMinMax, Fold, Moments, OrderStatistic
 from dtorch_ops_standard._strided import AsStrided
 from dtorch_ops_standard._views import Expand, Permute, Reshape, Restride
@@ -109,7 +109,6 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         Scatter,
         Search,
         SegmentScan,
-        SegmentTopK,
         SegmentTotals,
         Select,
         Slice,

@@ -81,7 +81,7 @@ class NllLoss(_Likelihood):
 
     def placement_signature(self) -> dt.PlacementSignature:
         rules, total, x = dt.PlacementSignature.builder(), dt.Partial(), self.inputs[0]
-        rules.add(self.placed({"self": total}), [total, dt.Replicate()])
+        rules.add(self.placed({"self": total}), [total, dt.Replicate()], safe="weight" not in self.slots)
         outputs: list[dt.Placement]
         if not self._reduces or (self.options["reduction"] == SUM and not is_half(x.dtype)):
             for scores, targets in self.batch_dims():

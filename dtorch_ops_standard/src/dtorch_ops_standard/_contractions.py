@@ -9,7 +9,7 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads
-from dtorch_ops_standard._shapes import broadcast_shapes
+from dtorch_ops_standard._shapes import broadcast_shapes, is_safe_factor
 
 _RANKS = {
     "dot": (1, 1),
@@ -43,7 +43,9 @@ class _Product(TorchOperator):
 
     def rules(self, terms: Sequence[str], result: str) -> dt.PlacementSignature:
         equation = f"{', '.join(terms)} -> {result}"
-        if not self.inputs[self.left].shape[-1]:  # no device would hold index 0, and so add the bias
+        left = self.inputs[self.left]
+        # With no terms, no device would hold index 0 and so add the bias. `alpha` scales each device's part.
+        if not left.shape[-1] or not is_safe_factor(self.options.get("alpha", 1), left.dtype):
             equation = equation.replace("k", "_")
         with_bias = () if self.bias is None else (self.bias,)
         linear = [(self.left, *with_bias), (self.right, *with_bias)]
@@ -127,7 +129,7 @@ class Matmul(_Product):
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         if self.bias is not None and not self.adds_bias(shard):
-            return [self.rerun([inputs[0].new_zeros(shard.output_shapes[0]), *inputs[1:]])]
+            return [self.rerun([inputs[0].new_zeros(shard.output_shapes[0]), *inputs[1:]], beta=0)]
         return [self.call(inputs)]
 
     @classmethod
@@ -143,6 +145,6 @@ class Matmul(_Product):
         yield example("matmul", (6,), (3, 6, 5))
         yield example("matmul", (3, 4, 6), (6,))
         yield example("addmm", (5,), (4, 6), (6, 5))
-        yield example("addmm", (4, 1), (4, 6), (6, 5), beta=0.5, alpha=2)
+        yield example("addmm", (4, 1), (4, 6), (6, 5), beta=2, alpha=0.5)
         yield example("addmv", (4,), (4, 6), (6,))
         yield example("baddbmm", (3, 4, 5), (3, 4, 6), (3, 6, 5))

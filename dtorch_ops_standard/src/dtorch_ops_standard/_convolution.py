@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._base import Example, overloads
+from dtorch_ops_standard._base import Example, named, overload, overloads
 from dtorch_ops_standard._layers import Gradients, Layer, is_spread, resized
 from dtorch_ops_standard._sliding import Sliding, for_each_dim
 
@@ -107,7 +107,9 @@ class _Convolving(Layer):
 
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:
-        return dt.CheckHints(finite=True)  # torch picks a backend by the sizes of a shard
+        """Torch picks a backend by the sizes of a shard, and only some multiply the zeros of padding."""
+        given = named(overload(param.op), param.args, dict(param.kwargs))
+        return dt.CheckHints(finite="backward" in param.op or given["transposed"] or any(given["padding"]))
 
     @staticmethod
     def cases() -> Iterator[tuple[Any, ...]]:

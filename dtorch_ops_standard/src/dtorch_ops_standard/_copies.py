@@ -47,7 +47,10 @@ class Copy(_SameMesh):
         # Rounding the parts is not rounding their sum, and integer parts may rely on wrapping around.
         widens = before.is_floating_point and after.is_floating_point and after.itemsize > before.itemsize
         for partial in partials(after) if before == after or widens else ():
-            rules.add([partial], [partial])
+            # In a wider range the parts would hide that their sum overflows.
+            rules.add(
+                [partial], [partial], safe=not widens or torch.finfo(before).tiny == torch.finfo(after).tiny
+            )
         return rules.finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:

@@ -14,7 +14,7 @@ import torch
 import dtorch_core as dt
 from dtorch_ops_standard._base import Example, aten, overloads
 from dtorch_ops_standard._layers import Layer, resized
-from dtorch_ops_standard._shapes import broadcast_shapes
+from dtorch_ops_standard._shapes import broadcast_shapes, is_safe_factor
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -55,7 +55,7 @@ def _parse(
 
 
 class Einsum(Layer):
-    """Any letter may be split. Torch's own composite would flatten dims together, and lose some shardings."""
+    """Torch's own composite would flatten dims together, and lose some shardings."""
 
     op_type = "standard::einsum"
     torch_ops = overloads("einsum")
@@ -80,8 +80,15 @@ class Einsum(Layer):
         return [resized(self.rehearse()[0], [lengths[letter] for letter in result])]
 
     def placement_signature(self) -> dt.PlacementSignature:
-        terms, result, _ = self._parsed
-        equation = f"{', '.join(map(' '.join, terms))} -> {' '.join(result)}"
+        terms, result, lengths = self._parsed
+        # A factor that lacks a summed letter would scale each device's part of that sum.
+        full = [
+            {k for k, n in zip(term, x.shape, strict=True) if n == lengths[k]}
+            for term, x in zip(terms, self.inputs, strict=True)
+        ]
+        splittable = set.intersection(*full).union(result)
+        sides = [" ".join(k if k in splittable else "_" for k in term) for term in terms]
+        equation = f"{', '.join(sides)} -> {' '.join(result)}"
         return (
             dt.PlacementSignature.builder()
             .einsum(equation, linear=range(len(terms)), any_split=True)
@@ -136,15 +143,19 @@ class Outer(Layer):
         *addends, _, _ = self.inputs
         terms = [" ".join(["m", "n"][2 - x.ndim :]) for x in addends] + list(_FACTORS[self.op_name])
         equation = f"{', '.join(terms)} -> m n"
-        if 0 in self._lengths.values():  # no device would hold the first term, and so add the addend
+        # With no terms, no device would hold the first and so add the addend. `alpha` scales each part.
+        if 0 in self._lengths.values() or not is_safe_factor(
+            self.options.get("alpha", 1), self.inputs[-1].dtype
+        ):
             equation = equation.replace("k", "_").replace("b", "_")
         alike = all(x.dtype == self.output_metas[0].dtype != torch.bool for x in self.inputs)
         linear = [(*range(len(addends)), len(addends) + k) for k in range(2 * alike)]
         return dt.PlacementSignature.builder().einsum(equation, linear=linear, any_split=True).finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
-        if self.op_name == "addbmm" and any(held.start for held in shard.input_ranges[1][::2]):
-            inputs = [inputs[0].new_zeros(()), *inputs[1:]]
+        later = self.op_name == "addbmm" and any(held.start for held in shard.input_ranges[1][::2])
+        if later and not self.is_starved(inputs):
+            return [self.rerun([inputs[0].new_zeros(()), *inputs[1:]], beta=0)]
         return super().compute(inputs, shard)
 
     def cost(self) -> dt.Cost:

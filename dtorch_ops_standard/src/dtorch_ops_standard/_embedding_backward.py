@@ -32,7 +32,7 @@ class EmbeddingBackward(Layer):
             for dim in range(self.inputs[1].ndim):
                 rules.add([dt.Shard(dim)] * 2, [dt.Partial()], any_split=True)
         rules.add([dt.Shard(-1), whole], [dt.Shard(1)], any_split=True)
-        return rules.add([dt.Partial(), whole], [dt.Partial()]).finish()
+        return rules.add([dt.Partial(), whole], [dt.Partial()], safe=True).finish()
 
     @classmethod
     def examples(cls) -> Iterator[Example]:

@@ -161,6 +161,6 @@ class EncoderLayer(_FusedAttention):
 
 def refuse_nesting(*args: Any, **kwargs: Any) -> Any:
     raise dt.InputError(
-        "a distributed tensor cannot become a nested one: build nn.TransformerEncoder with "
-        "enable_nested_tensor=False"
+        "a distributed tensor cannot become a nested one: distribute nn.TransformerEncoder with "
+        "dtorch_models.parallelize, or build it with enable_nested_tensor=False"
     )

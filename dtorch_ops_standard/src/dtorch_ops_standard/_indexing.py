@@ -13,6 +13,7 @@ from dtorch_ops_standard._shapes import (
     along,
     broadcast_shapes,
     formatted_meta,
+    is_safe_factor,
     partials,
     pointwise_meta,
     wrap_dim,
@@ -108,7 +109,7 @@ class Index(_Advanced):
         for dim in self._dims if self.output_metas[0].numel <= x.meta.numel else ():
             rules.add([dt.Shard(dim), *whole], [dt.Partial()], any_split=True)
         for pending in partials(x.dtype):
-            rules.add([pending, *whole], [pending])
+            rules.add([pending, *whole], [pending], safe=True)
         return rules.finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
@@ -168,7 +169,7 @@ class IndexPut(_Advanced):
         for dim in self._dims:
             rules.add([dt.Shard(dim), *whole, dt.Replicate()], [dt.Shard(dim)], any_split=True)
         for pending in [dt.Partial()] if self.options["accumulate"] else partials(x.dtype):
-            rules.add([pending, *whole, pending], [pending])
+            rules.add([pending, *whole, pending], [pending], safe=True)
         return rules.finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
@@ -229,7 +230,11 @@ class IndexWrite(Updating):
             rules.add([dt.Shard(dim), whole, source], [dt.Shard(dim)], any_split=True)
         passing = {"index_copy": partials(x.dtype), "index_add": [dt.Partial()]}
         for pending in passing.get(self.op_name.removesuffix("_"), ()):
-            rules.add([pending, whole, pending], [pending])
+            rules.add(
+                [pending, whole, pending],
+                [pending],
+                safe=is_safe_factor(self.options.get("alpha", 1), x.dtype),
+            )
         return rules.finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:

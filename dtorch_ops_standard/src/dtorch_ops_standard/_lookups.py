@@ -9,6 +9,7 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._indexing import nothing
 from dtorch_ops_standard._shapes import partials, wrap_dim
 
 
@@ -52,7 +53,7 @@ class Embedding(TorchOperator):
             elif table.shape[dim]:
                 rules.add([dt.Shard(dim), whole], [dt.Partial()])
         for pending in partials(table.dtype):
-            rules.add([pending, whole], [pending])
+            rules.add([pending, whole], [pending], safe=True)
         return rules.finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
@@ -66,7 +67,7 @@ class Embedding(TorchOperator):
         if not held:
             table = table.new_zeros((*table.shape[:dim], 1, *table.shape[dim + 1 :]))
         rows = table.index_select(dim, local.masked_fill_(elsewhere, 0))
-        rows.masked_fill_(elsewhere.view(-1, *[1] * (table.ndim - dim - 1)), 0)
+        rows.masked_fill_(elsewhere.view(-1, *[1] * (table.ndim - dim - 1)), nothing(rows.dtype))
         return [rows.view(shard.output_shapes[0])]
 
     def cost(self) -> dt.Cost:

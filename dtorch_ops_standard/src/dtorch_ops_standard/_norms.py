@@ -88,9 +88,8 @@ class Norm(Layer):
 
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:
-        return dt.CheckHints(
-            finite="native" in param.op
-        )  # a running mean of infinities depends on their order
+        """The saved mean of a row with an infinity depends on torch's vector width. The row is NaN anyway."""
+        return dt.CheckHints(finite="native" in param.op)
 
 
 class LayerNormBackward(Gradients):
@@ -118,9 +117,12 @@ class LayerNormBackward(Gradients):
         dims = list(range(self._leading, x.ndim))
         if not is_spread(x, dims) or not x.numel():
             return None
-        grad, unit = widened(grad), (widened(x) - mean) * scale
-        inner = grad if weight is None else grad * weight
-        grad_x = (inner - _mean(inner, dims) - unit * _mean(inner * unit, dims)) * scale
+        grad, x, mean, scale = map(widened, (grad, x, mean, scale))
+        inner, unit = grad if weight is None else grad * weight, (x - mean) * scale
+        # Torch's own arrangement of the terms, which decides where infinities cancel to NaN.
+        plain = _mean(inner, dims)
+        slope = (plain * mean - _mean(inner * x, dims)) * scale * scale * scale
+        grad_x = inner * scale + x * slope - (slope * mean + plain * scale)
         return self.as_declared([grad_x, _over(grad * unit, self._leading), _over(grad, self._leading)])
 
     @classmethod
@@ -135,7 +137,7 @@ class LayerNormBackward(Gradients):
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:
         # The kernel takes the statistics to be contiguous.
-        return dt.CheckHints(keep_layouts=[2, 3], finite=True)
+        return dt.CheckHints(keep_layouts=[2, 3])
 
 
 def rms_norm_backward(

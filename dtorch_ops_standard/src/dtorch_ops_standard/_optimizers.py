@@ -87,7 +87,8 @@ class FusedStep(TorchOperator):
 
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:
-        return dt.CheckHints(finite=True)  # the kernels' vector and scalar loops take NaN differently
+        """Torch's vector and scalar loops disagree on the maximum of NaN."""
+        return dt.CheckHints(finite=dict(param.kwargs).get("amsgrad", False))
 
 
 def _step_each(op: Any, /, *lists: Sequence[torch.Tensor], **kwargs: Any) -> None:

@@ -73,7 +73,11 @@ class _Planewise(Layer):
         for dim in dims:
             rules.add([dt.Shard(dim)] * len(self.inputs), [dt.Shard(dim)] * len(self._metas), any_split=True)
         if len(self._metas) == 1 and first.dtype.is_floating_point:
-            rules.add([dt.Partial(), *[dt.Replicate()] * len(others)], [dt.Partial()])
+            rules.add(
+                [dt.Partial(), *[dt.Replicate()] * len(others)],
+                [dt.Partial()],
+                safe="cubic" not in self.op_name,
+            )
         return rules
 
     @staticmethod

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import cmath
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,7 +11,14 @@ import torch
 import dtorch_core as dt
 from dtorch_ops_standard import _compat
 from dtorch_ops_standard._base import Example, Slot, TorchOperator, Updating, aten, overloads
-from dtorch_ops_standard._shapes import along, broadcast_shapes, formatted_meta, partials, pointwise_meta
+from dtorch_ops_standard._shapes import (
+    along,
+    broadcast_shapes,
+    formatted_meta,
+    is_safe_factor,
+    partials,
+    pointwise_meta,
+)
 
 # One more member is one more name. Its overloads and its in-place form come with it.
 _MATHS = """
@@ -124,9 +130,8 @@ class Pointwise(Updating):
             rules.add([along(x, dim, shape[dim]) for x in self.inputs], [dt.Shard(dim)], any_split=True)
         for partial, carriers in self._pending():
             if all(self.inputs[index].dtype == self._dtype for index in carriers):
-                rules.add(
-                    [partial if k in carriers else dt.Replicate() for k in range(len(self.inputs))], [partial]
-                )
+                inputs = [partial if k in carriers else dt.Replicate() for k in range(len(self.inputs))]
+                rules.add(inputs, [partial], safe=self._is_safe())
         return rules.finish()
 
     def _pending(self) -> Iterator[tuple[dt.Partial, Sequence[int]]]:
@@ -136,7 +141,7 @@ class Pointwise(Updating):
             yield from ((partial, range(count)) for partial in partials(self._dtype))
         elif name in ("maximum", "minimum"):
             yield dt.Partial(name[:3]), (0, 1)
-        elif self._dtype == torch.bool or self._scales_without_bound(name):
+        elif self._dtype == torch.bool:
             return
         elif name == "neg" or (name in ("add", "sub", "rsub") and count == 2):
             yield total, range(count)
@@ -149,10 +154,15 @@ class Pointwise(Updating):
         elif name.endswith("_backward") or (name == "masked_fill" and self.options["value"] == 0):
             yield total, (0,)
 
-    def _scales_without_bound(self, name: str) -> bool:
-        """Whether a number among the arguments would turn a part that is zero into NaN."""
-        numbers = [value for value in self.options.values() if isinstance(value, int | float | complex)]
-        return not all(map(cmath.isfinite, numbers)) or (name == "div" and 0 in numbers)
+    def _is_safe(self) -> bool | None:
+        """False if a number among the arguments is an unsafe factor. None leaves the tensors to the core."""
+        if self.op_name in ("threshold_backward", "hardtanh_backward"):  # these only select
+            return True
+        names = ("other", "alpha", "scale", "self")
+        numbers = [x for name in names if isinstance(x := self.options.get(name), int | float | complex)]
+        if self.op_name.removesuffix("_") == "div":
+            numbers = [x and 1 / x for x in numbers]
+        return None if all(is_safe_factor(x, self._dtype) for x in numbers) else False
 
     def function(self) -> Callable[..., Any]:
         bound = self.op_name in _BOUND and len(self.param.args) <= 2

@@ -63,7 +63,7 @@ class Gather(_ByElement):
         if x.ndim and index.meta.numel <= x.meta.numel:
             rules.add([own, dt.Replicate()], [dt.Partial()], any_split=True)
         for pending in partials(x.dtype):
-            rules.add([pending, dt.Replicate()], [pending])
+            rules.add([pending, dt.Replicate()], [pending], safe=True)
         signature: dt.PlacementSignature = rules.finish()
         return signature
 
@@ -100,7 +100,7 @@ class Scatter(_ByElement):
             rules.add([own, whole, whole], [own], any_split=True)
         if "src" in self.options and "reduce" not in self.options:
             for pending in [dt.Partial()] if "add" in self.op_name else partials(x.dtype):
-                rules.add([pending, whole, pending], [pending])
+                rules.add([pending, whole, pending], [pending], safe=True)
         signature: dt.PlacementSignature = rules.finish()
         return signature
 
@@ -156,7 +156,7 @@ class MaskedScatter(Updating):
         if shape and along(x, -len(shape), shape[0]).is_shard():
             rules.add([dt.Shard(0), whole, whole], [dt.Shard(0)])
         for pending in partials(x.dtype):
-            rules.add([pending, whole, pending], [pending])
+            rules.add([pending, whole, pending], [pending], safe=True)
         return rules.finish()
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:

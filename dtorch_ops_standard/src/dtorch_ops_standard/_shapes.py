@@ -51,6 +51,14 @@ def partials(dtype: torch.dtype) -> Sequence[dt.Partial]:
     return PARTIALS[:1] if dtype.is_complex else PARTIALS
 
 
+def is_safe_factor(factor: complex, dtype: torch.dtype) -> bool:
+    """Whether each part of a pending sum may be scaled by a number: no part overflows, and none vanishes."""
+    if not is_inexact(dtype) or factor in (1, -1):
+        return True
+    # A sum of float16 overflows at ordinary sizes, which smaller parts would hide.
+    return dtype.itemsize > 1 and dtype != torch.float16 and not factor.imag and 2**-60 <= abs(factor) < 1
+
+
 def pointwise_meta(shape: Sequence[int], dtype: torch.dtype, operands: Sequence[Any]) -> dt.TensorMeta:
     """A new result whose dims lie in the order that its operands agree on, the earlier deciding first."""
     ndim = len(shape)

@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard._base import Example, TorchOperator, aten, overloads
 from dtorch_ops_standard._scans import AlongDim
-from dtorch_ops_standard._segments import BySegment, SegmentsParam, bounds_of, gathered
-from dtorch_ops_standard._shapes import formatted_meta, is_sharded, reduced
-
-
-def _distinct(*shape: int) -> torch.Tensor:
-    """Values without ties, even in half precision."""
-    return torch.randperm(torch.Size(shape).numel()).float().view(shape)
+from dtorch_ops_standard._shapes import formatted_meta
 
 
 class Sort(AlongDim):
@@ -37,6 +29,8 @@ class Sort(AlongDim):
 
 
 class TopK(AlongDim):
+    """Which of equal values torch picks depends on all the others, so no summary of a shard will do."""
+
     op_type = "standard::topk"
     torch_ops = overloads("topk")
 
@@ -50,55 +44,11 @@ class TopK(AlongDim):
         shape[self.dim : self.dim + 1] = [k] if shape else []
         return [dt.TensorMeta.contiguous(shape, y.dtype) for y in self.probe([[1] * len(shape)], k=1)]
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
-        """Exchange each shard's best k. Unsorted results have an order that only the whole dim gives."""
-        (x,), dim, k, largest = inputs, self.dim, self.options["k"], self.options["largest"]
-        if not is_sharded(x, [dim]) or not self.output_metas[0].numel or not self.options["sorted"]:
-            return None
-        best = dt.call(SegmentTopKParam(dim, bounds_of(self.inputs[0], dim), k, largest), reduced(x))
-        values, indices = (gathered(y, [dim]) for y in best)
-        values, places = values.topk(k, dim, largest)
-        return values, indices.gather(dim, places)
-
     @classmethod
     def examples(cls) -> Iterator[Example]:
-        yield cls.example(aten.topk.default, _distinct(3, 4, 9), 2)
-        yield cls.example(aten.topk.default, _distinct(7, 5), 4, 0, False)
+        yield cls.example(aten.topk.default, torch.randn(3, 4, 9), 2)
+        yield cls.example(aten.topk.default, torch.randint(0, 3, (7, 5)), 4, 0, False)
         yield cls.example(aten.topk.default, torch.randint(0, 3, (4, 6)), 1, 1, True, False)
-
-    @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
-        """Torch leaves open which of equal values it picks."""
-        return dt.CheckHints(keep_values=[] if param.args[4:] == (False,) else [0])
-
-
-@dataclass(frozen=True)
-class SegmentTopKParam(SegmentsParam):
-    k: int
-    largest: bool
-
-
-class SegmentTopK(BySegment):
-    """The best k values of each segment, or all of a shorter one, and their global indices."""
-
-    op_type = "standard::segment_topk"
-    param_type = SegmentTopKParam
-
-    def infer_output_size(self) -> int:
-        return 2
-
-    def width(self, length: int) -> int:
-        k: int = self.param.k
-        return min(k, length)
-
-    def segment(self, part: torch.Tensor, number: int, *summaries: torch.Tensor) -> Sequence[torch.Tensor]:
-        dim = self.param.dim
-        values, indices = part.topk(self.width(part.shape[dim]), dim, self.param.largest)
-        return [values, indices + self.spans[number][0]]
-
-    @classmethod
-    def examples(cls) -> Iterator[Example]:
-        yield SegmentTopKParam(1, (0, 3, 4, 6), 2, True), [torch.randn(4, 6)]
 
 
 class Search(TorchOperator):

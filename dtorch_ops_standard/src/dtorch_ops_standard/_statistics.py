@@ -78,7 +78,8 @@ class Moments(Reduction):
             return None
         freedom = math.prod(x.shape[dim] for dim in self.dims) - (1 if correction is None else correction)
         x = reduced(x).to(accumulator(x.dtype, self.device_mesh))
-        mean = reduced(x.mean(self.dims, keepdim=True))
+        terms = self._as_running(x) if self.op_name.endswith("_mean") else x
+        mean = reduced(terms.mean(self.dims, keepdim=True))
         distances = (x - mean).abs() if x.is_complex() else x - mean
         variance = reduced(distances.square().sum(self.dims, keepdim=True)) / max(freedom, 0)
         results = [variance.sqrt() if self.op_name.startswith("std") else variance, mean]
@@ -86,17 +87,20 @@ class Moments(Reduction):
             y.to(meta.dtype).view(meta.shape) for y, meta in zip(results, self.output_metas, strict=False)
         ]
 
+    def _as_running(self, x: Any) -> Any:
+        """Torch keeps a running mean, which an infinity turns into NaN unless it is the last term."""
+        spoiled = x + (x - x)
+        for dim in self.dims:
+            last = torch.nn.functional.pad(x.new_ones(1, dtype=torch.bool), (x.shape[dim] - 1, 0))
+            x = torch.where(last.view(-1, *[1] * (x.ndim - dim - 1)), x, spoiled)
+        return x
+
     @classmethod
     def examples(cls) -> Iterator[Example]:
         for op in cls.torch_ops:
             yield cls.example(op, torch.randn(4, 6))
             yield cls.example(op, torch.randn(3, 4, 6) + 100, [0, -1], correction=0, keepdim=True)
         yield cls.example(aten.var.correction, torch.randn(4, 6, dtype=torch.complex64), [1], correction=0.5)
-
-    @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
-        """Whether torch's running mean of infinite values is infinite or NaN depends on their order."""
-        return dt.CheckHints(keep_values=[0] if "_mean" in param.op else [])
 
 
 class AMinMax(Reduction):

@@ -44,7 +44,7 @@ def apply(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site: Site) -> li
         refs.check_writable(tensors[index]._ref, recipe.operator.describe())
     aside = overlap.check(recipe, tensors) if plan.written and len(tensors) > 1 else ()
     for index in plan.written:
-        if index in recipe.moves and refs.settle(rt, tensors[index]._ref, site, recipe.operator.describe()):
+        if index in recipe.moves and refs.settle(rt, tensors[index]._ref, site, recipe.cause):
             specs = [
                 refs.current(rt, x._ref, site).spec if isinstance(x, Tensor) else given
                 for x, given in zip(tensors, recipe.given, strict=True)
@@ -99,7 +99,7 @@ def _record(
     for index, spec in recipe.moves.items():
         # A copy that is about to be written must not be remembered, or shared with another input.
         move = moves.copy_to if index in plan.written else moves.convert
-        operands[index] = move(rt, operands[index], spec, site, name)
+        operands[index] = move(rt, operands[index], spec, site, recipe.cause)
     future = None
     if recipe.operator.outputs or not recipe.operator.answers:
         outputs = rt.emit(plan, operands, site)

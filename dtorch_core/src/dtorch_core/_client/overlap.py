@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from dtorch_core import _compat
 from dtorch_core._client import moves
 from dtorch_core._client.addresses import Window
 from dtorch_core._client.recipes import Recipe
@@ -14,6 +17,8 @@ from dtorch_core._client.tensor import Tensor
 from dtorch_core._errors import InputError
 from dtorch_core._graph.site import Site
 from dtorch_core._layout.meta import TensorMeta
+
+_COPY = torch.ops.aten.copy_.default
 
 
 def _sharing(recipe: Recipe, tensors: Sequence[Any]) -> list[tuple[int, int]]:
@@ -45,20 +50,66 @@ def check(recipe: Recipe, tensors: Sequence[Any]) -> list[int]:
                     "work on copies of them, so one write would be lost. Write them in separate calls."
                 )
         elif a is not b and target.may_meet(source):
-            if target.dense and source.dense and source.meta.ndim and not _same_elements(target, source):
-                raise InputError(
-                    f"{recipe.operator.describe()}: some elements of the input tensor and the written-to "
-                    "tensor refer to a single memory location. Please clone() the tensor first."
-                )
+            if not _same_elements(target, source):
+                _check_order(recipe, other, target, source)
             aside.append(other)
     return aside
 
 
-def _same_elements(a: Window, b: Window) -> bool:
-    def steps(meta: TensorMeta) -> list[int]:
-        return [step for step, length in zip(meta.stride, meta.shape, strict=True) if length > 1]
+def _check_order(recipe: Recipe, index: int, target: Window, source: Window) -> None:
+    """Raise unless torch takes the call, and gives what reading all of `source` first would give."""
+    name, op = recipe.operator.describe(), _elementwise_overload(recipe, index)
+    if target.dense and source.dense:
+        if op or source.meta.ndim:
+            raise InputError(
+                f"{name}: some elements of the input tensor and the written-to tensor refer to a single "
+                "memory location. Please clone() the tensor first."
+            )
+    elif op and not _is_read_in_time(target, source, op is _COPY) and target.meets(source):
+        raise InputError(
+            f"{name} overwrites elements that it has yet to read, so that torch's result depends on the "
+            "order of the elements. Please clone() the input first."
+        )
 
-    return (a.start, a.stop, steps(a.meta)) == (b.start, b.stop, steps(b.meta))
+
+def _elementwise_overload(recipe: Recipe, index: int) -> Any:
+    """The call's overload, if its kernel reads this input element by element while it writes."""
+    operator = recipe.operator
+    call = operator.to_torch(operator.param, operator.inputs)
+    if call is None or not isinstance(op := call[0], _compat.OpOverload):
+        return None
+    names = [
+        a.name
+        for a, x in zip(_compat.schema(op).arguments, call[1], strict=False)
+        if x is operator.inputs[index]
+    ]
+    walks = torch.Tag.pointwise in op.tags or op is _COPY
+    return op if walks and names != ["value"] else None  # a fill reads its one value at the start
+
+
+def _is_read_in_time(target: Window, source: Window, copies: bool) -> bool:
+    """Whether a walk through memory reads each element before changing it."""
+    own = dict(enumerate(reversed(_steps(source.meta))))
+    pairs = [(step, own.get(k, 0)) for k, step in enumerate(reversed(_steps(target.meta))) if step]
+    ahead = source.start - target.start
+    if ahead < 0 or any(other not in (0, step) for step, other in pairs):
+        return False
+    broadcast = sorted((step for step, other in pairs if not other), reverse=True)
+    for step in broadcast:
+        ahead %= step
+    return not broadcast or (
+        copies and not ahead
+    )  # as in `x[:] = x[:, :1]`, which leaves its source as it is
+
+
+def _steps(meta: TensorMeta) -> list[int]:
+    """The strides in bytes, with 0 for a dim of length 1."""
+    return [step * meta.dtype.itemsize * (n > 1) for step, n in zip(meta.stride, meta.shape, strict=True)]
+
+
+def _same_elements(a: Window, b: Window) -> bool:
+    first, second = ((x.start, x.stop, *filter(None, _steps(x.meta))) for x in (a, b))
+    return first == second
 
 
 def set_aside(rt: Runtime, operands: list[Any], indices: Sequence[int], site: Site) -> None:

@@ -18,6 +18,7 @@ from dtorch_core._layout.placement import Placement, placement_key
 from dtorch_core._layout.spec import Spec
 from dtorch_core._layout.transfer import transfers
 from dtorch_core._operators.factory import OperatorFactory, create
+from dtorch_core._operators.matching import Match, match
 from dtorch_core._operators.operator import Operator, OpParam
 from dtorch_core._operators.plan import Plan
 
@@ -61,6 +62,7 @@ class Recipe:
         self.decomposition: Any = None
         self.decompositions: list[Any] = []
         self.offsets: list[int] | None = None  # of a view operator: see addresses.py
+        self.cause: str | None = operator.describe()  # of the moves, if they are implicit
         self.partial = any(spec.partial for spec in specs if spec)
         for index in operator.mutates:
             if operator.inputs[index].meta.overlaps:
@@ -83,9 +85,13 @@ class Recipe:
                 f"{operator.describe()} would have to redistribute the tensor that it writes, whose elements "
                 "share memory. Write to that tensor's base, or clone() it first."
             )
-        pairs: list[Any] = [(specs[index], moved) for index, moved in self.moves.items()]
-        pairs += [(self.moves[index], specs[index]) for index in operator.mutates if index in self.moves]
-        self.communicates = any(step.bytes for pair in pairs for step in transfers(*pair))
+        self.communicates = self._communicates(found)
+        if self.communicates and self.partial and len(operator.rows) < len(operator.declared_rows):
+            declared = match(operator.declared_rows, specs, operator.output_metas, mesh, operator.mutates)
+            if not self._communicates(
+                declared
+            ):  # reducing a sum ahead of a factor is the operator's own step
+                self.communicates, self.cause = False, None
         # With every input whole, as on one device, the kernel itself gives plain torch's very bits.
         if self.moves and not all(spec.whole for spec in specs if spec):
             self.decompositions = OperatorFactory.default().decompositions(cls)
@@ -96,6 +102,16 @@ class Recipe:
         self.plan = Plan(operator)
         if self.plan.views and sum(spec is not None for spec in specs) > 1:
             raise PluginError(f"{cls.op_type} returns a view, so it must take exactly one tensor")
+
+    def _communicates(self, found: Match) -> bool:
+        """Whether bringing the inputs to these layouts, and the written ones back, moves any bytes."""
+        for index, (spec, layout) in enumerate(zip(self.given, found.inputs, strict=True)):
+            if spec and layout and layout != spec.layout:
+                moved = spec.moved(layout)
+                back = transfers(moved, spec) if index in self.operator.mutates else ()
+                if any(step.bytes for step in (*transfers(spec, moved), *back)):
+                    return True
+        return False
 
     def as_given(self) -> Operator:
         """The operator with the inputs as they came, which is how a decomposition sees it."""

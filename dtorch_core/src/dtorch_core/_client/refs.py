@@ -147,7 +147,7 @@ def _make_again(rt: Runtime, ref: Ref, site: Site) -> None:
         link.above = link.parent if link.parent.copy is not None else link.parent.above
 
 
-def settle(rt: Runtime, ref: Ref, site: Site, cause: str) -> bool:
+def settle(rt: Runtime, ref: Ref, site: Site, cause: str | None) -> bool:
     """Turn a Partial base into its reduced value, for a write that cannot be done on the parts."""
     root = root_of(ref)
     if not root.operand.spec.partial:

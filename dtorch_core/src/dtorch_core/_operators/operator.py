@@ -101,7 +101,8 @@ class Operator(ABC):
         self.device_mesh = device_mesh
         self.assign_info = OperatorAssignInfo(())
         self.output_metas: Sequence[TensorMeta] = ()
-        self.rows: Sequence[Row] = ()
+        self.declared_rows: Sequence[Row] = ()
+        self.rows: Sequence[Row] = ()  # those that `compute` runs on: none reduces a pending sum first
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker needs no placement rules, and works out again a cached property that is a function."""
@@ -111,7 +112,7 @@ class Operator(ABC):
             if name != "_match"
             and not (callable(value) and isinstance(getattr(type(self), name, None), cached_property))
         }
-        return state | {"rows": ()}
+        return state | {"rows": (), "declared_rows": ()}
 
     # The declarations below are plain class attributes in most operators, and properties where they
     # depend on the param.
@@ -186,7 +187,9 @@ class Operator(ABC):
                 f"as infer_output_size says, not {metas}"
             )
         specs = [x and x.spec for x in self.inputs]
-        self.rows = self.placement_signature().rows([spec and spec.meta for spec in specs], metas)
+        given = [spec and spec.meta for spec in specs]
+        self.declared_rows = self.placement_signature().rows(given, metas)
+        self.rows = [row for row in self.declared_rows if not row.reduces_first(given)]
         found = match(self.rows, specs, metas, self.device_mesh, self.mutates)
         self.outputs = [
             Operand(Spec.of(m, self.device_mesh, y)) for m, y in zip(metas, found.outputs, strict=True)

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from dtorch_core._errors import PluginError
 from dtorch_core._layout.meta import TensorMeta
-from dtorch_core._layout.placement import Placement, Replicate, Shard
+from dtorch_core._layout.placement import Partial, Placement, Replicate, Shard
 from dtorch_core._layout.ranges import Ranges
 from dtorch_core._operators.einsum import Equation
 
@@ -22,10 +24,29 @@ class Row:
     outputs: tuple[Placement, ...]
     any_split: bool = False
     derive: Derive | None = None
+    safe: bool | None = None
 
     def __str__(self) -> str:
         note = " (any split)" if self.any_split else ""
         return f"{list(self.inputs)} -> {list(self.outputs)}{note}"
+
+    def reduces_first(self, inputs: Sequence[TensorMeta | None]) -> bool:
+        """Whether the row would scale the parts of a pending sum of floats by factors that may be unsafe.
+
+        Parts of 3 and -1, times infinity, add up to NaN. So do parts that overflow where their sum does not.
+        """
+        placed = [(p, meta.dtype) for p, meta in zip(self.inputs, inputs, strict=True) if p and meta]
+        if (
+            any(p.is_shard() for p, _ in placed)
+            or (self.outputs and Partial() not in self.outputs)
+            or not any(
+                p == Partial() and (dtype.is_floating_point or dtype.is_complex) for p, dtype in placed
+            )
+        ):
+            return False
+        if self.safe is None:
+            return any(p.is_replicate() and dtype != torch.bool for p, dtype in placed)
+        return not self.safe
 
 
 class Builder:
@@ -41,6 +62,7 @@ class Builder:
         *,
         any_split: bool = False,
         derive: Derive | None = None,
+        safe: bool | None = None,
     ) -> Builder:
         """Declare that `compute` on shards placed as `inputs` gives shards placed as `outputs`.
 
@@ -50,8 +72,12 @@ class Builder:
 
         With `derive`, the dims are not cut alike. It is called for each device with the Ranges of the
         sharded inputs, and returns those of the sharded outputs, or None if the row cannot take that cut.
+
+        A pending sum of floats passes through a row only if it is `safe`: the kernel scales it by no factor
+        above 1 in size. Otherwise it is reduced first. By default a row is safe unless it has a replicated
+        input that is not boolean, which may be such a factor.
         """
-        row = Row(tuple(inputs), tuple(outputs), any_split, derive)
+        row = Row(tuple(inputs), tuple(outputs), any_split, derive, safe)
         for placement in (*(p for p in row.inputs if p is not None), *row.outputs):
             if not isinstance(placement, Placement):
                 raise PluginError(f"a row holds dt.Shard, dt.Replicate and dt.Partial, not {placement!r}")
@@ -72,7 +98,7 @@ class Builder:
         the right, and `(g h)` a dim that is split only between its g blocks.
 
         Each entry of `linear` is an input, or a tuple of inputs taken together, in which the operator is
-        linear, so that a Partial sum passes through.
+        linear. It then takes a Partial sum there, which is reduced first if another input may scale it.
         """
         self._rules.append(Equation.parse(equation, linear, any_split))
         return self

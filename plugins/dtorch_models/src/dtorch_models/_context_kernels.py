@@ -13,6 +13,7 @@ from dtorch_models import _compat
 
 _SCORES_AT_ONCE = 1 << 20
 _BIAS_ALIGNMENT = 16  # of the rows of a mask, for CUDA's memory-efficient kernel
+_TORCH_TILE = 512  # the keys that torch's CPU kernel takes at once
 _TINY = torch.finfo(torch.float32).tiny
 _FAR = 1024.0  # a log-sum-exp beyond this has lost too many digits to weigh its block
 
@@ -92,9 +93,21 @@ def attend(
     total = torch.ones_like(top)
     if mask is not None:  # torch's kernels report a log-sum-exp of 0 for a query that saw no key
         blind = mask.amax(-1, keepdim=True) == -math.inf
-        for tensor, value in ((output, 0), (top, -math.inf), (total, 0)):
-            tensor.masked_fill_(blind, value)
+        top.masked_fill_(blind, -math.inf)
+        total.masked_fill_(blind, 0)
+        if q.is_cuda:  # the CPU's kernel gives zeros, or the NaN that a hidden key or value spreads
+            output.masked_fill_(blind, 0)
     return Part(output, top, total)
+
+
+def spread_by_later_values(v: torch.Tensor, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """Which outputs of each KV head are NaN, given the positions of the queries and of the values `v`.
+
+    Torch's causal CPU kernel weighs the later values of a query's own tile by zero. A ring skips them.
+    """
+    queries = queries[:, None]
+    weighed = (keys > queries) & (keys // _TORCH_TILE == queries // _TORCH_TILE)
+    return weighed.float() @ (~v.isfinite()).float() > 0
 
 
 def _earlier(queries: int, keys: int, first: int, device: torch.device) -> torch.Tensor:
@@ -107,7 +120,9 @@ def _on_cpu(
     if q.shape[-1] != v.shape[-1] or (mask is not None and mask.dtype not in (q.dtype, wide(q.dtype))):
         return None
     output, sums = _compat.cpu_flash_attention(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
-    return output, sums
+    # The kernel also reports 0 for a query whose scores are all -inf, which infinite inputs can cause.
+    trusted = sums.abs().max() <= _FAR and (sums.all() or (q.sum() + k.sum()).isfinite())
+    return (output, sums) if trusted else None
 
 
 def _on_cuda(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import dtorch_core as dt
-from dtorch_models._context_kernels import Part, attend, is_far, wide
+from dtorch_models._context_kernels import Part, attend, is_far, spread_by_later_values, wide
 
 _Example = tuple[dt.OpParam, list[torch.Tensor | None]]
 
@@ -169,7 +169,20 @@ class BlockAttention(dt.Operator):
             else:
                 result = result or self._nothing_seen(shard)
                 result.rows(held.locate(queries).start, queries.size).absorb(part)
-        return list(result or self._nothing_seen(shard))
+        result = result or self._nothing_seen(shard)
+        if self.param.causal and v.is_cpu and v.numel() and not v.sum().isfinite():
+            self._spread_later_values(result.output, v, held, held_keys)
+        return list(result)
+
+    def _spread_later_values(
+        self, output: torch.Tensor, v: torch.Tensor, held: dt.Ranges, held_keys: dt.Ranges
+    ) -> None:
+        for asking, keys in self.param.blocks:
+            if (queries := asking & held) and keys:
+                values, rows = _take(v, -2, held_keys, keys), held.locate(queries).indices(v.device)
+                spoiled = spread_by_later_values(values, queries.indices(v.device), keys.indices(v.device))
+                spoiled = spoiled.repeat_interleave(output.shape[-3] // v.shape[-3], -3)
+                output[..., rows, :] = output[..., rows, :].masked_fill(spoiled, math.nan)
 
     def _nothing_seen(self, shard: dt.ShardInfo) -> Part:
         def allocate(shape: Sequence[int], meta: dt.TensorMeta) -> torch.Tensor:
@@ -254,7 +267,7 @@ class MergeAttention(dt.Operator):
 
     @classmethod
     def check_hints(cls, param: Any) -> dt.CheckHints:
-        return dt.CheckHints(finite=True, keep_values=(1, 2))
+        return dt.CheckHints(keep_values=(1, 2))
 
 
 @dataclass(frozen=True)

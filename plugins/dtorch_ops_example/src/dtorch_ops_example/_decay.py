@@ -33,7 +33,7 @@ class Decay(dt.Operator):
         rules = dt.PlacementSignature.builder()
         for dim in range(self.inputs[0].ndim):
             rules.add(inputs=[dt.Shard(dim)], outputs=[dt.Shard(dim)], any_split=True)
-        rules.add(inputs=[dt.Partial()], outputs=[dt.Partial()])
+        rules.add(inputs=[dt.Partial()], outputs=[dt.Partial()], safe=abs(self.param.rate) <= 1)
         return rules.finish()
 
     def compute(self, inputs: Sequence[torch.Tensor], shard: dt.ShardInfo) -> list[torch.Tensor]:

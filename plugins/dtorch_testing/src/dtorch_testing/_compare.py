@@ -15,7 +15,7 @@ _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1.3e-6, torch.float16: 1e-3, 
 
 
 class Slack(NamedTuple):
-    """How a pending sum loosens a comparison: summands may dwarf their total, and may not be finite."""
+    """How a pending sum loosens a comparison: summands may dwarf their total, and overflow."""
 
     summands: Sequence[torch.Tensor] = ()
 
@@ -59,11 +59,12 @@ def _mismatches(case: Case, got: torch.Tensor, wanted: torch.Tensor, slack: Slac
     close |= (a == b) | (a.isnan() & b.isnan())
     if wanted.is_complex():  # which part is NaN and which infinite depends on vectorisation
         close |= ~a.isfinite() & ~b.isfinite()
-    if slack.summands:
-        close |= ~b.isfinite()
-        overflows = any(x.dtype == torch.float16 and x.isinf().any() for x in slack.summands)
-        if overflows or not all(_wide(x).isfinite().all() for x in case.tensors):
-            close |= ~a.isfinite()
+    if (
+        slack.summands
+        and wanted.dtype == torch.float16
+        and all(_wide(x).isfinite().all() for x in case.tensors)
+    ):
+        close |= ~a.isfinite()  # a part may overflow where the sum does not
     return ~close
 
 

@@ -58,7 +58,7 @@ def _for_class(cls: type[dt.Operator], device: str, choices: Choices) -> Iterato
         # With no values to compare, any row would seem sound.
         if not is_inferred(operator) or not operator.outputs or example.hints.uninitialized:
             continue
-        covered = {row_text(row.inputs, ()) for row in operator.rows}
+        covered = {row_text(row.inputs, ()) for row in operator.declared_rows}
         trials: list[tuple[Case, Reference]] = []
         rows = []
         for row in islice(_candidates(operator), _MAX_CANDIDATES):

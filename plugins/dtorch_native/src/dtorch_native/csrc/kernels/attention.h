@@ -24,6 +24,7 @@ public:
     void run(int64_t kv_head, int64_t block) {
         if (kv_head != kv_head_) {
             kv_head_ = kv_head;
+            reads_later_ = a_.is_causal && !skips_ && !has_finite_values();
             if (packs_)
                 pack_head();
         }
@@ -61,6 +62,17 @@ private:
         return x.at + (batch * x.strides[0] + head * x.strides[1] + key * x.strides[2]);
     }
 
+    bool has_finite_values() {
+        Floats zeros{};
+        for (int64_t key = 0; key < a_.keys; key++) {
+            std::memset(out_.data(), 0, width_ * sizeof(float));
+            widen(key_of(a_.v, key), 1, a_.value_depth, out_.data());
+            for (int64_t at = 0; at < a_.value_depth; at += lanes)
+                zeros += load(out_.data() + at) * 0.0f;
+        }
+        return sum(zeros) == 0;
+    }
+
     uint8_t* visible() const { return reinterpret_cast<uint8_t*>(flags_.data()); }
 
     // The first key in [key, end) that is visible, or that is not. `end` if there is none.
@@ -75,7 +87,7 @@ private:
     int64_t find_visible(int64_t top, int64_t rows) {
         int64_t end = a_.is_causal ? min(a_.keys, (top + rows - 1) / group_ + 1) : a_.keys;
         if (!skips_)
-            return end;
+            return reads_later_ ? min(a_.keys, round_up(end, torch_tile)) : end;
         typedef uint8_t Bytes __attribute__((vector_size(16)));
         uint8_t* flags = visible();
         std::memset(flags, 0, end);
@@ -233,6 +245,9 @@ private:
     const bool packs_; // whether there are enough rows to pay for packing the keys and values
     const int64_t height_, padded_keys_, width_;
     const bool skips_;
+    // torch weighs the later values of a query's tile by zero, which shows only if one is not finite.
+    static constexpr int64_t torch_tile = 512;
+    bool reads_later_ = false;
     int64_t kv_head_ = -1, top_ = 0, rows_ = 0;
     float highest_[block_rows], totals_[block_rows], addend_[block_keys];
     const Scratch q_, scores_, out_, packed_, flags_;
