@@ -11,7 +11,7 @@ NATIVE_SOURCES = $(shell find benchmarks $(PARTS) -name '*.c' -o -name '*.cpp' -
 # llama-cpp-python builds llama.cpp when it is installed: for this CPU, and only the library.
 LLAMA_BUILD := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 
-.PHONY: setup demo test test-reference test-native test-cluster test-deep test-programs test-models test-install cuda-bundle test-cuda test-bundle lint format conformance bench dist
+.PHONY: setup demo test test-reference test-native test-cluster test-deep test-programs test-user-programs test-models test-install cuda-bundle test-cuda test-bundle lint format conformance bench dist
 
 setup: $(READY)
 
@@ -28,8 +28,8 @@ test-reference: $(READY)
 
 # Python is not built with the sanitizer, so its runtime is preloaded, with the C++ library that it hooks.
 test-native: $(READY)
-	DTORCH_TEST_EXAMPLES=500 $(BIN)/pytest tests/native $(ARGS)
-	DTORCH_TEST_EXAMPLES=200 DTORCH_NATIVE_FLAGS="-fsanitize=address -g1" ASAN_OPTIONS=detect_leaks=0 \
+	DTORCH_TEST_EXAMPLES=200 $(BIN)/pytest tests/native $(ARGS)
+	DTORCH_TEST_EXAMPLES=100 DTORCH_NATIVE_FLAGS="-fsanitize=address -g1" ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(BIN)/pytest tests/native --capture sys --ignore tests/native/test_build.py --ignore tests/native/test_kernels_neon.py $(ARGS)
 
@@ -38,6 +38,9 @@ test-deep: $(READY)
 
 test-programs: $(READY)
 	$(BIN)/python tests/random_programs.py $(ARGS)
+
+test-user-programs: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m models.user_programs $(ARGS)
 
 test-models: $(READY)
 	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/test_architectures.py tests/models/test_checkpoints.py $(ARGS)

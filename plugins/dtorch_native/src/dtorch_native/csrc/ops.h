@@ -110,11 +110,11 @@ inline Dims dim_order(const char* op, const IValue& given, const Tensor& x, bool
 }
 
 inline Tensor allocate(c10::IntArrayRef shape, c10::ScalarType dtype, const Dims& order) {
-    Dims strides(shape.size());
+    int64_t strides[kernels::max_dims];
     uint64_t stride = 1; // torch refuses a size that overflows
     for (size_t at = order.size(); at-- > 0; stride *= std::max<int64_t>(shape[order[at]], 1))
         strides[order[at]] = stride;
-    return Tensor(at::detail::empty_strided_cpu(shape, strides, dtype));
+    return Tensor(at::detail::empty_strided_cpu(shape, {strides, shape.size()}, dtype));
 }
 
 // The one stride that steps through all dims of x but the last, or -1 if there is none.
