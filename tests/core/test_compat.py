@@ -20,7 +20,7 @@ def test_the_wrapper_has_global_meta_and_no_address(mesh):
     assert (x.shape, x.stride(), x.dtype) == ((3, 2), (1, 3), torch.float32)
     assert not torch.overrides.has_torch_function((x,))
     with pytest.raises(RuntimeError):
-        x.data_ptr()
+        torch.Tensor.data_ptr(x)
 
 
 def test_a_composite_arrives_whole_unless_a_gradient_is_needed(mesh):

@@ -16,6 +16,7 @@ from dtorch_core._client.creation import (
     randn,
     zeros,
 )
+from dtorch_core._client.in_place import set_data
 from dtorch_core._client.runtime import init, scratch_runtime, shutdown, synchronize, used_meshes
 from dtorch_core._client.stages import one_batch
 from dtorch_core._client.tensor import Tensor
@@ -128,6 +129,7 @@ __all__ = [
     "randn",
     "register",
     "scratch_runtime",
+    "set_data",
     "shutdown",
     "strict",
     "synchronize",

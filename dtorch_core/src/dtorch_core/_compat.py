@@ -376,6 +376,31 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
 
+make_subclass: Callable[..., torch.Tensor] = torch.Tensor._make_subclass
+
+
+def swap_impl(a: torch.Tensor, b: torch.Tensor) -> None:
+    """Exchange the C++ tensors of two Python objects. Unlike `swap_tensors` it allows views and weakrefs."""
+    _C._swap_tensor_impl(a, b)
+
+
+def is_in_use(tensor: torch.Tensor) -> bool:
+    """Whether a view or an autograd graph holds its C++ tensor."""
+    return bool(_C.TensorBase._use_count(tensor) > 1)
+
+
+def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, Any]:
+    """The tables of hooks that run before and after accumulation. Either may be None."""
+    return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+
+
+def set_gradient_hooks(tensor: torch.Tensor, before: Any, after: Any) -> None:
+    """Make its C++ tensor call these tables, and no others."""
+    tensor._backward_hooks = before
+    if after is not None:
+        tensor._post_accumulate_grad_hooks = after
+
+
 def overload_names() -> list[str]:
     """Every overload that the dispatcher knows, such as "aten::add.Tensor"."""
     return list(torch._C._dispatch_get_all_op_names())

@@ -6,7 +6,8 @@ few calls that need one add it up along the chain of views.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -14,6 +15,7 @@ from dtorch_core import _compat
 from dtorch_core._client.recipes import Recipe
 from dtorch_core._client.refs import Ref
 from dtorch_core._client.whole import compute_whole
+from dtorch_core._errors import DTorchError
 from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import allocate
 
@@ -83,3 +85,19 @@ class Window(NamedTuple):
             flags = torch.zeros((max(self.stop, other.stop) - first) // unit, dtype=torch.bool, device="cpu")
             covered(flags, self).fill_(True)
             return bool(covered(flags, other).any())
+
+
+@dataclass(frozen=True)
+class Address:
+    """What `data_ptr()` gives. Libraries compare two to find a tie. Any use as a number is an error."""
+
+    storage: int
+    offset: int
+
+    def __index__(self) -> NoReturn:
+        raise DTorchError("a distributed tensor has no single memory address: use tensor.full_tensor()")
+
+    def _refuse(self, other: object) -> NoReturn:
+        self.__index__()
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse

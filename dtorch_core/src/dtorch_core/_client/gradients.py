@@ -34,6 +34,10 @@ def _to_plain(grad: Any) -> Any:
 unserializable_hook(_to_plain)  # so that saving a hooked tensor does not warn
 
 
+def is_plain_hook(hook: object) -> bool:
+    return hook is _to_plain
+
+
 def keep_plain(tensor: torch.Tensor) -> None:
     """See that a plain tensor which is used with distributed ones gets a plain gradient."""
     if tensor not in _hooked:

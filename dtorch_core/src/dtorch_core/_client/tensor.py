@@ -11,7 +11,7 @@ from torch.utils.hooks import unserializable_hook
 
 from dtorch_core import _compat
 from dtorch_core._client import moves, saving
-from dtorch_core._client.addresses import byte_offset
+from dtorch_core._client.addresses import Address, byte_offset
 from dtorch_core._client.refs import Ref, current, has_moved, new_epoch, root_of
 from dtorch_core._client.runtime import Runtime, runtime
 from dtorch_core._errors import DTorchError, PlacementError
@@ -21,7 +21,7 @@ from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.layout import Layout, check_placements
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.meta import TensorMeta
-from dtorch_core._layout.placement import Placement, placement_key
+from dtorch_core._layout.placement import Placement, Shard, placement_key
 from dtorch_core._layout.spec import Spec
 
 _make_wrapper, _forbid_data_ptr = _compat.make_wrapper, _compat.forbid_data_ptr
@@ -36,6 +36,7 @@ class Tensor(torch.Tensor):
     """
 
     _ref: Ref
+    _plain_class: type[torch.Tensor] | None = None  # of a subclass that `set_data` made: the user's class
     __torch_function__ = _compat.disabled_torch_function
     # dispatch.py adds __torch_dispatch__.
 
@@ -136,7 +137,7 @@ class Tensor(torch.Tensor):
         """A leaf's gradient is given the leaf's placements, so that optimisers need move nothing."""
         torch.Tensor.requires_grad_(self, requires_grad)
         if requires_grad and self.is_leaf and not _compat.has_gradient_hooks(self):
-            self.register_hook(_placing_hook(vars(self)))  # type: ignore[no-untyped-call]
+            self.register_hook(placing_hook(vars(self)))  # type: ignore[no-untyped-call]
         return self
 
     def _set_requires_grad(self, value: bool) -> None:
@@ -155,16 +156,14 @@ class Tensor(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if not isinstance(value, Tensor):
-            spec = self._spec
-            layout = spec.layout.reduced() if value.shape == self.shape else None
-            value = lift(value, Spec.of(TensorMeta.of(value).compact(), spec.mesh, layout))
+            value = lift(value, _spec_like(TensorMeta.of(value).compact(), self._spec))
         rebind(self, value)
 
     def storage_offset(self) -> int:
         return byte_offset(self._ref) // self.dtype.itemsize
 
-    def data_ptr(self) -> int:
-        raise DTorchError("a distributed tensor has no single memory address: use tensor.full_tensor()")
+    def data_ptr(self) -> Any:
+        return Address(id(root_of(self._ref)), byte_offset(self._ref))
 
     const_data_ptr = data_ptr
 
@@ -228,10 +227,19 @@ class Tensor(torch.Tensor):
         return self._read().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        """A copy of the global value. Unlike a plain tensor's array, it does not see later writes."""
-        return self._read().requires_grad_(self.requires_grad and torch.is_grad_enabled()).numpy(force=force)
+        """A copy of the global value. It is read-only where a plain tensor's array would share its memory."""
+        value = self._read().requires_grad_(self.requires_grad and torch.is_grad_enabled())
+        array = value.numpy(force=force)
+        array.flags.writeable = not value.is_cpu
+        return array
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        """Consumers such as torch ignore DLPack's read-only flag, so they must ask for a copy."""
+        if not kwargs.get("copy"):
+            raise BufferError(
+                "a distributed tensor has no single memory to share: export tensor.full_tensor(), "
+                "or pass copy=True to from_dlpack"
+            )
         return self._read().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
 
     def __format__(self, format_spec: str) -> str:
@@ -248,9 +256,12 @@ class Tensor(torch.Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle the global value, so that the file opens anywhere, without DTorch."""
-        value = saving.plain_view(runtime(), self._ref, current_site()) if type(self) is Tensor else None
+        flagged = self.is_conj() or self.is_neg()
+        value = None if flagged else saving.plain_view(runtime(), self._ref, current_site())
         value = (self._read() if value is None else value).requires_grad_(self.requires_grad)
-        if _compat.is_parameter(self):
+        if self._plain_class:
+            value = _compat.make_subclass(self._plain_class, value, self.requires_grad)
+        elif _compat.is_parameter(self):
             value = torch.nn.Parameter(value, self.requires_grad)
         vars(value).update({k: v for k, v in vars(self).items() if k not in ("_ref", _compat.PARAMETER_FLAG)})
         return value.__reduce_ex__(protocol)
@@ -258,14 +269,21 @@ class Tensor(torch.Tensor):
     def __copy__(self) -> Tensor:
         result: Any = self.data.requires_grad_(self.requires_grad)
         vars(result).update(vars(self))
+        result.__class__ = type(self)
         return result  # type: ignore[no-any-return]
 
     def __deepcopy__(self, memo: dict[Any, Any]) -> Tensor:
         if not self.is_leaf:
             raise DTorchError("only tensors that are graph leaves support deepcopy: detach() it first")
+        if _compat.is_parameter(self):  # torch copies only its values: no gradient, attribute or sharing
+            copied = memo[id(self)] = self._copy_to(self._spec).requires_grad_(self.requires_grad)
+            setattr(copied, _compat.PARAMETER_FLAG, True)
+            copied.__class__ = type(self) if self._plain_class else Tensor
+            return copied
         rt, source = runtime(), self._resolved()._ref
         with rt.lock:
             result = memo[id(self)] = wrap(rt, saving.deep_copy(rt, source, memo, current_site()))
+        result.__class__ = type(self) if self._plain_class else Tensor
         result.requires_grad_(self.requires_grad)
         result.grad = copy.deepcopy(self.grad, memo)
         result.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_ref"}, memo))
@@ -278,8 +296,26 @@ def rebind(tensor: Tensor, value: Tensor) -> None:
         _compat.set_data(tensor, value)
         root_of(tensor._ref).rebinds += 1
         tensor._ref = value._ref
-        tensor.__class__ = type(value)
+        tensor.__class__ = class_for(tensor, value)
         new_epoch()
+
+
+def class_for(tensor: Tensor, value: Tensor) -> type[Tensor]:
+    """The class of `tensor` as an alias of `value`. A user's class stays with its own object."""
+    if value.is_conj() or value.is_neg():
+        return type(value)
+    return type(tensor) if tensor._plain_class else Tensor
+
+
+def _spec_like(meta: TensorMeta, old: Spec) -> Spec:
+    """For a value that takes another's place. A dim whose length changed is cut evenly."""
+    if meta.shape == old.meta.shape or meta.ndim != old.meta.ndim:
+        return Spec.of(meta, old.mesh, old.layout.reduced() if meta.ndim == old.meta.ndim else None)
+    placements = [
+        Shard(p.dim) if isinstance(p, Shard) and meta.shape[p.dim] != old.meta.shape[p.dim] else p
+        for p in old.placements
+    ]
+    return Spec.of(meta, old.mesh, Layout.of(placements, old.mesh, meta.shape).reduced())
 
 
 def wrap(rt: Runtime, ref: Ref) -> Tensor:
@@ -326,7 +362,7 @@ def _as_gradient(grad: torch.Tensor, like: Spec) -> Tensor:
     return lift(grad, spec)
 
 
-def _placing_hook(leaf: dict[str, Any]) -> Any:
+def placing_hook(leaf: dict[str, Any]) -> Any:
     """It holds the leaf's attributes, since the leaf itself would make a cycle that delays freeing it."""
 
     def place(grad: Any) -> Any:

@@ -126,7 +126,7 @@ class Sealer:
         if not isinstance(tensor, Tensor):
             return Output("plain", recorder.plain.slot(tensor))
         if type(tensor) is not Tensor:
-            raise Unrepeatable("it returns a conjugate or negative view")
+            raise Unrepeatable("it returns a subclass of Tensor, or a conjugate or negative view")
         base, views = tensor._ref, list[Any]()
         while base.parent is not None and base not in recorder.arguments:
             views.insert(0, (base.recipe, base.position))
