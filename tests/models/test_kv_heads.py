@@ -43,22 +43,21 @@ def query_heads(model):
 def test_8_query_and_2_kv_heads_on_8_devices(attention):
     plain, model, inputs = pair(8, 2, 8, attn_implementation=attention)
     assert query_heads(model) == [1] * 8
-    assert generate_alike(plain, model, inputs) == [1] * 8
+    assert generate_alike(plain, model, inputs) == [2] * 8
     with torch.no_grad(), dt.trace() as trace:
         model(**inputs)
     assert len(trace.collectives) == 4 and not trace.fallbacks
-    assert "KV heads x4" in str(dm.tensor_parallel_plan(model))
 
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "queries", "cached"),
     [
         (9, 3, [3, 3, 3], [1, 1, 1]),
-        (9, 3, [3, 2, 2, 2], [3, 2, 2, 2]),
-        (8, 2, [2, 2, 2, 2], [1, 1, 1, 1]),
+        (9, 3, [3, 2, 2, 2], [3, 3, 3, 3]),
+        (8, 2, [2, 2, 2, 2], [2, 2, 2, 2]),
         (6, 1, [2, 2, 2], [1, 1, 1]),
         (5, 5, [2, 2, 1], [2, 2, 1]),
-        (2, 1, [1, 1, 0], [1, 1, 0]),
+        (2, 1, [1, 1, 0], [1, 1, 1]),
         (2, 2, [1, 1, 0], [1, 1, 0]),
     ],
 )
@@ -69,21 +68,26 @@ def test_no_device_idles_while_there_are_query_heads(heads, kv_heads, queries, c
 
 
 @pytest.mark.parametrize("name", ["Phi3ForCausalLM", "Qwen3ForCausalLM", "GptOssForCausalLM"])
-def test_fused_normalised_and_sink_heads_are_repeated_too(name):
-    assert generate_alike(*pair(8, 2, 4, name)) == [1] * 4
+def test_fused_normalised_and_sink_heads_are_shared_too(name):
+    assert generate_alike(*pair(8, 2, 4, name)) == [2] * 4
 
 
 def test_a_large_kv_weight_is_split_and_its_output_gathered(monkeypatch):
     monkeypatch.setattr("dtorch_models._planning._CHEAP_KV", 0)
     plain, model, inputs = pair(8, 2, 4)
     assert model.model.layers[0].self_attn.k_proj.weight.local_shapes == [(4, 64)] * 4
-    assert generate_alike(plain, model, inputs) == [1] * 4
+    assert generate_alike(plain, model, inputs) == [2] * 4
 
 
-def test_an_override_in_the_attention_goes_back_to_whole_groups():
-    plain, model, inputs = pair(8, 2, 4, plan={"o_proj": dm.RowParallel(units=2)})
-    assert query_heads(model) == [4, 4, 0, 0]
-    assert generate_alike(plain, model, inputs) == [1, 1, 0, 0]
+@pytest.mark.parametrize("heads", [(8, 2), (9, 3)])
+def test_torchs_grouped_attention_is_cut_inside_groups(heads):
+    plain, model, inputs = pair(*heads, 4)
+    plain(inputs["input_ids"]).logits.square().mean().backward()
+    with dt.strict():
+        loss = model(inputs["input_ids"]).logits.square().mean()
+    loss.backward()
+    for expected, actual in zip(plain.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(actual.grad.full_tensor(), expected.grad)
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "Phi3ForCausalLM"])
@@ -105,7 +109,7 @@ def test_gradients_and_checkpoints_see_the_plain_model(name, tmp_path):
 
 
 class Grouped(nn.Module):
-    """With `tiled`, query head i reads KV head i % 2, so repeating each KV head in place would be wrong."""
+    """With `tiled`, query head i reads KV head i % 2."""
 
     def __init__(self, tiled):
         super().__init__()
@@ -122,8 +126,8 @@ class Grouped(nn.Module):
 
 
 @pytest.mark.parametrize("tiled", [False, True])
-def test_heads_are_repeated_only_if_each_query_keeps_its_keys(tiled):
+def test_each_query_keeps_its_keys(tiled):
     plain, x = Grouped(tiled), torch.randn(2, 3, 32)
     model = dm.parallelize(copy.deepcopy(plain), named_mesh(tp=4))
-    assert model.n_rep == (4 if tiled else 2)
+    assert model.n_rep == 4
     torch.testing.assert_close(model(x).full_tensor(), plain(x))

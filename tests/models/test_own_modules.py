@@ -1,6 +1,7 @@
 """Hand-written modules, given with no example inputs."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -58,14 +59,13 @@ class Matrices(nn.Module):
 
 
 class Grouped(nn.Module):
-    def __init__(self, name):
+    def __init__(self):
         super().__init__()
-        self.qkv, self.out, self.name, self.kv_dim = nn.Linear(16, 32), nn.Linear(16, 16), name, 8
-        setattr(self, name, 2)
+        self.qkv, self.out, self.kv_dim = nn.Linear(16, 32), nn.Linear(16, 16), 8
 
     def forward(self, x):
         q, *kv = self.qkv(x).split([16, self.kv_dim, self.kv_dim], -1)
-        k, v = (y.unflatten(-1, (getattr(self, self.name), 4)).transpose(1, 2) for y in kv)
+        k, v = (y.unflatten(-1, (2, 4)).transpose(1, 2) for y in kv)
         q = q.unflatten(-1, (4, 4)).transpose(1, 2)
         y = nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True)
         return self.out(y.transpose(1, 2).flatten(2))
@@ -97,9 +97,8 @@ def test_torchs_attention_is_split_when_it_returns_its_weights(training):
             assert_close(actual, expected)
 
 
-@pytest.mark.parametrize("name", ["KV", "n_local_kv_heads", "n_head_kv"])
-def test_kv_heads_are_repeated_under_other_names(name):
-    plain, x = Grouped(name), torch.randn(2, 3, 16)
+def test_attention_is_cut_inside_groups_of_a_fused_weight():
+    plain, x = Grouped(), torch.randn(2, 3, 16)
     model = dm.parallelize(copy.deepcopy(plain), named_mesh(tp=4))
     assert model.out.weight.local_shapes == [(16, 4)] * 4
     assert_close(model(x), plain(x))
@@ -120,36 +119,50 @@ def test_an_lstm_runs_and_trains(options):
         assert_close(actual, expected)
 
 
-def test_a_padded_encoder_says_how_to_avoid_nested_tensors():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    model = dm.parallelize(nn.TransformerEncoder(layer, 1).eval(), named_mesh(tp=2))
-    with torch.no_grad(), pytest.raises(dt.InputError, match="enable_nested_tensor=False"):
-        model(torch.randn(1, 2, 8), src_key_padding_mask=torch.tensor([[False, True]]))
-
-
 def test_a_closure_does_not_lead_back_to_the_model():
     model = Closure()
     assert dm.find_divergence(model, named_mesh(tp=2), torch.randn(4, 8)) is None
     assert model.norm.num_batches_tracked == 0
 
 
-def test_a_tensor_that_the_dry_run_left_in_a_cache_is_an_error():
+CALLS = 0
+
+
+def test_the_dry_run_leaves_nothing_in_classes_globals_or_closures():
+    log, noise = [], torch.Generator().manual_seed(0)
+
     class Caching(Mlp):
         ones = None
 
         def forward(self, x):
+            global CALLS
+            CALLS += 1
+            log.append(torch.rand(1, generator=noise))
             if Caching.ones is None:
                 Caching.ones = x.new_ones(8)
             return super().forward(x) * Caching.ones
 
-    plain, x = Caching(), torch.randn(2, 8)
-    model = dm.parallelize(copy.deepcopy(plain), named_mesh(tp=2))
-    for use in (lambda: model(x), lambda: plain(x), Caching.ones.tolist):
-        with pytest.raises(dt.InputError, match="Clear that cache"):
-            use()
-    Caching.ones = None
+    plain, x, before = Caching(), torch.randn(2, 8), (CALLS, noise.get_state().tolist())
+    with nn.modules.module.register_module_forward_hook(lambda *args: heard.append(args)):
+        heard = []
+        model = dm.parallelize(copy.deepcopy(plain), named_mesh(tp=2))
+    assert (CALLS, noise.get_state().tolist()) == before and not log and not heard
     expected = plain(x)
     assert_close(model(x), expected)
+
+
+def test_a_tensor_that_the_dry_run_left_in_another_object_is_an_error():
+    cache = SimpleNamespace(ones=None)
+
+    class Caching(Mlp):
+        def forward(self, x):
+            if cache.ones is None:
+                cache.ones = x.new_ones(8)
+            return super().forward(x) * cache.ones
+
+    model = dm.parallelize(Caching(), named_mesh(tp=2))
+    with pytest.raises(dt.InputError, match="Clear that cache"):
+        model(torch.randn(2, 8))
 
 
 def test_a_warning_names_large_weights_that_stay_whole():
@@ -160,7 +173,7 @@ def test_a_warning_names_large_weights_that_stay_whole():
     dm.tensor_parallel_plan(model, 2, plan={"unused": dm.Replicated()})
 
 
-def test_dp_splits_the_batch_or_says_that_it_did_not():
+def test_dp_splits_the_batch_wherever_it_is():
     class Nested(Mlp):
         def forward(self, batch):
             return super().forward(batch["x"])
@@ -171,8 +184,7 @@ def test_dp_splits_the_batch_or_says_that_it_did_not():
     attention, y = dm.parallelize(nn.MultiheadAttention(8, 2, batch_first=True), mesh), torch.randn(2, 3, 8)
     assert attention(y, y, value=y)[0].local_shapes == [(1, 3, 8)] * 2
     model = dm.parallelize(Nested(), mesh)
-    with pytest.warns(UserWarning, match="dp replicates this call"):
-        model({"x": x})
+    assert model({"x": x}).local_shapes == [(2, 8)] * 2
     assert model({"x": dt.distribute_tensor(x, mesh, [dt.Shard(0)])}).local_shapes == [(2, 8)] * 2
 
 
@@ -186,9 +198,8 @@ def test_finding_a_divergence_changes_no_weight_and_takes_tensors_with_a_history
         dm.find_divergence(model, model, torch.tensor([[1, 2]]))
 
 
-def test_a_divergence_in_repeated_heads_is_named():
+def test_a_divergence_in_shared_heads_is_named():
     plain, inputs = build("Qwen3ForCausalLM")
     model = dm.parallelize(copy.deepcopy(plain), named_mesh(tp=4))
-    assert dm.tensor_parallel_plan(model).repeats
     model.model.layers[0].self_attn.k_norm.weight.data.mul_(2)
     assert dm.find_divergence(plain, model, inputs).module == "model.layers.0.self_attn.k_norm"

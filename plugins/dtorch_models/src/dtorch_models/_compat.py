@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 # The names that are only imported here.
@@ -49,8 +50,85 @@ def has_foreign_hooks(module: nn.Module) -> bool:
     return not all(str(getattr(hook, "__module__", "")).startswith(_OWN_HOOKS) for hook in hooks)
 
 
+def own_hooks(module: nn.Module) -> list[Any]:
+    hooks = [hook for table in forward_hook_tables(module) for hook in table.values()]
+    return [hook for hook in hooks if str(getattr(hook, "__module__", "")).startswith("dtorch_models")]
+
+
+def remove_own_hooks(module: nn.Module) -> None:
+    own = set(map(id, own_hooks(module)))
+    for table in forward_hook_tables(module):
+        for key in [key for key, hook in table.items() if id(hook) in own]:
+            del table[key]
+
+
+def copy_hook(hook: Any, source: nn.Module, target: nn.Module) -> None:
+    """Register one of `source`'s forward hooks or pre-hooks on `target`, with the same options."""
+    for key in [key for key, each in source._forward_pre_hooks.items() if each is hook]:
+        target.register_forward_pre_hook(hook, with_kwargs=key in source._forward_pre_hooks_with_kwargs)
+    for key in [key for key, each in source._forward_hooks.items() if each is hook]:
+        target.register_forward_hook(
+            hook,
+            with_kwargs=key in source._forward_hooks_with_kwargs,
+            always_call=key in source._forward_hooks_always_called,
+        )
+
+
+def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters and buffers, without those of its children."""
+    return {name: x for name, x in (module._parameters | module._buffers).items() if x is not None}
+
+
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    """Unlike `getattr`, it does not look inside the model that a wrapper forwards to."""
+    return module._modules.get(name)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def global_forward_hook_tables() -> list[Any]:
+    return [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+
+
 def has_global_forward_hooks() -> bool:
     return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def has_backward_hooks(module: nn.Module | None) -> bool:
+    """With None: whether all modules have one."""
+    if module is None:
+        return bool(nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks)
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView  # there a mode gets composites whole
+
+
+def is_composite(op: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"))
+
+
+def run_composite(op: Any, args: Any, kwargs: Any) -> Any:
+    return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """Unlike torch's own, it neither imports the compiler nor sets flags of the whole process."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __enter__(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._pop_torch_dispatch_stack(None)
 
 
 def use_torch_attention(config: Any) -> None:

@@ -1,4 +1,4 @@
-"""Attention over a sequence that the mesh dims `ulysses` and `ring` shard, as a decomposition.
+"""Decompositions of attention: over a sequence that `ulysses` and `ring` shard, and inside KV groups.
 
 Each way does its own step and calls the attention again, which is how they compose.
 """
@@ -21,9 +21,38 @@ _HEADS, _SEQUENCE = -3, -2
 
 def decompose_attention(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
     names = operator.device_mesh.mesh_dim_names or ()
-    if set(names).isdisjoint(CONTEXT_DIMS) or not all(x.numel() for x in inputs):
+    if not all(x.numel() for x in inputs):
+        return None
+    if (copies := _copies_needed(*operator.inputs[:2])) > 1:
+        q, k, v, *masks = inputs
+        return dt.call(operator.param, q, *(dt.call(RepeatHeadsParam(copies), x) for x in (k, v)), *masks)
+    if set(names).isdisjoint(CONTEXT_DIMS):
         return None
     return _Attention(operator, inputs, names).decompose()
+
+
+def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
+    """A KV head that several devices read gets the sum of their gradients."""
+    grad, q, k, v, *rest = inputs
+    if not all(x.numel() for x in inputs) or (copies := _copies_needed(*operator.inputs[1:3])) == 1:
+        return None
+    k, v = (dt.call(RepeatHeadsParam(copies), x) for x in (k, v))
+    of_queries, *of_copies = dt.call(operator.param, grad, q, k, v, *rest)
+
+    def summed(x: Any) -> Any:
+        x = x.redistribute(placements=[dt.Replicate() if p.is_shard(1) else p for p in x.placements])
+        return x.transpose(1, 2).unflatten(2, (-1, copies)).sum(3).contiguous().transpose(1, 2)
+
+    return of_queries, *map(summed, of_copies)
+
+
+def _copies_needed(q: dt.Operand, k: dt.Operand) -> int:
+    """Of each KV head, where no device lacks one, for the queries' cut to fall between whole groups."""
+    if k.shape[_HEADS] == 1 or any(p.is_shard(k.ndim + _HEADS) for p in k.placements):
+        return 1
+    group = q.shape[_HEADS] // k.shape[_HEADS]
+    bounds = [index for held in Holdings.of(q).cuts.get(_HEADS, ()) for pair in held for index in pair]
+    return group // math.gcd(group, *bounds)
 
 
 class _Attention:

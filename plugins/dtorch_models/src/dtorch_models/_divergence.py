@@ -18,7 +18,6 @@ import dtorch_core as dt
 from dtorch_models._compat import tree_leaves, tree_map_only
 from dtorch_models._copying import copy_model
 from dtorch_models._derive.guesses import Inputs
-from dtorch_models._derive.kv_heads import RepeatHeads
 from dtorch_models._parallelize import parallelize
 from dtorch_models._planning import PLAN_ATTRIBUTE, as_inputs
 from dtorch_models._styles import Style
@@ -46,22 +45,13 @@ class Divergence:
 
 def _copy(model: nn.Module, share_weights: bool) -> nn.Module:
     """A copy that can be run and distributed. A run may write to weights, as `max_norm` does."""
-    memo: dict[int, Any] = {id(p): p for p in model.parameters()} if share_weights else {}
+    memo: dict[int, Any] = {}
+    if share_weights:  # new objects on the same memory, since parallelize changes the objects
+        memo = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
     for module in model.modules():  # deepcopy refuses a tensor with a history, as weight_norm keeps
         held = [x for x in vars(module).values() if isinstance(x, torch.Tensor) and not x.is_leaf]
         memo |= {id(x): x.detach().clone() for x in held}
     return copy_model(model, memo)
-
-
-def _with_copies(expected: torch.Tensor, actual: torch.Tensor, hook: RepeatHeads) -> torch.Tensor | None:
-    """What a norm of the keys, say, should return for repeated heads. None if the heads cannot be found."""
-    for dim, length in enumerate(expected.shape):
-        if (
-            length == hook.heads
-            and (wide := expected.repeat_interleave(hook.times, dim)).shape == actual.shape
-        ):
-            return wide
-    return expected if expected.shape == actual.shape else None
 
 
 def _record(model: nn.Module, inputs: Inputs) -> list[_Call]:
@@ -152,17 +142,7 @@ def find_divergence(
         if isinstance(mesh, nn.Module)
         else parallelize(_copy(model, True), mesh, plan=plan, example_inputs=example_inputs)
     )
-    repeats = getattr(vars(distributed).get(PLAN_ATTRIBUTE), "repeats", ())
-    hooks = {path: hook for repeat in repeats for path, hook in repeat.hooks.items()}
-    attentions = {path.rpartition(".")[0]: hook for path, hook in hooks.items()}
     for name, call, expected, actual in _paired(plain, _record(distributed, given)):
-        if name in hooks:
-            expected = [hooks[name](model, (), expected[0])]
-        elif (hook := attentions.get(name) or attentions.get(name.rpartition(".")[0])) and (
-            len(expected) == len(actual)
-        ):
-            widened = [_with_copies(a, b, hook) for a, b in zip(expected, actual, strict=True)]
-            expected = [b if a is None else a for a, b in zip(widened, actual, strict=True)]
         for index in range(max(len(expected), len(actual))):
             ours, theirs = (side[index] if index < len(side) else None for side in (expected, actual))
             if difference := _difference(ours, theirs, tolerance):

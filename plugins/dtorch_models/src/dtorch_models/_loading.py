@@ -18,10 +18,11 @@ from dtorch_models._loading_deferred import Deferred, NeedsValuesError
 from dtorch_models._loading_files import Checkpoint, is_path, read_json
 from dtorch_models._loading_operator import ReadWeightParam
 from dtorch_models._meshes import dim_names
-from dtorch_models._parallelize import copy_weight, distribute_model
+from dtorch_models._parallelize import distribute_model
 from dtorch_models._pipeline import check_micro_batches
 from dtorch_models._saving import is_diffusers, weights_stem
 from dtorch_models._styles import Style
+from dtorch_models._weights import copy_weight
 
 _REFUSED = ("device_map", "device_mesh", "distributed_config", "output_loading_info", "state_dict", "tp_plan")
 _NEED_VALUES = ("adapter_kwargs", "gguf_file", "quantization_config", "transformers_weights")
@@ -32,6 +33,7 @@ class _Reader:
 
     def __init__(self, model: torch.nn.Module) -> None:
         tensors = {id(x): x for x in (*model.parameters(), *model.buffers()) if isinstance(x, Deferred)}
+        self.deferred = list(tensors.values())
         total = sum(x.nbytes for x in tensors.values())
         self.bar = transformers.logging.tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True)
         self._pending: deque[tuple[dt.Future[Any], int]] = deque()
@@ -40,12 +42,11 @@ class _Reader:
     def place(
         self,
         tensor: torch.Tensor,
-        names: Sequence[str],
         mesh: dt.DeviceMesh,
         placements: Sequence[dt.Placement],
     ) -> dt.Tensor:
         if not isinstance(tensor, Deferred):
-            return copy_weight(tensor, names, mesh, placements)
+            return copy_weight(tensor, mesh, placements)
         weight = dt.empty(tuple(tensor.shape), dtype=tensor.dtype, device_mesh=mesh, placements=placements)
         self._pending.append((dt.call(ReadWeightParam(tensor.source), weight), tensor.nbytes))
         while self._pending and self._pending[0][0].done():
@@ -177,4 +178,6 @@ def from_pretrained(
         reader.wait()
     finally:
         reader.close()
+    for tensor in reader.deferred:
+        del tensor.source
     return model

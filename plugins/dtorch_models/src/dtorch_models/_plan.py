@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._derive.kv_heads import Repeat
 from dtorch_models._styles import ColumnParallel, Style
 
 
@@ -28,7 +27,6 @@ class TensorParallelPlan(Mapping[str, Style]):
 
     devices: int
     entries: dict[str, Entry] = field(default_factory=dict)
-    repeats: Sequence[Repeat] = ()
 
     def __getitem__(self, name: str) -> Style:
         return self.entries[name].style
@@ -41,12 +39,12 @@ class TensorParallelPlan(Mapping[str, Style]):
 
     def __repr__(self) -> str:
         """A table in which layers that differ only in their numbers share a line."""
-        copies = {path: repeat.times for repeat in self.repeats for path in repeat.hooks}
         alike: dict[tuple[str, ...], list[str]] = {}
-        for name, (style, source, module) in self.entries.items():
+        for name, (style, source, _) in self.entries.items():
             name = name.removesuffix(".weight")
-            note = f"{source}, KV heads x{copies[module]}" if module in copies else source
-            alike.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", name), repr(style), note), []).append(name)
+            alike.setdefault((re.sub(r"(?<![^.])\d+(?![^.])", "*", name), repr(style), source), []).append(
+                name
+            )
         rows = [("layer", "count", "style", "from")]
         for (_, shown, note), names in alike.items():
             columns = zip(*(name.split(".") for name in names), strict=True)

@@ -16,20 +16,19 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._derive.guesses import Inputs
-from dtorch_models._derive.kv_heads import Repeat
+from dtorch_models._derive.kv_heads import shared_heads
 from dtorch_models._derive.pairs import Segment
 from dtorch_models._derive.search import Findings, search
 from dtorch_models._meshes import dim_names, dim_size
 from dtorch_models._plan import Entry, TensorParallelPlan
 from dtorch_models._styles import (
-    CONVOLUTIONS,
     ColumnParallel,
     EmbeddingParallel,
     FeatureStyle,
     Replicated,
     RowParallel,
     Style,
-    is_transposed,
+    is_layer,
 )
 
 PLAN_ATTRIBUTE = "_tensor_parallel_plan"
@@ -63,12 +62,6 @@ def _matches(name: str, pattern: str) -> bool:
     return len(parts) >= len(wanted) and all(map(fnmatchcase, parts[::-1], wanted[::-1]))
 
 
-def _is_layer(module: Any) -> bool:
-    if isinstance(module, CONVOLUTIONS):
-        return module.groups == 1
-    return isinstance(module, nn.Linear) or is_transposed(module)
-
-
 def _uniform(values: list[int]) -> Any:
     return values[0] if len(set(values)) == 1 else tuple(values)
 
@@ -79,21 +72,19 @@ class _Planner:
         self.weights = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p.ndim > 1}
         self.owners = {name: model.get_submodule(_parent(name)) for name in self.weights}
         self.entries: dict[str, Entry] = {}
-        self.repeats: list[Repeat] = []
 
     def add_pairs(self, found: Findings) -> None:
-        self.repeats = found.repeats
-        times = {name: repeat.times for repeat in found.repeats for name in repeat.weights}
-        hooks = {path: hook for repeat in found.repeats for path, hook in repeat.hooks.items()}
         for pair in found.pairs:
+            shared = shared_heads(pair, found.uses, self.devices)
+            if not shared and pair.fewest_units == 1:
+                continue
             for (name, dim), segments in (pair.columns | pair.rows).items():
                 style: Style
-                hook = hooks.get(_parent(name))
-                if hook:  # its output is gathered to be repeated, so any cut will do
-                    cheap = hook.heads == 1 or self.weights[name].numel() <= _CHEAP_KV
-                    style = Replicated() if cheap and all(hook.marked) else ColumnParallel(gather=True)
+                if shared and name in shared.weights:
+                    cheap = shared.heads == 1 or self.weights[name].numel() <= _CHEAP_KV
+                    style = Replicated() if cheap and shared.weights[name] else ColumnParallel(gather=True)
                 else:
-                    count = times.get(name, 1)
+                    count = shared.parts if shared else 1
                     cut = [Segment(units * count, block // count) for units, block in segments]
                     style = self._style(ColumnParallel if (name, dim) in pair.columns else RowParallel, cut)
                     if style.split_dim(self.owners[name], self.weights[name].ndim) != dim:
@@ -115,7 +106,7 @@ class _Planner:
             if hasattr(module, "base_model_prefix") and getattr(config, "base_model_tp_plan", None):
                 for name, layer in module.named_modules(prefix=path):
                     for pattern, named in config.base_model_tp_plan.items():  # type: ignore[union-attr]
-                        if f"{name}.weight" in self.weights and _is_layer(layer) and _matches(name, pattern):
+                        if f"{name}.weight" in self.weights and is_layer(layer) and _matches(name, pattern):
                             yield name, named, config
 
     def add_config(self) -> None:
@@ -134,26 +125,7 @@ class _Planner:
             attends = hasattr(self.model.get_submodule(_parent(path)), "head_dim")
             if attends and named in _KINDS and type(heads) is int and heads and length % heads == 0:
                 style = replace(style, units=heads)
-            self._replace(name, Entry(style, "config", path))
-
-    def _replace(self, name: str, entry: Entry) -> None:
-        """Repeated KV heads fit only the cuts that were derived with them."""
-        if name not in self.entries or self.entries[name].style != entry.style:
-            for repeat in [repeat for repeat in self.repeats if name in repeat.weights]:
-                self.repeats.remove(repeat)
-                heads = next(iter(repeat.hooks.values())).heads
-                for other in repeat.weights:
-                    old = self.entries[other]
-                    if _parent(other) in repeat.hooks:
-                        lengths = repeat.hooks[_parent(other)].lengths
-                        style: Any = self._style(
-                            ColumnParallel, [Segment(heads, n // heads) for n in lengths]
-                        )
-                    else:
-                        style = replace(old.style, units=heads)  # type: ignore[call-arg]
-                    if old.source != "override":
-                        self.entries[other] = old._replace(style=style)
-        self.entries[name] = entry
+            self.entries[name] = Entry(style, "config", path)
 
     def _usual_size(self) -> int:
         """Half of the weights outside the vocabulary lie in matrices of this size or more."""
@@ -164,7 +136,7 @@ class _Planner:
         sizes = sorted(
             (
                 weight.numel()
-                // (1 if _is_layer(self.owners[name]) or weight.ndim == 2 else len(weight) or 1),
+                // (1 if is_layer(self.owners[name]) or weight.ndim == 2 else len(weight) or 1),
                 weight.numel(),
             )
             for name, weight in self.weights.items()
@@ -189,7 +161,7 @@ class _Planner:
                 continue
             if name in tables and id(weight) in vocabularies:
                 self.entries[name] = Entry(EmbeddingParallel(), "derived", path)
-            elif _is_layer(owner) and (id(weight) in vocabularies or weight.numel() >= least):
+            elif is_layer(owner) and (id(weight) in vocabularies or weight.numel() >= least):
                 use = found.uses.get(name)  # a weight that another module applies has no output to gather
                 if not use or use.module == path:
                     self.entries[name] = Entry(ColumnParallel(gather=True), "derived", path)
@@ -235,10 +207,10 @@ class _Planner:
         if isinstance(style, Replicated):  # a tied weight is one tensor
             for other, weight in self.weights.items():
                 if weight is self.weights[name] and other != name:
-                    self._replace(other, Entry(style, "override", _parent(other)))
+                    self.entries[other] = Entry(style, "override", _parent(other))
         elif known and type(style) is type(known.style) and style in _UNCUT:
             style = replace(style, **{k: getattr(known.style, k) for k in ("units", "groups", "dim")})
-        self._replace(name, Entry(style, "override", known.module if known else _parent(name)))
+        self.entries[name] = Entry(style, "override", known.module if known else _parent(name))
 
 
 def output_head(model: Any) -> nn.Module | None:
@@ -276,7 +248,7 @@ def make_plan(
         exact = isinstance(given, TensorParallelPlan) and pattern in planner.weights
         chosen |= dict.fromkeys([pattern] if exact else planner.matching(pattern, style), style)
     if devices > 1:
-        found = search(model, devices, inputs)
+        found = search(model, inputs)
         planner.add_pairs(found)
         planner.add_config()
         covered = any(entry.source == "config" for entry in planner.entries.values())
@@ -299,7 +271,7 @@ def make_plan(
             stacklevel=4,
         )
     entries = {weight: planner.entries[weight] for weight in planner.weights if weight in planner.entries}
-    return TensorParallelPlan(devices, entries, planner.repeats)
+    return TensorParallelPlan(devices, entries)
 
 
 def tensor_parallel_plan(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_models._context_attention import decompose_attention
+from dtorch_models._context_attention import decompose_attention, decompose_attention_backward
 from dtorch_models._context_operators import BlockAttention, MergeAttention, RepeatHeads
 from dtorch_models._experts import EXPERTS_PRODUCT, experts_product, has_grouped_mm
 from dtorch_models._generation.attention import CacheAttention, native_kernel
@@ -22,7 +22,10 @@ def dtorch_operators() -> list[type[dt.Operator]]:
 
 @dt.hookimpl
 def dtorch_decompositions() -> dict[str, Any]:
-    return {"standard::attention": decompose_attention}
+    return {
+        "standard::attention": decompose_attention,
+        "standard::attention_backward": decompose_attention_backward,
+    }
 
 
 @dt.hookimpl

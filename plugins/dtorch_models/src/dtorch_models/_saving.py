@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 import os
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -154,8 +156,25 @@ class SavePretrained:
             write_weights(staging, sources, weights_stem(cls), options.get("variant"), limit)
 
 
+def save_adapters_whole() -> None:
+    """peft writes an adapter's tensors through their addresses. A plain model's pass unchanged."""
+    module: Any = sys.modules.get("peft.peft_model")
+    collect: Any = getattr(module, "get_peft_model_state_dict", None)
+    if collect is None or hasattr(collect, "reads_distributed"):
+        return
+
+    @wraps(collect)
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        state = collect(*args, **kwargs)
+        return full_state_dict(state) if any(isinstance(x, dt.Tensor) for x in state.values()) else state
+
+    vars(whole)["reads_distributed"] = True
+    module.get_peft_model_state_dict = whole
+
+
 def install_saving(model: nn.Module) -> None:
     """On inner models too, such as a backbone, or a library's model in a module of the user's."""
+    save_adapters_whole()
     for part in model.modules():
         method = getattr(type(part), "save_pretrained", None)
         if method and (is_diffusers(type(part)) or "state_dict" in inspect.signature(method).parameters):

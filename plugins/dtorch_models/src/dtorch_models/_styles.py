@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_models._meshes import moved
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -15,6 +17,13 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTran
 def is_transposed(module: nn.Module) -> bool:
     """Whether a layer's weight has its inputs first, as transformers' Conv1D, a linear layer, does."""
     return type(module).__name__ == "Conv1D" or (isinstance(module, CONVOLUTIONS) and module.transposed)
+
+
+def is_layer(module: object) -> bool:
+    """Whether it is a linear layer, or a convolution that mixes all channels."""
+    if isinstance(module, CONVOLUTIONS):
+        return module.groups == 1
+    return isinstance(module, nn.Module) and (isinstance(module, nn.Linear) or is_transposed(module))
 
 
 def even_shard(dim: int, lengths: Sequence[int], units: Sequence[int], devices: int) -> dt.Shard:
@@ -122,3 +131,15 @@ class RowParallel(FeatureStyle):
     @property
     def replicates_output(self) -> bool:
         return True
+
+
+@dataclass(frozen=True)
+class ReplicateOutput:
+    """A forward hook that reduces or gathers a layer's output on some mesh dims."""
+
+    mesh_dims: Sequence[str]
+
+    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if isinstance(output, dt.Tensor):
+            return moved(output, dt.Replicate(), *self.mesh_dims)
+        return tuple([self(module, args, item) for item in output]) if type(output) is tuple else output

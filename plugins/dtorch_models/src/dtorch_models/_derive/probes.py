@@ -69,7 +69,7 @@ def _current_observer() -> Observer:
     if observer is None:
         raise dt.InputError(
             "this tensor has no values: forward() made it in the dry run that planned tp, and stored it "
-            "outside the model, as in a global or class-level cache. Clear that cache after parallelize(), "
+            "outside the model, as in a cache. Clear that cache after parallelize(), "
             "or keep it on the module"
         )
     return observer
@@ -168,3 +168,21 @@ def dry_run(observer: Observer) -> Iterator[None]:
         _results.clear()
         random.setstate(states[0])
         np.random.set_state(states[1])
+
+
+@contextmanager
+def global_hooks_muted() -> Iterator[None]:
+    """Hooks on all modules do not hear of a dry run. They still hear of other threads' calls."""
+
+    def muted(hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: None if _observer.get() else hook(*args)
+
+    hooks = [(table, *item) for table in _compat.global_forward_hook_tables() for item in table.items()]
+    try:
+        for table, key, hook in hooks:
+            table[key] = muted(hook)
+        yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:
+                table[key] = hook

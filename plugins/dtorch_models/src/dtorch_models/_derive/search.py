@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,9 +12,9 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_models._derive.dataflow import Dataflow, Use
 from dtorch_models._derive.guesses import Inputs, guess_inputs
-from dtorch_models._derive.kv_heads import Repeat, propose, tried
 from dtorch_models._derive.pairs import Pair, find_pairs
-from dtorch_models._derive.probes import twin_of
+from dtorch_models._derive.probes import global_hooks_muted, twin_of
+from dtorch_models._derive.restoring import restoring
 
 
 @dataclass
@@ -22,7 +22,6 @@ class Findings:
     """`failure` says why the model as a whole could not be run, if so."""
 
     pairs: list[Pair] = field(default_factory=list)
-    repeats: list[Repeat] = field(default_factory=list)
     uses: dict[str, Use] = field(default_factory=dict)
     failure: str | None = None
 
@@ -44,48 +43,25 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def _pattern(pair: Pair) -> object:
-    return pair.columns, pair.rows, [attention[1:] for attention in pair.attentions]
-
-
 class _Search:
-    def __init__(self, model: nn.Module, devices: int) -> None:
-        self.twin, self.devices, self.found = twin_of(model), devices, Findings()
+    def __init__(self, model: nn.Module) -> None:
+        self.twin, self.found = twin_of(model), Findings()
         self.weights = dict(model.named_parameters())
         self.called: set[str] = set()
 
-    def _dry_run(self, path: str, inputs: Inputs, repeats: Sequence[Repeat]) -> tuple[Dataflow, list[Pair]]:
+    def _dry_run(self, path: str, inputs: Inputs) -> tuple[Dataflow, list[Pair]]:
         known = _known_runs.get()
-        repeated = [repeat.weights for repeat in repeats]  # code that takes one number of copies takes any
-        known, key = ({}, "") if known is None else (known, repr((path, inputs, repeated)))
+        known, key = ({}, "") if known is None else (known, repr((path, inputs)))
         if key not in known:
-            with tried(repeats, self.twin):
-                run = Dataflow(self.twin, path, *inputs)
-                known[key] = run, find_pairs(run, self.weights)
+            run = Dataflow(self.twin, path, *inputs)
+            known[key] = run, find_pairs(run, self.weights)
         return known[key]
 
     def run(self, path: str, inputs: Inputs) -> None:
-        run, pairs = self._dry_run(path, inputs, ())
-        pairs = [pair for pair in pairs if self.found.uses.keys().isdisjoint(pair.weights)]
-        repeats = self._confirmed(path, inputs, run, pairs)
-        repeated = {name for repeat in repeats for name in repeat.weights}
-        self.found.pairs += [pair for pair in pairs if pair.fewest_units > 1 or pair.weights[0] in repeated]
-        self.found.repeats += repeats
+        run, pairs = self._dry_run(path, inputs)
+        self.found.pairs += [pair for pair in pairs if self.found.uses.keys().isdisjoint(pair.weights)]
         self.found.uses = run.uses | self.found.uses
         self.called |= run.called
-
-    def _confirmed(self, path: str, inputs: Inputs, run: Dataflow, pairs: Sequence[Pair]) -> list[Repeat]:
-        """With its KV heads repeated, each query head must meet the same keys and values as before."""
-        proposed = [
-            (pair, repeat) for pair in pairs if (repeat := propose(pair, run, self.twin, self.devices))
-        ]
-        if not proposed:
-            return []
-        try:
-            again = list(map(_pattern, self._dry_run(path, inputs, [repeat for _, repeat in proposed])[1]))
-        except Exception:  # the module keeps its head counts somewhere else
-            return []
-        return [repeat for pair, repeat in proposed if _pattern(pair) in again]
 
     def guess(self, path: str) -> str | None:
         """Run a module on the first inputs that it takes, or say why it took none."""
@@ -107,11 +83,16 @@ class _Search:
                 self.guess(path)
 
 
-def search(model: nn.Module, devices: int, inputs: Inputs | None) -> Findings:
+def search(model: nn.Module, inputs: Inputs | None) -> Findings:
     if not any(parameter.ndim > 1 for parameter in model.parameters()):
         return Findings()
+    with restoring(model), global_hooks_muted():
+        return _search(model, inputs)
+
+
+def _search(model: nn.Module, inputs: Inputs | None) -> Findings:
     try:
-        state = _Search(model, devices)
+        state = _Search(model)
     except Exception as error:  # an attribute may refuse to be copied
         return Findings(failure=f"it cannot be copied: {_describe(error)}")
     if inputs is None:

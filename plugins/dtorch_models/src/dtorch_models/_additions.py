@@ -1,0 +1,283 @@
+"""Placing what enters a distributed model later: a parameter, a module, a loaded state, an optimizer's state.
+
+Torch tells of these through its global hooks. Those do nothing for a module that has no Home.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+import dtorch_core as dt
+from dtorch_models import _compat
+from dtorch_models._data_parallel import SplitBatch, leave, split_batches
+from dtorch_models._meshes import only
+from dtorch_models._planning import PLAN_ATTRIBUTE
+from dtorch_models._saving import save_adapters_whole
+from dtorch_models._styles import ReplicateOutput, is_layer, is_transposed
+from dtorch_models._weights import Target, copy_weight, dim_order, distribute_all, has_memory, permuted
+
+_HOME = "_dtorch_home"
+_HOST_STATE = ("step", "mu_product", "eta", "mu")  # what torch's optimizers keep as plain scalars
+
+
+class Cut(NamedTuple):
+    """How `tp` splits the `length` input or output features of a layer."""
+
+    inputs: bool
+    length: int
+    shard: dt.Shard
+
+
+@dataclass(frozen=True)
+class Home:
+    """A module's mesh. Inside an adapter, `adapted` is the cut of the layer that it adapts."""
+
+    mesh: dt.DeviceMesh
+    adapted: Cut | None = None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Home:
+        return self
+
+    def __reduce__(self) -> Any:
+        """The pickle of a distributed model is a plain model."""
+        return tuple, ()
+
+
+def _home(module: nn.Module | None) -> Home | None:
+    return None if module is None else vars(module).get(_HOME) or None
+
+
+def _cut(layer: nn.Module | None) -> Cut | None:
+    """None if the layer takes and gives whole features."""
+    weight = _compat.own_tensors(layer).get("weight") if layer is not None and is_layer(layer) else None
+    if layer is None or not isinstance(weight, dt.Tensor):
+        return None
+    shard = dict(zip(weight.device_mesh.mesh_dim_names or (), weight.placements, strict=False)).get("tp")
+    if not isinstance(shard, dt.Shard) or shard.dim > 1:
+        return None
+    inputs = bool(shard.dim) != is_transposed(layer)
+    gathers = not inputs and any(isinstance(hook, ReplicateOutput) for hook in _compat.own_hooks(layer))
+    return None if gathers else Cut(inputs, weight.shape[shard.dim], shard)
+
+
+def _like(old: dt.Tensor, shape: Sequence[int]) -> list[dt.Placement]:
+    """The placements of a tensor that takes another's place. A dim whose length changed is cut evenly."""
+    return [
+        (p if shape[p.dim] == old.shape[p.dim] else dt.Shard(p.dim))
+        if isinstance(p, dt.Shard) and len(shape) == old.ndim
+        else dt.Replicate()
+        for p in old.placements
+    ]
+
+
+def _target(tensor: torch.Tensor, old: torch.Tensor | None, mesh: dt.DeviceMesh) -> Target:
+    if isinstance(old, dt.Tensor):
+        return Target(tensor, old.device_mesh, _like(old, tensor.shape))
+    return Target(tensor, mesh, [dt.Replicate()] * mesh.ndim)
+
+
+def _adapter_target(layer: nn.Module, weight: torch.Tensor, home: Home) -> Target | None:
+    """An adapter's layer that meets the split features is split in the same way."""
+    if not (cut := home.adapted) or not is_layer(layer):
+        return None
+    dim = int(cut.inputs != is_transposed(layer))
+    if weight.shape[dim] != cut.length:
+        return None
+    if cut.inputs:
+        layer.register_forward_hook(ReplicateOutput(("tp",)))
+    shard = dt.Shard(dim, sizes=cut.shard.sizes, block=cut.shard.block, groups=cut.shard.groups)
+    return Target(weight, home.mesh, only(home.mesh, "tp", shard))
+
+
+# By plain storage, while that lives: each view of it that was distributed, and the tensor that this became.
+_sources: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[Any, weakref.ref[Any]]]]
+_sources = weakref.WeakKeyDictionary()
+
+
+def _twin(tensor: torch.Tensor, mesh: dt.DeviceMesh) -> dt.Tensor | None:
+    """The distributed tensor that was made of the same memory, if neither has changed since."""
+    for window, held in _sources.get(tensor.untyped_storage(), ()):
+        if (twin := held()) is None or not _is_beside(twin, mesh) or twin.dtype != tensor.dtype:
+            continue
+        order = dim_order(tensor, tensor.detach().as_strided(*window))
+        if order is not None and twin.shape == window[0]:
+            value: dt.Tensor = permuted(twin.detach(), order)
+            if torch.equal(value.full_tensor().to(tensor.device), tensor):
+                return value
+    return None
+
+
+def _is_beside(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> bool:
+    """Whether it is on this mesh, or on a stage of the same pipeline."""
+    return (tensor.device_mesh.pipeline or tensor.device_mesh) == (mesh.pipeline or mesh)
+
+
+def _distribute(targets: Sequence[Target]) -> None:
+    """Tensors that share memory may come one by one, as a tied weight's do in `load_state_dict`."""
+    fresh = []
+    for target in {id(each.tensor): each for each in targets}.values():
+        tensor = target.tensor
+        if has_memory(tensor) and tensor.is_leaf:
+            if (twin := _twin(tensor, target.mesh)) is None:
+                fresh.append(target)
+            else:
+                dt.set_data(tensor, twin)
+    noted = [(x.untyped_storage(), (x.shape, x.stride(), x.storage_offset()), x) for x, _, _ in fresh]
+    distribute_all(fresh)
+    for storage, window, tensor in noted:
+        living = [entry for entry in _sources.get(storage, ()) if entry[1]() is not None]
+        _sources[storage] = [*living, (window, weakref.ref(tensor))]
+
+
+def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    if home := _home(module):
+        _distribute([_target(parameter, _compat.own_tensors(module).get(name), home.mesh)])
+
+
+def _on_module(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    if new is None or not (home := _home(parent)) or (old := _compat.child(parent, name)) is new:
+        return
+    targets: list[Target] = []
+    _enter(new, old, home, targets)
+    _distribute(targets)
+    save_adapters_whole()
+
+
+def _enter(new: nn.Module, old: nn.Module | None, around: Home, targets: list[Target]) -> None:
+    """Give a module, and those inside it, the placements and hooks of those that they replace."""
+    home = _home(old) or around
+    if old is not None and old is not new and old in new.modules():  # a wrapper, such as an adapter
+        home, old = Home(home.mesh, _cut(old) or home.adapted), None
+    if _home(new):
+        if old is not None and old is not new and new in old.modules():  # the wrapper is taken off
+            _inherit_hooks(new, old)
+        return
+    _settle(new, home)
+    if old is not None:
+        _inherit_hooks(new, old)
+    if "dp" in (home.mesh.mesh_dim_names or ()):
+        split_batches(new, home.mesh)
+    before = {} if old is None else _compat.own_tensors(old)
+    for name, tensor in _compat.own_tensors(new).items():
+        adapting = name == "weight" and not before and has_memory(tensor)
+        found = _adapter_target(new, tensor, home) if adapting else None
+        targets.append(found or _target(tensor, before.get(name), home.mesh))
+    for name, inner in new.named_children():
+        _enter(inner, None if old is None else _compat.child(old, name), home, targets)
+
+
+def _inherit_hooks(new: nn.Module, old: nn.Module) -> None:
+    present = _compat.own_hooks(new)
+    for hook in _compat.own_hooks(old):
+        if hook not in present and hook is not leave and not isinstance(hook, SplitBatch):
+            _compat.copy_hook(hook, old, new)
+
+
+def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, options: Any, *_: Any) -> None:
+    """Bring a state from another mesh to this one. With `assign`, each tensor takes the old placements."""
+    if not _home(module):
+        return
+    if not options.get("assign_to_params_buffers"):
+        for name, old in _compat.own_tensors(module).items():
+            if _lies_otherwise(given := state.get(prefix + name), old):
+                state[prefix + name] = _copy_like(given, old)
+        return
+    # Those of inner modules too, since only here are both names of a tied weight seen.
+    copies: dict[torch.Size, list[tuple[dt.Tensor, dt.Tensor]]] = defaultdict(list)
+    for path, inner in module.named_modules(remove_duplicate=False):
+        for name, old in _compat.own_tensors(inner).items():
+            key = prefix + f"{path}.{name}".lstrip(".")
+            if _lies_otherwise(given := state.get(key), old):
+                tied = [copy for source, copy in copies[old.shape] if source.is_set_to(given)]
+                state[key] = tied[0] if tied else _copy_like(given, old)
+                copies[old.shape].append((given, state[key]))
+            elif type(given) is torch.Tensor and isinstance(old, dt.Tensor) and _is_buffer(old):
+                state[key] = given = given.detach()
+                _distribute([_target(given, old, old.device_mesh)])
+
+
+def _is_buffer(tensor: torch.Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter)
+
+
+def _lies_otherwise(given: Any, old: Any) -> TypeGuard[dt.Tensor]:
+    if not (isinstance(given, dt.Tensor) and isinstance(old, dt.Tensor)) or given.shape != old.shape:
+        return False
+    return (given.device_mesh, given.placements) != (old.device_mesh, old.placements)
+
+
+def _copy_like(given: dt.Tensor, old: Any) -> dt.Tensor:
+    return copy_weight(given, old.device_mesh, _like(old, old.shape))
+
+
+def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    """Bring state from before `parallelize`, or from a checkpoint, to its parameter."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, dt.Tensor) and isinstance(state, dict):
+            for key, value in state.items():
+                if isinstance(value, torch.Tensor) and _is_astray(key, value, parameter):
+                    old = parameter if value.shape == parameter.shape else None
+                    state[key] = dt.distribute_tensor(*_target(value, old, parameter.device_mesh))
+
+
+def _is_astray(key: object, value: torch.Tensor, parameter: dt.Tensor) -> bool:
+    if isinstance(value, dt.Tensor):
+        if value.device_mesh == parameter.device_mesh:
+            return False
+        return value.shape == parameter.shape or not _is_beside(value, parameter.device_mesh)
+    on_host = not value.ndim and (parameter.ndim or key in _HOST_STATE)
+    return not on_host and has_memory(value)
+
+
+def check_plain(model: nn.Module, mesh: dt.DeviceMesh) -> None:
+    """It may share weights with another model on this mesh."""
+    for module in model.modules():
+        tensors = _compat.own_tensors(module).values()
+        foreign = any(isinstance(x, dt.Tensor) and not _is_beside(x, mesh) for x in tensors)
+        if foreign or (_home(module) and (module is model or PLAN_ATTRIBUTE in vars(module))):
+            raise dt.InputError("this model is already distributed: parallelize it only once")
+        if any(map(nn.parameter.is_lazy, tensors)):
+            raise dt.InputError(
+                "this model has lazy layers with no weights yet: run it once, then parallelize"
+            )
+
+
+def drop_old_hooks(model: nn.Module) -> None:
+    """Those that came with the pickle of a distributed model."""
+    for module in model.modules():
+        if _HOME in vars(module) and not _home(module):
+            _compat.remove_own_hooks(module)
+            while type(vars(module).get("forward")).__module__.startswith("dtorch_models"):
+                if (inner := getattr(vars(module).pop("forward"), "_inner", None)) is not None:
+                    vars(module)["forward"] = inner
+
+
+def _settle(module: nn.Module, home: Home) -> None:
+    if _HOME not in vars(module):
+        module.register_load_state_dict_pre_hook(_before_loading)
+    vars(module)[_HOME] = home
+
+
+def install_additions(model: nn.Module, homes: dict[nn.Module, dt.DeviceMesh]) -> None:
+    adapted: dict[nn.Module, Cut | None] = {}
+    for module in model.modules():
+        if (cut := _cut(_compat.child(module, "base_layer"))) is not None:  # as peft names it
+            adapted |= dict.fromkeys(module.modules(), cut)
+        _settle(module, Home(homes[module], adapted.get(module)))
+    _register_hooks()
+
+
+@cache
+def _register_hooks() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
+    nn.modules.module.register_module_module_registration_hook(_on_module)
+    register_optimizer_step_pre_hook(_before_step)

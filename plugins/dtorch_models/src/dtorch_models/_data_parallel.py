@@ -1,0 +1,178 @@
+"""Data parallelism: sharding the batch over `dp`, at whichever module the program enters the model."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import dtorch_core as dt
+from dtorch_models._generation.install import generating_parts
+from dtorch_models._meshes import moved, only
+
+_BATCHED_INPUTS: tuple[str, ...] = ("input_ids", "inputs_embeds", "pixel_values", "input_features")
+_BATCHED_INPUTS += ("input_values", "decoder_input_ids", "decoder_inputs_embeds", "encoder_hidden_states")
+
+
+class _Entry(NamedTuple):
+    """A running call whose batch is sharded. Each of `copies` is an input, its copy and that one's writes."""
+
+    module: nn.Module
+    frame: FrameType | None
+    copies: list[tuple[torch.Tensor, dt.Tensor, int]]
+
+
+class _Calls(threading.local):
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+
+
+_calls = _Calls()
+
+
+def _running(frame: FrameType | None) -> list[_Entry]:
+    """This thread's entries, less those that Ctrl-C ended without running the forward hooks."""
+    entries = _calls.entries
+    while entries:
+        outer = frame
+        while outer is not None and outer is not entries[-1].frame:
+            outer = outer.f_back
+        if outer is not None:
+            break
+        entries.pop()
+    return entries
+
+
+def _is_batch(value: Any) -> bool:
+    """A vector of floats is one sample's features, and a vector of integers a batch of ids."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.ndim > (value.is_floating_point() or value.is_complex())
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
+
+
+class _Idle:
+    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class SplitBatch:
+    """A pre-forward hook that shards the main inputs over `dp`. Masks are sliced where they meet them.
+
+    An `inner` module does so only if no call around it has, since its input may be no batch at all.
+    """
+
+    mesh: dt.DeviceMesh
+    names: Sequence[str]
+    inner: bool
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> SplitBatch:
+        return self
+
+    def __reduce__(self) -> Any:
+        """The pickle of a distributed model is a plain model."""
+        return _Idle, ()
+
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        frame = inspect.currentframe()
+        frame = frame and frame.f_back
+        entries = _running(frame)
+        if entries and self.inner:
+            return None
+        names = [name for name, value in kwargs.items() if name in self.names and _is_batch(value)]
+        if not names and not any(map(_is_batch, args[:1])):
+            names = [name for name, value in kwargs.items() if _is_batch(value)][:1]
+        mains = {id(x): x for x in (*args[:1], *(kwargs[name] for name in names)) if _is_batch(x)}
+        if not mains:  # the batch may be in a dict, say, and the first layers will find it
+            return None
+        split = {key: self._split(x) for key, x in mains.items()}
+        copies = [(x, split[key], split[key].write_count) for key, x in mains.items() if split[key] is not x]
+        entries.append(_Entry(module, frame, copies))
+
+        def placed(x: Any, main: bool) -> Any:
+            # Activations given twice stay one tensor, as attention expects. Ids given as labels stay whole.
+            return split[id(x)] if id(x) in split and (main or x.is_floating_point()) else x
+
+        keywords = {name: placed(x, name in names) for name, x in kwargs.items()}
+        return tuple([placed(x, k == 0) for k, x in enumerate(args)]), keywords
+
+    def _split(self, value: Any) -> Any:
+        if self.inner and len(value) == 1:  # such as the positions, which all rows share
+            return value
+        if self.inner and isinstance(value, dt.Tensor):
+            own = dict(zip(value.device_mesh.mesh_dim_names or (), value.placements, strict=False))
+            whole = own.get("dp") == dt.Replicate() and not any(p.is_shard(0) for p in own.values())
+            return moved(value, dt.Shard(0), "dp") if whole else value
+        if not isinstance(value, dt.Tensor) and not value.requires_grad:
+            return dt.distribute_tensor(value, self.mesh, only(self.mesh, "dp", dt.Shard(0)))
+        if not isinstance(value, dt.Tensor):  # a copy keeps the input in the autograd graph
+            value = dt.empty(value.shape, dtype=value.dtype, device_mesh=self.mesh).copy_(value)
+        return value.redistribute(self.mesh, only(self.mesh, "dp", dt.Shard(0)))
+
+
+def leave(module: nn.Module, args: Any, output: Any) -> None:
+    """A forward hook. A module that wrote to an input wrote to a copy, and its caller must see that."""
+    entries = _calls.entries
+    if entries and entries[-1].module is module:
+        for given, copy, writes in entries.pop().copies:
+            if copy.write_count != writes:
+                if isinstance(given, dt.Tensor):
+                    given.copy_(copy.redistribute(given.device_mesh))
+                else:
+                    given.copy_(copy.full_tensor())
+
+
+@dataclass(frozen=True, eq=False)
+class _Forward:
+    """Stands in for the `forward` of a model with weights of its own, which no inner module would serve."""
+
+    module: nn.Module
+    split: SplitBatch
+
+    @property
+    def __wrapped__(self) -> Any:
+        return type(self.module).forward.__get__(self.module)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _running(inspect.currentframe()):
+            return self.__wrapped__(*args, **kwargs)
+        args, kwargs = self.split(self.module, args, kwargs) or (args, kwargs)
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            leave(self.module, args, None)
+
+
+def split_batches(module: nn.Module, mesh: dt.DeviceMesh, inner: bool = True) -> SplitBatch | None:
+    """Modules with no weights or no `forward` are passed over."""
+    if inner and (type(module).forward is nn.Module.forward or next(module.parameters(), None) is None):
+        return None
+    try:
+        first = tuple(inspect.signature(module.forward).parameters)[:1]
+    except ValueError:  # a builtin has no signature
+        first = ()
+    hook = SplitBatch(mesh, first + _BATCHED_INPUTS, inner)
+    module.register_forward_pre_hook(hook, with_kwargs=True)
+    module.register_forward_hook(leave, always_call=True)
+    return hook
+
+
+def install_data_parallel(model: Any, homes: dict[nn.Module, dt.DeviceMesh]) -> None:
+    # generate() calls an encoder by itself, and a PeftModel's calls the model inside it.
+    callers = [model, *generating_parts(model)]
+    two_part = [
+        x for x in callers if getattr(getattr(x, "config", None), "is_encoder_decoder", False) is True
+    ]
+    outer = {*callers, *(x.get_encoder() for x in two_part)}
+    hooks = {module: split_batches(module, homes[module], module not in outer) for module in model.modules()}
+    if (hook := hooks[model]) and list(model.parameters(recurse=False)) and "forward" not in vars(model):
+        vars(model)["forward"] = _Forward(model, hook)
