@@ -29,6 +29,6 @@ def load_ops(name: str, sources: Iterable[str | os.PathLike[str]], flags: Sequen
         raise ValueError(f"{name} needs at least one source file that is not a header")
     (library,) = Build(name, [Library(f"ops-{name}", units, headers, [*flags, *torch_link_flags()])]).wait()
     try:
-        torch.ops.load_library(str(library))  # type: ignore[no-untyped-call]
+        torch.ops.load_library(str(library))
     except OSError as error:
         raise BuildError(f"the built library cannot be loaded: {error.__cause__ or error}") from None

@@ -74,7 +74,8 @@ def _product(call: _Call, left: str, right: str, addend: str | None, op: str) ->
     names = [left, right, *([addend] if addend else [])]
     if call.arguments[right].ndim != 2 or not call.has_one_dtype(*names):
         return None
-    x, weight, bias = [*call.places(*names), None][:3]
+    x, weight = call.places(left, right)
+    bias = call.places(addend)[0] if addend else None
     if bias is not None and call.shard.input_shapes[bias] != call.shard.output_shapes[0][-1:]:
         return None
     many_rows = math.prod(call.shard.input_shapes[x][:-1]) > _FEW_ROWS
