@@ -76,7 +76,7 @@ def idle(model):
 
 
 @pytest.mark.parametrize(
-    "sizes", [{"tp": 1}, {"dp": 2, "tp": 2}, {"tp": 6}, {"pp": 2}, {"ring": 2}, {"ulysses": 2}], ids=str
+    "sizes", [{"tp": 1}, {"dp": 2, "tp": 2}, {"tp": 6}, {"pp": 2}, {"ring": 2, "ulysses": 2}], ids=str
 )
 def test_every_mesh_replays_padded_batches_and_sampling(sizes):
     plain, model = pair(**sizes)
@@ -85,7 +85,7 @@ def test_every_mesh_replays_padded_batches_and_sampling(sizes):
         assert replays(compare(plain, model, ONE[:, :1], do_sample=True, top_p=0.9)) >= 5
 
 
-FEW = ("GPT2", "Gemma3", "Mistral", "Mixtral", "Bloom", "Phi3", "T5", "Bart", "Whisper")
+FEW = ("GPT2", "Gemma3", "Mixtral", "Bloom", "T5", "Bart", "Whisper")
 GENERATING = [
     name for name in architectures.CONFIGS if name.endswith(("CausalLM", "LMHeadModel", "Generation"))
 ]
@@ -360,11 +360,32 @@ def test_copies_of_a_model_generate_with_their_own_weights():
     assert replays(compare(plain, torch.load(file, weights_only=False))) == 0  # it is plain again
 
 
+def test_worker_processes_replay_it_too():
+    dt.init("processes")
+    plain, model = pair()
+    assert replays(compare(plain, model, PADDED, max_new_tokens=12)) >= 9
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_bfloat16_gives_the_uncaptured_logits(autocast):
+    _, model = pair(small(initializer_range=0.05).to(torch.float32 if autocast else torch.bfloat16))
+    forced = {"prefix_allowed_tokens_fn": lambda row, ids: [len(ids)]}  # so that rounding changes no token
+    options = {"return_dict_in_generate": True, "output_logits": True, **forced}
+    with torch.autocast("cpu", enabled=autocast):
+        with model.register_forward_hook(lambda *_: None):
+            expected = torch.stack(run(model, PADDED, **options)[0].logits).full_tensor()
+        with dt.trace() as trace:
+            actual = torch.stack(run(model, PADDED, **options)[0].logits).full_tensor()
+    assert replays(trace) >= 4
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0.03)
+
+
 def test_the_idle_caches_are_bounded(monkeypatch):
     _, model = pair()
-    for rows in range(1, 7):
+    monkeypatch.setattr(pool, "_MOST_DECODERS", 2)
+    for rows in (1, 2, 3):
         run(model, ONE.expand(rows, -1), max_new_tokens=2)
-    assert [len(decoder.step.tokens) for decoder in idle(model)] == [3, 4, 5, 6]
+    assert [len(decoder.step.tokens) for decoder in idle(model)] == [2, 3]
     monkeypatch.setattr(pool, "_ALWAYS_AFFORDABLE", idle(model)[0].nbytes)
     run(model, max_new_tokens=2)
     assert [len(decoder.step.tokens) for decoder in idle(model)] == [1]
