@@ -86,12 +86,12 @@ def _product(call: _Call, left: str, right: str, addend: str | None, op: str) ->
         return None
     # Of the devices that share a sum, only the one with its first term adds the bias.
     summed = call.shard.input_ranges[x][-1]
-    adds_bias = bias is not None and (summed[0][0] == 0 if summed else not call.arguments[left].shape[-1])
+    adds_bias = summed[0][0] == 0 if summed else not call.arguments[left].shape[-1]
 
     def kernel(*inputs: Any) -> Any:
         if not split and inputs[weight].dtype == torch.float32:
             return call.operator.compute(inputs, call.shard)[0]
-        added = inputs[bias] if adds_bias else None
+        added = inputs[bias] if bias is not None and adds_bias else None
         if op == "linear":
             return _ops.linear.default(inputs[x], inputs[weight], added)
         return _ops.addmm.default(added, inputs[x], inputs[weight])
