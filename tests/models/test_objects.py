@@ -227,6 +227,18 @@ def test_replacements_take_the_placements_and_hooks_of_their_place():
         assert model(X).placements == (dt.Replicate(),)
 
 
+def test_a_table_that_is_grown_by_hand_is_sharded_and_keeps_its_views():
+    table = dm.parallelize(llama(), named_mesh({"tp": 2})).get_input_embeddings()
+    grown = table.weight.new_zeros(24, 16)
+    last = grown[20:]
+    table.weight = nn.Parameter(grown)
+    assert table.weight.local_shapes == [(12, 16)] * 2
+    last.fill_(1)
+    assert table(torch.tensor([19, 20])).sum(1).tolist() == [0, 16]
+    with pytest.raises(dt.PlacementError, match="cannot move a view"):
+        last.redistribute_([dt.Replicate()])
+
+
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("source", [None, {"dp": 2, "tp": 2}, {"pp": 2}])
 def test_a_loaded_state_takes_the_placements(assign, source):

@@ -6,6 +6,7 @@ A program is a model, a mesh and a list of steps. A step is a method of `User` w
 """
 
 import copy
+import gc
 import io
 import sys
 import time
@@ -91,12 +92,18 @@ def named_mesh(sizes):
 
 
 def plain(value):
-    """A copy in which every tensor is plain, and detached."""
+    """A copy in which every tensor is plain, and detached. All reads start before the first is awaited."""
+    leaves, form = torch.utils._pytree.tree_flatten(value)
+    with dt.one_batch():
+        reads = {id(x): x for x in leaves if isinstance(x, dt.Tensor)}
+        reads = {key: x.full_tensor_async() for key, x in reads.items()}
 
     def read(x):
-        return x.detach().full_tensor() if isinstance(x, dt.Tensor) else x.detach().clone()
+        if isinstance(x, dt.Tensor):
+            return reads[id(x)].result()
+        return x.detach().clone() if isinstance(x, torch.Tensor) else x
 
-    return torch.utils._pytree.tree_map_only(torch.Tensor, read, value)
+    return form.unflatten(list(map(read, leaves)))
 
 
 def pick(items, index):
@@ -215,6 +222,11 @@ class User:
             new = copy.deepcopy(old)
         self.model.set_submodule(name, new)
 
+    def rebuild(self, index):
+        _, layer = pick(self.layers(), index)
+        weight = layer.weight.data
+        layer.weight = nn.Parameter(weight.new_ones(weight.numel()).view_as(weight).mul(0.1).add_(weight))
+
     def write(self, index):
         pick(self.model.parameters(), index).data.mul_(0.8).add_(0.01)
 
@@ -306,7 +318,7 @@ class User:
         }
         grads = {name: x.grad for name, x in weights.items() if x.grad is not None}
         self.model.eval()
-        return facts, grads, dict(self.model.state_dict()), self.held, self.logits(IDS)
+        return facts, grads, dict(self.model.state_dict(keep_vars=True)), self.held, self.logits(IDS)
 
 
 def step(name, *arguments):
@@ -324,6 +336,7 @@ STEPS = st.one_of(
     step("freeze", INDEX),
     step("mark", INDEX),
     step("replace", INDEX),
+    step("rebuild", INDEX),
     step("write", INDEX),
     step("cast", [torch.float64, torch.float32]),
     step("copy", ["deepcopy", "pickle"]),
@@ -379,35 +392,37 @@ def check(program):
     return True
 
 
+def drawn(count, start):
+    """Distinct programs. Those of one model and mesh are adjacent, since they share DTorch's caches."""
+    found = {}
+
+    @settings(database=None, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+    @given(programs())
+    def draw(program):
+        found[repr(program)] = program
+
+    while len(found) < count:
+        seed(start)(draw)()
+        start += 1
+    return sorted(list(found.values())[:count], key=repr)
+
+
 def main(count=2000, start=0):
-    """Run until `count` distinct programs have run to their end, and list those that differed."""
+    """List the programs that differ, and count the others."""
     transformers.logging.set_verbosity_error()
     torch.set_num_threads(1)  # idle ones would spin
-    tally, known, began = Counter(), set(), time.process_time()
-
-    @settings(
-        max_examples=100,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(programs())
-    def run(program):
-        if repr(program) not in known and tally["clean"] + tally["wrong"] < count:
-            known.add(repr(program))
-            try:
-                tally["clean" if check(program) else "refused by plain torch"] += 1
-            except Exception as error:
-                tally["wrong"] += 1
-                print(
-                    f"{program}\n  {type(error).__name__}: {' '.join(str(error).split())[:400]}", flush=True
-                )
-
-    while tally["clean"] + tally["wrong"] < count:
-        seed(start)(run)()
-        print(f"seed {start}: {dict(tally)}, {time.process_time() - began:.0f} s of CPU", flush=True)
-        start += 1
+    tally = Counter()
+    for index, program in enumerate(drawn(count, start)):
+        if not index % 100:
+            print(f"{index} run: {dict(tally)}, {time.process_time():.0f} s of CPU", flush=True)
+            gc.collect()
+            gc.freeze()  # or each full collection would walk all of torch and transformers
+        try:
+            tally["clean" if check(program) else "refused by plain torch"] += 1
+        except Exception as error:
+            tally["wrong"] += 1
+            print(f"{program}\n  {type(error).__name__}: {' '.join(str(error).split())[:400]}", flush=True)
+    print(f"{count} run: {dict(tally)}")
     return int(tally["wrong"] > 0)
 
 

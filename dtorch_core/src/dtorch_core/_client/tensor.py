@@ -102,6 +102,21 @@ class Tensor(torch.Tensor):
             return _Redistribute.apply(self, target)  # type: ignore[no-any-return,no-untyped-call]
         return self._copy_to(target)
 
+    def redistribute_(self, placements: Sequence[Placement]) -> Tensor:
+        """Lay the storage out anew on its mesh. Every alias and view of it follows. It takes no view."""
+        rt, ref, site = runtime(), self._ref, current_site()
+        source = ref.operand.spec
+        if ref.parent is not None or source.meta.compact() is not source.meta:
+            raise PlacementError("redistribute_ cannot move a view: move its base, or call redistribute()")
+        target = Spec.of(source.meta, source.mesh, Layout.of(placements, source.mesh, source.meta.shape))
+        with rt.lock, uninterrupted():
+            if recorder := rt.recorder():
+                recorder.refuse("it changes the placements of a tensor in place")
+            ref.operand = moves.copy_to(rt, current(rt, ref, site), target, site)
+            ref.writes += 1  # which outdates its views
+            new_epoch()
+        return self
+
     def _copy_to(self, spec: Spec) -> Tensor:
         rt, site = runtime(), current_site()
         with rt.lock:

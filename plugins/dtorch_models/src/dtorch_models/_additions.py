@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, TypeGuard
@@ -121,12 +122,23 @@ def _is_beside(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> bool:
     return (tensor.device_mesh.pipeline or tensor.device_mesh) == (mesh.pipeline or mesh)
 
 
+def _shard(tensor: dt.Tensor, target: Target) -> None:
+    """Only one that is replicated, as `weight.new_zeros(...)` is. Others may be the user's choice."""
+    wanted = target.placements or ()
+    whole = all(p == dt.Replicate() for p in tensor.placements)
+    if whole and tensor.device_mesh == target.mesh and any(p.is_shard() for p in wanted):
+        with suppress(dt.PlacementError):  # a view lies as its base does
+            tensor.redistribute_(wanted)
+
+
 def _distribute(targets: Sequence[Target]) -> None:
     """Tensors that share memory may come one by one, as a tied weight's do in `load_state_dict`."""
     fresh = []
     for target in {id(each.tensor): each for each in targets}.values():
         tensor = target.tensor
-        if has_memory(tensor) and tensor.is_leaf:
+        if isinstance(tensor, dt.Tensor):
+            _shard(tensor, target)
+        elif has_memory(tensor) and tensor.is_leaf:
             if (twin := _twin(tensor, target.mesh)) is None:
                 fresh.append(target)
             else:
