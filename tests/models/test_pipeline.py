@@ -47,10 +47,9 @@ def test_outputs_and_gradients_match_with_batches_that_do_not_divide(name):
     build, inputs = MODELS[name]
     plain, model = pair(build, 2)
     assert {stage(p) for p in model.parameters()} == {0, 1}
-    for _ in range(2 if name == "sequential" else 1):  # the first call of a user's module is a trial
-        with dt.strict():
-            outputs = [each(**inputs) for each in (model, plain)]
-        assert_same(*outputs)
+    with dt.strict():
+        outputs = [each(**inputs) for each in (model, plain)]
+    assert_same(*outputs)
     for output in outputs:
         whole(output)[0].square().mean().backward()
     assert_same(*[[p.grad for p in each.parameters()] for each in (model, plain)])
@@ -140,7 +139,16 @@ def test_what_layers_report_to_an_outer_model_is_joined():
     config = transformers.RobertaConfig(**TOKENS, **SIZES, attn_implementation="eager")
     plain, model = pair(lambda: transformers.RobertaModel(config), 2)
     options = {"output_hidden_states": True, "output_attentions": True}
-    assert_same(model(**TEXT, **options), plain(**TEXT, **options))
+    with torch.no_grad():
+        assert_same(model(**TEXT, **options), plain(**TEXT, **options))
+
+
+def test_hidden_states_stay_in_the_graph():
+    with pytest.warns(UserWarning, match="a gradient could not pass through hidden_states|Python state"):
+        models = pair(lambda: llama(num_hidden_layers=2), 2)
+        outputs = [each(IDS, labels=IDS, output_hidden_states=True) for each in models * 2]
+    grads = [torch.autograd.grad(output.loss, output.hidden_states[1]) for output in outputs]
+    assert_same(grads[1::2], grads[::2])
 
 
 def test_diffusers_transformers_match():
@@ -157,7 +165,7 @@ def test_diffusers_transformers_match():
 def test_a_model_that_keeps_its_cache_in_its_layers_is_not_split():
     config = transformers.RecurrentGemmaConfig(**DECODER | {"num_hidden_layers": 3}, lru_width=16)
     plain, model = pair(lambda: transformers.RecurrentGemmaForCausalLM(config), 2)
-    with pytest.warns(UserWarning, match="runs without micro-batches, since (.* between calls|each call)"):
+    with pytest.warns(UserWarning, match="runs without micro-batches, since a call changes its attributes"):
         assert_same(model.generate(**TEXT, **GREEDY).logits, plain.generate(**TEXT, **GREEDY).logits)
 
 
@@ -175,36 +183,98 @@ def count_calls(self, x):
     return x * self.calls
 
 
+CALLS = []
+
+
+def count_outside(_, x):
+    CALLS.append(len(x))
+    return x
+
+
+class ScalesGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / grad.norm()
+
+
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
-        (nn.BatchNorm1d(6), "statistics of the batch"),
+        (nn.BatchNorm1d(6), "changes its buffers"),
+        (nn.BatchNorm1d(6, track_running_stats=False), "keeps its rows apart"),
         (nn.Dropout(), "random numbers"),
-        (nn.Softmax(0), "rows depend on each other"),
-        (Does(lambda _, x: x + torch.arange(len(x))[:, None]), "rows depend on each other"),
-        (Does(lambda _, x: x.sum(0)), "does not start with the batch"),
+        (nn.Softmax(0), "keeps its rows apart"),
+        (Does(lambda _, x: x / x.abs().max().clamp(min=10)), "max.* keeps its rows apart"),
+        (Does(lambda _, x: x.tril()), "tril.* keeps its rows apart"),
+        (Does(lambda _, x: x.flip(0)), "flip.* keeps its rows apart"),
+        (Does(lambda _, x: x.T.reshape(-1, 6)), "keeps its rows apart|does not start with the batch"),
+        (Does(lambda _, x: x + torch.arange(len(x))[:, None]), "number of rows"),
+        (Does(lambda _, x: x / len(x)), "number of rows"),
+        (Does(lambda _, x: x / torch.tensor(len(x))), "number of rows"),
+        (Does(lambda _, x: x.sum(0)), "keeps its rows apart"),
         (Does(lambda _, x: x.view(5, 6)), "fails on part of a batch"),
         (Does(lambda _, x: x / 2 if x.max() > 100 else x), "reads values"),
-        (Does(count_calls), "changes its buffers or attributes"),
+        (Does(lambda _, x: ScalesGradient.apply(x)), "backward of ScalesGradient"),
+        (Does(count_calls), "changes its attributes"),
     ],
 )
 def test_a_module_whose_rows_are_not_independent_runs_whole(layer, reason):
     models = pair(lambda: nn.Sequential(nn.Linear(6, 6), copy.deepcopy(layer), nn.Linear(6, 6)), 2)
     results = []
-    with pytest.warns(UserWarning, match=reason) as caught:
+    with pytest.warns(UserWarning, match=reason) as caught, dt.trace() as trace:
         for model in models:
             torch.manual_seed(1)
             inputs = [torch.ones(5, 6), noise(5, 6), noise(5, 6) * torch.arange(5.0)[:, None] ** 4]
             results.append([[model.train()(x) for x in inputs], list(model.buffers()), torch.rand(1)])
     assert len(caught) == 1
+    assert sum("without micro-batches" in record.reason for record in trace.fallbacks) == 3
     assert_same(*results[::-1])
 
 
-def test_a_users_module_is_split_after_one_trial_which_a_capture_cannot_hold():
+def test_a_dry_run_leaves_no_trace_in_the_programs_variables():
+    _, model = pair(lambda: nn.Sequential(nn.Linear(6, 6), Does(count_outside), nn.Linear(6, 6)), 2)
+    CALLS.clear()
+    with pytest.warns(UserWarning, match="other Python state"):
+        model(noise(5, 6))
+    assert CALLS == [5]
+
+
+def test_a_proof_ends_when_an_attribute_is_assigned():
+    layer = Does(lambda self, x: x - x.mean(0) if self.calls else x)
+    plain, model = pair(lambda: nn.Sequential(nn.Linear(6, 6), layer, nn.Linear(6, 6)), 2)
+    assert sends(model, input=noise(5, 6)) == 2
+    plain[1].calls = model[1].calls = 1
+    with torch.no_grad(), pytest.warns(UserWarning, match="mean"):
+        assert_same(model(noise(5, 6)), plain(noise(5, 6)))
+
+
+def test_torchs_own_encoder_is_split_only_along_its_batch():
+    def encoder(batch_first):
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
+        return pair(lambda: nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), 2)
+
+    (plain, model), x = encoder(True), noise(5, 3, 8)
+    assert_same(model(x), plain(x))
+    plain, model = encoder(False)
+    with pytest.warns(UserWarning, match="without micro-batches"):
+        assert_same(model(x), plain(x))
+
+
+@pytest.mark.parametrize("name", ["threads", "processes"])
+def test_an_error_in_every_micro_batch_is_raised_once(name):
+    with dt.scratch_runtime(name):
+        _, model = pair(lambda: nn.Sequential(nn.Embedding(4, 6), nn.Linear(6, 6)), 2)
+        with pytest.raises(IndexError):
+            model(torch.tensor([9, 1, 2, 7])).tolist()
+        dt.synchronize()
+
+
+def test_a_users_module_is_split_at_once_and_in_a_capture():
     plain, model = pair(sequential, 4)
-    with torch.no_grad(), pytest.warns(UserWarning, match="no values can be read"):
-        assert_same(dt.capture(model)(noise(5, 6)), plain(noise(5, 6)))
-    assert [sends(model, input=noise(5, 6)) for _ in range(2)] == [1 + 4, 4]
     step = dt.capture(model)
     for x in (noise(5, 6), -noise(5, 6), noise(5, 6) / 2):
         assert sends(step, input=x) == 4
@@ -229,6 +299,24 @@ def test_a_hook_sees_the_whole_batch():
         model(**TEXT)
     assert seen == [5]
     assert sends(model, **TEXT) == 2 * 3
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_full_backward_hook,
+        nn.Module.register_full_backward_pre_hook,
+        lambda _, hook: nn.modules.module.register_module_forward_hook(hook),
+    ],
+)
+def test_backward_and_global_hooks_see_the_whole_batch(register):
+    _, model = pair(lambda: nn.Sequential(*[nn.Linear(6, 6) for _ in range(3)]), 2)
+    seen = set()
+    with register(model[1], lambda _, given, *rest: seen.add(len(given[0]))):
+        with pytest.warns(UserWarning, match="a hook on"):
+            output = model(noise(5, 6))
+        output.sum().backward()
+    assert seen == {5}
 
 
 class Skips(nn.Module):

@@ -35,6 +35,7 @@ class WorkerError(DTorchError):
     """A kernel failed on a device. It is raised where a value that depends on it is read."""
 
     reported = False  # once the user has seen it, synchronize() does not raise it again
+    noted_at = reported_at = 0  # by `time.monotonic_ns`
 
 
 @cache

@@ -18,7 +18,7 @@ def report(error: Exception) -> Exception:
     """The error to raise. A stored one is copied, since its traceback would keep the user's tensors alive."""
     if not isinstance(error, WorkerError):
         return error
-    error.reported = True
+    error.reported, error.reported_at = True, time.monotonic_ns()
     return worker_error(str(error), error.__cause__)
 
 

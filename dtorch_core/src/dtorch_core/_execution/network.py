@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import mmap
+import re
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -24,6 +26,11 @@ from dtorch_core._plugins import plugins
 
 MAILBOX_BYTES = (1024 + 64) * 1024
 _MAX_ERRORS = 64
+
+
+def _origin(error: WorkerError) -> str:
+    """The operator and the user's line. The message is all that a worker process sends of them."""
+    return re.sub(r" failed on \S+, called at (.*?): .*", r" \1", str(error), count=1, flags=re.DOTALL)
 
 
 class Handover:
@@ -117,12 +124,15 @@ class Network:
                 self._errors = dict(
                     [item for item in self._errors.items() if not item[1].reported][: _MAX_ERRORS // 2]
                 )
+            error.noted_at = error.noted_at or time.monotonic_ns()
             return self._errors.setdefault(key, error)
 
     def raise_unseen(self) -> None:
+        """Plain torch stops at a line's first failure, so a caught one covers its repeats until then."""
         with self._lock:
-            unseen = [error for error in self._errors.values() if not error.reported]
-            self._errors = {}
+            errors, self._errors = list(self._errors.values()), {}
+        caught = {_origin(error): error.reported_at for error in sorted(errors, key=lambda e: e.reported_at)}
+        unseen = [error for error in errors if not error.reported and error.noted_at > caught[_origin(error)]]
         if unseen:
             error = report(unseen[0])
             for other in unseen[1:]:

@@ -8,14 +8,17 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._meshes import dim_size
+from dtorch_models._options import MOST_MICRO_BATCHES
 from dtorch_models._pipeline_schedule import MicroBatched
 from dtorch_models._pipeline_sends import Receive, close_stack, open_stack, return_writes
 from dtorch_models._pipeline_stages import cut_model
 
 
 def check_micro_batches(mesh: dt.DeviceMesh, micro_batches: int) -> None:
-    if type(micro_batches) is not int or micro_batches < 1:
-        raise dt.InputError(f"micro_batches must be an integer from 1 up, not {micro_batches!r}")
+    if type(micro_batches) is not int or not 1 <= micro_batches <= MOST_MICRO_BATCHES:
+        raise dt.InputError(
+            f"micro_batches must be an integer from 1 to {MOST_MICRO_BATCHES}, not {micro_batches!r}"
+        )
     if micro_batches > 1 and "pp" not in (mesh.mesh_dim_names or ()):
         raise dt.InputError(f"micro_batches={micro_batches} needs a mesh with a dim named pp, not {mesh!r}")
 

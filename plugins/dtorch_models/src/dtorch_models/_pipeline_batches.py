@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,7 @@ from dtorch_models import _compat
 
 # Arguments of transformers and diffusers that hold no rows of the batch, whatever their length.
 SHARED = frozenset({"cache_position", "head_mask", "image_rotary_emb", "img_ids", "txt_ids"})
+_MAIN_INPUTS = ("input_ids", "inputs_embeds", "hidden_states", "pixel_values", "input_features", "sample")
 _SIMPLE = (bool, int, float, str, type(None), torch.dtype, torch.device, torch.Size, type)
 
 
@@ -21,23 +22,48 @@ class UnsplittableError(Exception):
     """Micro-batches could change this call's answer. The message says why."""
 
 
-def _not_rows(name: str, tensor: torch.Tensor) -> UnsplittableError:
-    return UnsplittableError(f"{name} has shape {tuple(tensor.shape)}, which does not start with the batch")
+class Call(NamedTuple):
+    """Positional arguments have names too, since a name says how a tensor is laid out."""
+
+    args: dict[str, Any]
+    kwargs: dict[str, Any]
+
+    def run(self, forward: Callable[..., Any]) -> Any:
+        return forward(*self.args.values(), **self.kwargs)
+
+    def run_with_reports(self, forward: Callable[..., Any]) -> tuple[Any, dict[str, list[Any]]]:
+        """The result, and the hidden states and such that layers reported to a model further out."""
+        collector = _compat.output_collector()
+        outer = collector and collector.get()
+        if not outer:
+            return self.run(forward), {}
+        own = {name: value[:] if type(value) is list else value for name, value in outer.items()}
+        token = collector.set(own)
+        try:
+            result = self.run(forward)
+        finally:
+            collector.reset(token)
+        return result, {name: value[len(outer[name]) :] for name, value in own.items() if type(value) is list}
+
+    def batch_size(self) -> int:
+        named = [(name, x) for name, x in leaves(self) if isinstance(x, torch.Tensor) and x.ndim]
+        main = [x for name, x in named if name in _MAIN_INPUTS] or [x for _, x in named]
+        return int(main[0].shape[0]) if main else 0
 
 
-def _is_cache(value: Any) -> bool:
+def is_cache(value: Any) -> bool:
     """A transformers cache, or a layer of one."""
     return not isinstance(value, type) and any(
         cls.__module__ == "transformers.cache_utils" for cls in type(value).__mro__
     )
 
 
-def _fields(value: Any) -> dict[Any, Any] | None:
+def fields_of(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
         return dict(enumerate(value))
-    if _is_cache(value) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
+    if is_cache(value) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
         return dict(vars(value))
     return None
 
@@ -53,7 +79,7 @@ def _like(value: Any, fields: dict[Any, Any]) -> Any:
 
 def leaves(value: Any, name: Any = None) -> list[tuple[Any, Any]]:
     """Each cache or value that is no container, with the innermost name above it."""
-    fields = None if _is_cache(value) else _fields(value)
+    fields = None if is_cache(value) else fields_of(value)
     if fields is None:
         return [(name, value)]
     return [leaf for key, item in fields.items() for leaf in leaves(item, key if type(key) is str else name)]
@@ -63,7 +89,7 @@ def replace_tensors(value: Any, function: Any, caches: bool = False) -> Any:
     """A copy of the containers with `function` applied to each tensor. By default caches stay as they are."""
     if isinstance(value, torch.Tensor):
         return function(value)
-    fields = None if _is_cache(value) and not caches else _fields(value)
+    fields = None if is_cache(value) and not caches else fields_of(value)
     if fields is None:
         return value
     return _like(value, {key: replace_tensors(item, function, caches) for key, item in fields.items()})
@@ -73,13 +99,13 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     """Those in caches too."""
     if isinstance(value, torch.Tensor):
         return [value]
-    return [x for item in (_fields(value) or {}).values() for x in tensors_in(item)]
+    return [x for item in (fields_of(value) or {}).values() for x in tensors_in(item)]
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    if type(old) is not type(new) or isinstance(old, torch.Tensor) or _is_cache(old):
+    if type(old) is not type(new) or isinstance(old, torch.Tensor) or is_cache(old):
         return old is new
-    before, after = _fields(old), _fields(new)
+    before, after = fields_of(old), fields_of(new)
     if before is None or after is None:
         return old is new
     return before.keys() == after.keys() and all(_is_same(item, after[key]) for key, item in before.items())
@@ -92,9 +118,9 @@ class MicroBatches:
         self._batch, self._sizes = batch, sizes
         self._starts = [0, *accumulate(sizes)]
         self._origins: dict[int, tuple[Any, Any]] = {}  # by the id of a piece: the piece, and what it is of
+        self._pieces: dict[int, list[Any]] = {}
         self._caches: dict[int, tuple[Any, list[Any]]] = {}
         self._joined: dict[tuple[int, ...], Any] = {}
-        self._states: list[tuple[Any, int | None]] = []
         self._updates: list[tuple[Any, dict[str, Any]]] = []
         self._lengths: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -102,12 +128,12 @@ class MicroBatches:
         if name in SHARED or isinstance(value, _SIMPLE):
             return [value] * len(self._sizes)
         if isinstance(value, torch.Tensor):
-            pieces = self._split_tensor(value, name, cached)
-            writes = _compat.write_count(value)
-            self._states.append((value, -1 if cached and writes is None else writes))
+            if id(value) in self._pieces:  # attention takes another path if it is given one tensor twice
+                return self._pieces[id(value)]
+            pieces = self._pieces[id(value)] = self._split_tensor(value, name, cached)
             self._origins.update({id(piece): (piece, value) for piece in pieces})
             return pieces
-        fields = _fields(value)
+        fields = fields_of(value)
         if fields is None and not (cached or callable(value)):
             raise UnsplittableError(
                 f"{name or 'an argument'} is a {type(value).__name__}, which may hold rows"
@@ -116,12 +142,12 @@ class MicroBatches:
             return [value] * len(self._sizes)
         if id(value) in self._caches:
             return self._caches[id(value)][1]
-        inside = cached or _is_cache(value)
+        inside = cached or is_cache(value)
         parts = {k: self.split(item, k if type(k) is str else name, inside) for k, item in fields.items()}
         if inside and parts.get("batch_size", [None])[0] == self._batch:
             parts["batch_size"] = list(self._sizes)
         pieces = [_like(value, {k: part[n] for k, part in parts.items()}) for n in range(len(self._sizes))]
-        if _is_cache(value):
+        if is_cache(value):
             self._caches[id(value)] = value, pieces
         return pieces
 
@@ -133,32 +159,24 @@ class MicroBatches:
             return [tensor.clone() for _ in self._sizes]
         if not cached and (not tensor.ndim or tensor.shape[dim] == 1):
             return [tensor] * len(self._sizes)
-        raise _not_rows(name or "an argument", tensor)
+        raise UnsplittableError(
+            f"{name or 'an argument'} has shape {tuple(tensor.shape)}, which does not start with the batch"
+        )
 
     def join(self, pieces: Sequence[Any], name: Any = None, cached: bool = False) -> Any:
         """The whole batch's value. A cache that was passed in is not changed yet."""
         first = pieces[0]
-        if any(type(piece) is not type(first) for piece in pieces):
-            raise UnsplittableError(f"the type of {name or 'the result'} depends on the rows")
         key = tuple(map(id, pieces))
         if isinstance(first, torch.Tensor):
             if key not in self._joined:
-                self._joined[key] = self._join_tensors(pieces, name, cached)
+                self._joined[key] = self._join_tensors(pieces, cached)
             return self._joined[key]
-        fields = [_fields(piece) for piece in pieces]
+        fields = [fields_of(piece) for piece in pieces]
         if fields[0] is None:
-            if cached and name == "batch_size":
-                return self._batch
-            if any(
-                piece is not first and not (isinstance(first, _SIMPLE) and piece == first) for piece in pieces
-            ):
-                raise UnsplittableError(f"{name or 'the result'} differs between rows and is no tensor")
-            return first
+            return self._batch if cached and name == "batch_size" else first
         if key in self._joined:
             return self._joined[key]
-        if any(each is None or each.keys() != fields[0].keys() for each in fields):
-            raise UnsplittableError(f"the length of {name or 'the result'} depends on the rows")
-        inside = cached or _is_cache(first)
+        inside = cached or is_cache(first)
         joined = {
             k: self.join([each[k] for each in fields if each], k if type(k) is str else name, inside)
             for k in fields[0]
@@ -169,7 +187,7 @@ class MicroBatches:
         self._joined[key] = result = _like(first, joined) if given is None else given
         return result
 
-    def _join_tensors(self, pieces: Sequence[torch.Tensor], name: Any, cached: bool) -> torch.Tensor:
+    def _join_tensors(self, pieces: Sequence[torch.Tensor], cached: bool) -> torch.Tensor:
         first, origins = pieces[0], [self._origins.get(id(piece), (None, None))[1] for piece in pieces]
         origin = origins[0] if all(each is origins[0] for each in origins) else None
         if cached and first.numel() <= 1 and first.shape[:1] != (self._sizes[0],):
@@ -178,16 +196,7 @@ class MicroBatches:
             return first if origin is None else origin
         if origin is not None or all(piece is first for piece in pieces):
             return first if origin is None else origin
-        # A mixture of experts reports its routing for each token of each row.
-        each = first.shape[0] // self._sizes[0] if first.ndim and "router" in str(name) else 1
-        shapes = [(n * each, *first.shape[1:]) for n in self._sizes]
-        if name == "mems" or [piece.shape for piece in pieces] != shapes:
-            raise _not_rows(name or "the result", first)
         return torch.cat(list(pieces))
-
-    def have_written(self) -> bool:
-        """Whether a micro-batch changed the caller's tensors. A cache that does not count writes has."""
-        return any(_compat.write_count(state) != writes for state, writes in self._states)
 
     def finish(self, outputs: Sequence[Any]) -> Any:
         """Join the outputs, and bring the caller's caches up to date."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -86,18 +87,19 @@ def _stacks(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
 
 def balance(costs: Sequence[int], loads: Sequence[float]) -> list[int]:
     """The stage of each block, in order, that makes the stages most even. They start with `loads`."""
-    before, least = [0, *accumulate(costs)], int(len(costs) >= len(loads))
-    best: dict[int, tuple[float, list[int]]] = {0: (0, [])}  # by the number of blocks placed
-    for stage, load in enumerate(loads):
-        best = {
-            end: min(
-                (spread + (load + before[end] - before[start]) ** 2, placed + [stage] * (end - start))
-                for start, (spread, placed) in best.items()
-                if end - start >= least
-            )
-            for end in range(min(best) + least, len(costs) + 1)
-        }
-    return best[len(costs)][1]
+    before, least = np.array([0, *accumulate(costs)], float), int(len(costs) >= len(loads))
+    ends = np.arange(len(before))
+    spans, allowed = before[:, None] - before, ends[:, None] - ends >= least  # by end, then by start
+    spread, starts = np.where(ends, np.inf, 0), []  # by the number of blocks placed
+    for load in loads:
+        options = np.where(allowed, spread + (load + spans) ** 2, np.inf)
+        starts.append(len(costs) - options[:, ::-1].argmin(1))  # of equals, the one that fills earlier stages
+        spread = options.min(1)
+    placed, end = [0] * len(costs), len(costs)
+    for stage in reversed(range(len(loads))):
+        start = int(starts[stage][end])
+        placed[start:end], end = [stage] * (end - start), start
+    return placed
 
 
 class _Walk:
