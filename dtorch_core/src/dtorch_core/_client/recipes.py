@@ -161,5 +161,7 @@ def recipe_for(
             spec.check_live()
         rt.executor.check_mesh(mesh)
         recipe = Recipe(cls, param, specs, mesh)
+        if recipe.plan is not None:
+            rt.executor.adopt(recipe.plan)
         rt.recipes.remember(key, recipe)
     return recipe

@@ -81,6 +81,8 @@ class Runtime:
             return self.tape.emit(plan, inputs, payload, cause)  # type: ignore[no-any-return]
         if self.recorders and (recorder := self.recorder()):
             recorder.check(payload, site)
+        if plan.before_call:
+            plan.before_call(plan, eager.flush)
         node, outputs = eager.graph.add(plan, inputs, site, payload)
         for thread, recorder in self.recorders.items():
             if thread == threading.get_ident():
@@ -173,7 +175,7 @@ def init(
     """
     global active
     if rewrites is None:
-        rewrites = os.environ.get("DTORCH_REWRITES", "").lower() not in ("0", "false", "off", "no")
+        rewrites = os.environ.get("DTORCH_REWRITES", "").strip().lower() not in ("0", "false", "off", "no")
     if not isinstance(rewrites, bool):
         raise InputError(f"rewrites must be True or False, not {rewrites!r}")
     if rng not in ("torch", "sharded"):
@@ -181,6 +183,8 @@ def init(
     with _starting:
         factories = _executors()
         name = executor or os.environ.get("DTORCH_EXECUTOR") or "auto"
+        if name not in factories:
+            name = str(name).strip().lower() or "auto"
         if name == "auto":
             name = "processes" if "processes" in factories and torch.cuda.device_count() > 1 else "threads"
         if name not in factories:

@@ -13,6 +13,7 @@ from dtorch_core._execution.spans import Span
 from dtorch_core._graph.graph import Node
 from dtorch_core._graph.operand import Handle
 from dtorch_core._layout.mesh import Device, DeviceMesh
+from dtorch_core._operators.plan import Plan
 
 
 class Batch(NamedTuple):
@@ -52,6 +53,9 @@ class Executor(ABC):
     def controller_device(self, mesh: DeviceMesh) -> torch.device:
         """What `tensor.device` reports on this mesh: a device that this process can allocate on."""
         return torch.device("cpu")
+
+    def adopt(self, plan: Plan) -> None:  # noqa: B027
+        """Told of the plan of a torch call, a `dt.call` or a capture before it is recorded."""
 
     def wait_for_room(self) -> None:  # noqa: B027
         """Block while the queue is full. `submit` should not block, since Ctrl-C waits for it."""

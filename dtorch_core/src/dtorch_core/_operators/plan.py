@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,9 @@ class Plan:
     `outputs` are the operator's, then a new version of each mutated input that it does not return.
     `weight` is a device's work, in units of about one tiny call.
     """
+
+    # An executor may set this, with `notable`. It gets the plan, and a function that submits earlier calls.
+    before_call: Callable[[Plan, Callable[[], None]], None] | None = None
 
     def __init__(self, operator: Operator, transfer: Transfer | None = None) -> None:
         self.operator = operator
@@ -65,7 +68,7 @@ class Plan:
             self.weight = sys.maxsize
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"kernels": {}, "memo": {}}
+        return self.__dict__ | {"kernels": {}, "memo": {}, "before_call": None}
 
     def shard_info(self, index: int, device: torch.device) -> ShardInfo:
         """What the mesh's device number `index` is told."""

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import codecs
 import hashlib
 import hmac
 import itertools
 import math
 import os
+import re
 import resource
 import socket
 import threading
@@ -33,7 +35,7 @@ def find_secret(path: str | os.PathLike[str] | None) -> bytes:
     advice = "Make one with: (umask 077; python -c 'import secrets; print(secrets.token_hex())' > FILE)"
     if path := path or os.environ.get("DTORCH_SECRET_FILE"):
         try:
-            secret = Path(path).expanduser().read_bytes().strip()
+            secret = Path(path).expanduser().read_bytes().removeprefix(codecs.BOM_UTF8).strip()
         except OSError as error:
             raise dt.InputError(f"cannot read the secret file {path}: {error.strerror}") from None
     elif not (secret := os.environb.get(b"DTORCH_SECRET", b"").strip()):
@@ -46,8 +48,9 @@ def find_secret(path: str | os.PathLike[str] | None) -> bytes:
 def seconds(name: str, value: Any, default: float) -> float:
     """The option `name`, or else the variable DTORCH_NAME, or else the default."""
     given = os.environ.get(f"DTORCH_{name.upper()}") or default if value is None else value
+    number = re.sub(r"(?i)(?<=[0-9.])\s*s(ec(onds?)?)?\s*$", "", given) if isinstance(given, str) else given
     with suppress(TypeError, ValueError):
-        if math.isfinite(found := float(given)) and 0.1 <= found <= 6000:
+        if math.isfinite(found := float(number)) and 0.1 <= found <= 6000:
             return found
     raise dt.InputError(f"{name} must be from 0.1 to 6000 seconds, not {given!r}")
 

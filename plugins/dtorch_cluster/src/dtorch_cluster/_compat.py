@@ -34,6 +34,20 @@ class CustomOp(NamedTuple):
     kernels: dict[str | None, Any]
 
 
+def write_count(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def wrapped_code(value: object) -> list[object]:
+    """The functions that a decorator's result or a custom op runs."""
+    if isinstance(value, torch._library.custom_ops.CustomOpDef):
+        value = value._opoverload
+    if isinstance(value, OpOverload):
+        parts = custom_op(value)
+        return [parts.function, *parts.kernels.values()] if parts else []
+    return [inspect.getattr_static(value, "__wrapped__", None)]
+
+
 def custom_op(op: Any) -> CustomOp | None:
     """What `torch.library.custom_op` was given, if it made this overload."""
     found = torch._library.custom_ops.OPDEFS.get(op.name())

@@ -47,7 +47,7 @@ class _Rank:
 
 def _split(address: Any) -> tuple[str, int]:
     try:
-        parts = urlsplit(f"//{address.removeprefix('tcp://')}")
+        parts = urlsplit(f"//{address.strip().lower().removeprefix('tcp://')}")
         if parts.hostname and parts.port != 0 and not (parts.path or parts.username or parts.query):
             return parts.hostname, parts.port or DEFAULT_PORT
     except (AttributeError, TypeError, ValueError):

@@ -17,11 +17,13 @@ from dtorch_cluster._remote import Peer, RemoteExecutor
 from dtorch_cluster._template import Template
 
 _IMPORT_SECONDS = 600.0  # torch may lie on a slow network file system
+_MOST_DEVICES = 256
 _warm: list[Template] = []
 
 
 def _switch(name: str, value: bool | None) -> bool:
-    return os.environ.get(f"DTORCH_{name.upper()}", "0") not in ("", "0") if value is None else value
+    text = os.environ.get(f"DTORCH_{name.upper()}", "").strip().lower()
+    return text not in ("", "0", "false", "off", "no") if value is None else value
 
 
 class ProcessesExecutor(RemoteExecutor):
@@ -46,6 +48,10 @@ class ProcessesExecutor(RemoteExecutor):
         self.spill = _shared.Spill(self._files[0], None)
 
     def check_mesh(self, mesh: dt.DeviceMesh) -> None:
+        if mesh.size() > _MOST_DEVICES:
+            raise dt.DeviceError(
+                f"the mesh has {mesh.size():,} devices, and the most on one host is {_MOST_DEVICES}"
+            )
         highest = max(mesh.devices)
         if highest.id >= _shared.MOST_DEVICES:
             raise dt.DeviceError(f"the mesh asks for {highest}, but ids end at {_shared.MOST_DEVICES - 1}")

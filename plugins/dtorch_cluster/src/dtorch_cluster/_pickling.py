@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 import io
+import itertools
 import pickle
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial, reduce
 from types import FunctionType, ModuleType
 from typing import Any
@@ -18,6 +20,7 @@ import torch
 import dtorch_core as dt
 from dtorch_cluster import _compat, _tensors
 from dtorch_cluster._shared import Spill
+from dtorch_cluster._variables import Mirror, Variables, is_library_code
 
 _BULK_BYTES = 32 * 1024  # a smaller tensor costs less to encrypt than its pages cost to share
 
@@ -105,22 +108,104 @@ class _Unsent(dt.Operator):
 class _PlanPickler(_Pickler):
     """Each plan, even inside another, is a pickle of its own, so that one that fails spoils no other."""
 
-    def __init__(self, top: dt.Plan | None = None) -> None:
+    def __init__(self, plans: Plans, top: dt.Plan | None = None) -> None:
         super().__init__()
-        self._top = top
+        self._plans, self._top = plans, top
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is not dt.Plan or value is self._top or type(value.operator) is _Unsent:
             return super().reducer_override(value)
-        operator = value.operator
+        return self._plans.reduced(value)
+
+
+_epochs = itertools.count(1)
+_mirror = Mirror()
+
+
+class Plans:
+    """Pickles plans. One that runs the program's own code goes with the variables that it had at its call.
+
+    When one of them is assigned, the calls so far are submitted, and `forget` is told of each such plan.
+    """
+
+    def __init__(self, forget: Callable[[dt.Plan], None]) -> None:
+        self._forget = forget
+        self._epoch = next(_epochs)
+        self._variables: dict[tuple[object, ...], Variables] = {}
+        self._opaque: dict[tuple[object, str], object] = {}
+        self._reduced: weakref.WeakKeyDictionary[dt.Plan, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+        self._watched: weakref.WeakSet[dt.Plan] = weakref.WeakSet()
+
+    def dump(self, plan: dt.Plan) -> bytes:
+        """What `pickle.loads` turns into the plan, or else into one that fails and says why."""
+        return _PlanPickler(self).dumps(plan)
+
+    def watch(self, plan: dt.Plan) -> None:
+        if plan not in self._watched and (found := list(_foreign_code(plan))):
+            self._watched.add(plan)
+            own = [(None if each is plan else each, code) for each, code in found]  # or a cycle would keep it
+            plan.before_call, plan.notable = partial(self._before_call, own), True
+
+    def _before_call(self, found: Sequence[Any], plan: dt.Plan, flush: Callable[[], None]) -> None:
+        for inner, code in found:
+            variables = self._variables.get(code)
+            # New code may share variables with any other.
+            if not (
+                variables.are_unchanged()
+                if variables
+                else all(map(Variables.are_unchanged, self._variables.values()))
+            ):
+                flush()
+                self._epoch, self._variables = next(_epochs), {}
+                self._reduced.clear()
+                for each in list(self._watched):
+                    self._forget(each)
+                return self._before_call(found, plan, flush)
+            if (inner or plan) not in self._reduced:
+                self._reduced[inner or plan] = self.reduced(inner or plan)
+
+    def reduced(self, plan: dt.Plan) -> tuple[Any, ...]:
+        if plan in self._reduced:
+            return self._reduced[plan]
+        operator = plan.operator
         try:
-            whole, needs = _PlanPickler(value).dumps(value), _library_op(operator)
+            whole, needs, code = (
+                _PlanPickler(self, plan).dumps(plan),
+                _library_op(operator),
+                _code_of(operator),
+            )
+            if needs is None and not code:  # workers have the same packs
+                return pickle.loads, (whole,)
+            if code not in self._variables:
+                self._variables[code] = Variables(code, _dumps, _importable, self._opaque)
+            if refusal := self._variables[code].refusal:
+                raise TypeError(refusal)
+            assigned = _dumps((self._epoch, self._variables[code].assignments))
         except Exception as error:
             reason = f"it cannot be sent to a worker process: {type(error).__name__}: {error}"
-            return pickle.loads, (_Pickler().dumps(_Unsent.plan(operator, reason)),)
-        if needs is None and type(operator).__module__.startswith("dtorch_"):  # workers have the same packs
-            return pickle.loads, (whole,)
-        return _load_foreign, (needs, whole, _Unsent.plan(operator))
+            return pickle.loads, (_dumps(_Unsent.plan(operator, reason)),)
+        return _load_foreign, (needs, assigned, whole, _Unsent.plan(operator))
+
+
+def _dumps(value: object) -> bytes:
+    return _Pickler().dumps(value)
+
+
+def _code_of(operator: dt.Operator) -> tuple[object, ...]:
+    """The classes and functions, of no library, that its kernel starts from."""
+    call = operator.to_torch(operator.param, operator.inputs)
+    custom = call and isinstance(call[0], _compat.OpOverload) and call[0].namespace != "aten"
+    code = [type(operator), *(_compat.wrapped_code(call[0]) if call and custom else ())]
+    return tuple([each for each in code if not is_library_code(each)])
+
+
+def _foreign_code(plan: dt.Plan) -> Iterator[tuple[dt.Plan, tuple[object, ...]]]:
+    program = getattr(plan.operator.param, "program", None)
+    for inner in program.plans if isinstance(program, dt.Program) else ():
+        yield from _foreign_code(inner)
+    with suppress(Exception):  # pickling it fails too, and says why
+        if code := _code_of(plan.operator):
+            yield plan, code
 
 
 def _library_op(operator: dt.Operator) -> tuple[Any, ...] | None:
@@ -133,7 +218,7 @@ def _library_op(operator: dt.Operator) -> tuple[Any, ...] | None:
     made_by_import = parts is None or "<locals>" not in parts.function.__qualname__
     if made_by_import and module in sys.modules and _importable(module):
         return str(op), module, None
-    return str(op), None, parts and _Pickler().dumps(parts)
+    return str(op), None, parts and _dumps(parts)
 
 
 _defined: dict[str, tuple[bytes, Any]] = {}
@@ -155,19 +240,15 @@ def _import_op(name: str, module: str | None, parts: bytes | None) -> None:
     _overload(name)
 
 
-def _load_foreign(needs: tuple[Any, ...] | None, whole: bytes, unsent: Any) -> Any:
+def _load_foreign(needs: tuple[Any, ...] | None, assigned: bytes, whole: bytes, unsent: Any) -> Any:
     try:
         if needs is not None:
             _import_op(*needs)
+        _mirror.apply(*pickle.loads(assigned))
         return pickle.loads(whole)
     except Exception as error:
         unsent.operator.reason = f"its worker cannot load it: {type(error).__name__}: {error}"
         return unsent
-
-
-def dump_plan(plan: dt.Plan) -> bytes:
-    """What `pickle.loads` turns into the plan, or else into one that fails and says why."""
-    return _PlanPickler().dumps(plan)
 
 
 class _ValuePickler(_Pickler):

@@ -102,6 +102,9 @@ class RemoteExecutor(dt.Executor):
                 if not self.failure:
                     self.start(device)
 
+    def adopt(self, plan: dt.Plan) -> None:
+        self._encoder.pickler.watch(plan)
+
     def wait_for_room(self) -> None:
         def has_room() -> bool:
             return all(len(peer.queued) < MAX_QUEUED_BATCHES for peer in list(self.peers.values()))

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import dtorch_core as dt
-from dtorch_cluster._pickling import dump_plan
+from dtorch_cluster._pickling import Plans
 
 MAX_QUEUED_BATCHES = 8
 _MOST_LOCATIONS = 8192
@@ -55,10 +55,12 @@ class Encoder:
     def __init__(self) -> None:
         self._known: defaultdict[dt.Device, _Knowledge] = defaultdict(_Knowledge)
         self._key = object()
+        self.pickler = Plans(self._forget)
         self._count = itertools.count(1)
         self._handles: dict[Any, Any] = defaultdict(self._count.__next__, {None: None})
         self._plans: dict[Any, int] = {}  # by weak reference: workers keep a plan as long as the controller
         self._dead: deque[Any] = deque()
+        self._dropped: set[int] = set()
         self._places: dict[str, int] = defaultdict(itertools.count().__next__)
 
     def encode(self, batch: dt.Batch) -> Encoded:
@@ -80,6 +82,11 @@ class Encoder:
             entries.append((number, [*map(handle, inputs)], [*map(handle, outputs)], where, payload))
         return Encoded(pickle.dumps(entries), plans, payloads)
 
+    def _forget(self, plan: dt.Plan) -> None:
+        """Its next call sends it again, under a new number."""
+        if plan.kernels.pop(self._key, None) is not None:
+            self._dropped.add(self._plans.pop(weakref.ref(plan)))
+
     def _add(self, plan: dt.Plan) -> int:
         self._plans[weakref.ref(plan, self._dead.append)] = plan.kernels[self._key] = next(self._count)
         number: int = plan.kernels[self._key]
@@ -87,6 +94,7 @@ class Encoder:
 
     def _prune(self) -> None:
         dead = {self._plans.pop(self._dead.popleft()) for _ in range(len(self._dead))}
+        dead, self._dropped = dead | self._dropped, set()
         for known in self._known.values() if dead else ():
             known.dropped += known.plans & dead
             known.plans -= dead
@@ -102,7 +110,9 @@ class Encoder:
         known, plans = self._known[device], {}
         if not known.plans.issuperset(encoded.plans):
             for number in encoded.plans.keys() - known.plans:
-                plans[number] = pickles[number] = pickles.get(number) or dump_plan(encoded.plans[number])
+                plans[number] = pickles[number] = pickles.get(number) or self.pickler.dump(
+                    encoded.plans[number]
+                )
             known.plans.update(plans)
         places = list(self._places)[known.locations :] if known.locations < len(self._places) else []
         news = (

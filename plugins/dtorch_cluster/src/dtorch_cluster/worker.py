@@ -35,7 +35,7 @@ def main() -> None:
         parser.error(f"start it with torchrun, which sets {', '.join(missing)}")
     try:
         secret, timeout = find_secret(options.secret_file), seconds("timeout", options.timeout, 10.0)
-        supervisor = Supervisor(options.listen, options.port, secret, timeout)
+        supervisor = Supervisor(options.listen.strip(), options.port, secret, timeout)
     except dt.DTorchError as error:
         sys.exit(f"dtorch_cluster.worker: {error}")
     supervisor.serve()

@@ -76,6 +76,10 @@ class Recording:
     readings: Readings
     _epoch: object = None  # in which the `guards` last held
 
+    def __post_init__(self) -> None:
+        if self.plan is not None:
+            self.rt.executor.adopt(self.plan)
+
     def holds(self) -> bool:
         """Whether all that it took from outside, other than values, is as it was."""
         if self.readings and not still_hold(self.readings):
