@@ -178,6 +178,13 @@ def test_the_way_to_a_triton_kernel_with_the_cpu_standing_in(nothing_compiled, c
     check(random.Random(0))
     assert _store._builder is None and capfd.readouterr().err.count("DTorch is compiling") == 1
 
+    record = _store._folder(NORM) / "kernel.json"
+    for damaged in (record.read_text()[:100], record.read_text().replace("def call", "def ca11")):
+        record.write_text(damaged)
+        monkeypatch.setattr(_store, "_loaded", {})
+        check(random.Random(0))
+        assert capfd.readouterr().err.count("DTorch is compiling") == 1
+
 
 @pytest.mark.parametrize("formula", FORMULAS)
 def test_what_is_compiled_for_cuda_is_what_the_cpu_kernels_compute(native, formula):

@@ -219,6 +219,11 @@ def test_a_diffusers_model(report, tmp_path):
         (["--mesh", "tp=2", "--memory", "nan"], "positive"),
         (["--mesh", "tp=2", "--batch", 10**20], "not in the range"),
         (["--mesh", "tp=2", "--gpu", "abacus"], "h100"),
+        (["--mesh", "tp=2", "--seq", 10**9], "not in the range"),
+        (["--mesh", "tp=2", "--batch", 10**9], "not in the range"),
+        (["--mesh", "tp=2", "--dtype", "int3"], "bf16"),
+        (["--mesh", "ring=1024"], "the most is 256"),
+        (["--mesh", ","], "dp=2,tp=4"),
         (["--devices", 2, "--dims", "xp"], "as in dp,tp"),
     ],
 )

@@ -54,7 +54,14 @@ class _Commands(click.Group):
             formatter.write_dl(sorted(rows.items()))
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands,
+    # Every command's choices are then taken in any letter case.
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda word: word.strip().lower(),
+    },
+)
 @click.version_option(package_name="dtorch-core", prog_name="dtorch")
 def _dtorch() -> None:
     """PyTorch across many devices from one Python process."""

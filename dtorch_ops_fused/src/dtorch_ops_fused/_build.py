@@ -17,7 +17,7 @@ import torch
 
 from dtorch_ops_fused import _compat
 from dtorch_ops_fused._formulas import FORMULAS
-from dtorch_ops_fused._order import Order
+from dtorch_ops_fused._order import Order, digest_of
 
 _LENGTHS, _DYNAMIC_WIDTH = (2, 3, 131), 1000
 _OPTIONS = {
@@ -71,6 +71,7 @@ def build(order: Order, folder: Path) -> None:
     rounding = 8 * max(torch.finfo(dtype).eps, 1e-5)
     torch.testing.assert_close(result, function(*samples), rtol=rounding, atol=rounding)
     record = {"arguments": [_describe(x, samples) for x in arguments], "source": source}
+    record["digest"] = digest_of(source, record["arguments"])
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "draft")
         draft.mkdir()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 from typing import NamedTuple
 
 LEADING = 3  # dims before the last. Their lengths and strides are arguments, so no length recompiles.
@@ -19,3 +21,8 @@ class Order(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.formula} ({self.output}{f', width {self.width}' if self.width else ''}, {self.device})"
+
+
+def digest_of(source: str, arguments: object) -> str:
+    """Stored with a compiled kernel, so that damage to it shows."""
+    return hashlib.sha256(json.dumps([source, arguments]).encode()).hexdigest()

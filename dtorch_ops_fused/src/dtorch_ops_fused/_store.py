@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -21,8 +22,9 @@ from typing import Any, NamedTuple
 import torch
 
 from dtorch_ops_fused import _compat
-from dtorch_ops_fused._order import Order
+from dtorch_ops_fused._order import Order, digest_of
 
+_DAMAGED = (OSError, ValueError, KeyError, TypeError)  # what an absent or damaged record raises
 _IDLE_SECONDS = 20  # the compiler's process stays this long for the next kernel, which then takes a fraction
 
 
@@ -132,6 +134,8 @@ def _folder(order: Order) -> Path:
 
 def _load(folder: Path) -> Compiled:
     record = json.loads((folder / "kernel.json").read_text("utf-8"))
+    if record["digest"] != digest_of(record["source"], record["arguments"]):
+        raise ValueError(f"{folder} is damaged")
     return Compiled(_compat.load_module(record["source"]).call, record["arguments"])
 
 
@@ -154,16 +158,14 @@ def kernel_for(order: Order, device: torch.device) -> Compiled | None:
 
 def _fetch(order: Order) -> Compiled:
     folder = _folder(order)
-    if not folder.exists():
-        from filelock import FileLock  # slow to import
-
-        folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):  # or each worker process would start a compiler for it
-            if not folder.exists():
-                _build(order, folder)
-    try:
+    with suppress(*_DAMAGED):
         return _load(folder)
-    except (OSError, ValueError, KeyError) as error:
-        raise RuntimeError(
-            f"cannot load {folder} ({error}). Delete it to compile the kernel again."
-        ) from None
+    from filelock import FileLock  # slow to import
+
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):  # or each worker process would start a compiler for it
+        with suppress(*_DAMAGED):
+            return _load(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        _build(order, folder)
+        return _load(folder)

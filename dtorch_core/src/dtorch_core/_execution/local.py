@@ -20,16 +20,24 @@ from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device, DeviceMesh
 from dtorch_core._operators.subgraph import SubGraphOp
 
+_MOST_DEVICES = 256
+_OFF = ("", "0", "false", "off", "no")
+
 
 class LocalExecutor(Executor):
     """Runs on this process's devices. With `fold`, CUDA device n is GPU n modulo the number present."""
 
     def __init__(self, *, fold: bool | None = None) -> None:
-        self._fold = os.environ.get("DTORCH_FOLD", "0") not in ("", "0") if fold is None else fold
+        self._fold = os.environ.get("DTORCH_FOLD", "").strip().lower() not in _OFF if fold is None else fold
         self._network = Network()
         self._numbers = count()  # of the batches
 
     def check_mesh(self, mesh: DeviceMesh) -> None:
+        if mesh.size() > _MOST_DEVICES:
+            raise DeviceError(
+                f"the mesh has {mesh.size():,} devices, and the most on one host is {_MOST_DEVICES}. "
+                "To infer on more without running, call dt.init(executor='meta')."
+            )
         if mesh.device_type != "cuda":
             return
         present, highest = torch.cuda.device_count(), max(mesh.devices)

@@ -12,6 +12,28 @@ import torch
 from dtorch_core._errors import InputError
 
 _DEVICE_TYPES = ("cpu", "cuda")
+_MOST_DEVICES = 1 << 17
+
+
+class _Name(str):
+    """A dim's name as it was typed, such as "TP". It equals the plain spelling that packs look for."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and self.strip().lower() == other.strip().lower()
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.strip().lower())
+
+
+def _lenient(names: tuple[str, ...]) -> tuple[str, ...]:
+    """Names that differ only by case or spaces stay as they are."""
+    found = tuple([_Name(x) if isinstance(x, str) and x != x.strip().lower() else x for x in names])
+    return found if len(set(found)) == len(names) else names
 
 
 class Device(NamedTuple):
@@ -41,6 +63,7 @@ class DeviceMesh:
         *,
         mesh_dim_names: Sequence[str] | None = None,
     ) -> None:
+        device_type = str(device_type).strip().lower()
         if device_type not in _DEVICE_TYPES:
             raise InputError(f"device_type must be 'cpu' or 'cuda', not {device_type!r}")
         try:
@@ -55,7 +78,7 @@ class DeviceMesh:
             or len(set(ids)) < len(ids)
         ):
             raise InputError(f"a mesh needs one or more distinct device numbers from 0 up, not {mesh!r}")
-        names = None if mesh_dim_names is None else tuple(mesh_dim_names)
+        names = None if mesh_dim_names is None else _lenient(tuple(mesh_dim_names))
         if names is not None and (
             isinstance(mesh_dim_names, str) or not len(set(names)) == len(names) == grid.ndim
         ):
@@ -154,6 +177,10 @@ def init_device_mesh(
     ):
         raise InputError(
             f"mesh_shape must be a tuple of positive integers, such as (2, 4), not {mesh_shape!r}"
+        )
+    if math.prod(mesh_shape) > _MOST_DEVICES:
+        raise InputError(
+            f"{mesh_shape} makes {math.prod(mesh_shape):,} devices, and the most is {_MOST_DEVICES:,}"
         )
     grid = torch.arange(math.prod(mesh_shape), device="cpu").reshape(tuple(mesh_shape))
     return DeviceMesh(device_type, grid, mesh_dim_names=mesh_dim_names)

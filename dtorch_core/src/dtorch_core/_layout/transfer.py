@@ -96,6 +96,9 @@ class Transfer:
     @cached_property
     def bytes(self) -> int:
         """The bytes that pass between devices, over all devices."""
+        apart = not self.same_mesh and set(self.source.mesh.devices).isdisjoint(self.target.mesh.devices)
+        if apart and not (self.spread or self.reduced):
+            return sum(self.target.local_counts) * self.source.meta.dtype.itemsize
         if self.spread or not self.same_mesh:
             return self._traffic[0]
         # Matching asks this of many transfers that never run, so it is counted without finding routes.
@@ -109,10 +112,24 @@ class Transfer:
             elements += parts * wanted - own
         return elements * self.source.meta.dtype.itemsize
 
-    @property
+    @cached_property
     def mesh_dims(self) -> tuple[int, ...]:
         """The mesh dims along which they pass. Empty for a send between meshes."""
-        return self._traffic[1]
+        if not (self.same_mesh and self.bytes):
+            return ()
+        # Finding all routes takes the square of the devices, and mostly only one dim can be meant.
+        before, after = self.source.layout, self.target.layout
+        changed = [
+            dim
+            for dim, kind in enumerate(before.kinds)
+            if self.source.mesh.shape[dim] > 1
+            and (
+                (before.pieces[kind], before.mesh_dims(kind)) != (after.pieces[kind], after.mesh_dims(kind))
+                if isinstance(kind, int)
+                else dim in self.reduced
+            )
+        ]
+        return tuple(changed) if len(changed) == 1 and not self.spread else self._traffic[1]
 
     @cached_property
     def kind(self) -> str:

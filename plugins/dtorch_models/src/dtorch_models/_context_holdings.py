@@ -52,10 +52,11 @@ class Holdings:
         dim = self.sharded[mesh_dim]
         if dim is None:
             return self
-        cut = [
-            dt.Ranges(pair for peer in self._peers(device, mesh_dim) for pair in self.cuts[dim][peer])
-            for device in range(self.mesh.size())
-        ]
+        groups = [self._peers(device, mesh_dim) for device in range(self.mesh.size())]
+        held = {
+            peers: dt.Ranges(pair for peer in peers for pair in self.cuts[dim][peer]) for peers in set(groups)
+        }
+        cut = [held[peers] for peers in groups]
         return self.with_cut(dim, cut, set(self.mesh_dims(dim)) - {mesh_dim})
 
     def split_along(self, mesh_dim: int, dim: int, length: int, block: int = 1) -> Holdings:

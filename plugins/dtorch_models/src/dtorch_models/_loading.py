@@ -18,6 +18,7 @@ from dtorch_models._loading_deferred import Deferred, NeedsValuesError
 from dtorch_models._loading_files import Checkpoint, is_path, read_json
 from dtorch_models._loading_operator import ReadWeightParam
 from dtorch_models._meshes import dim_names
+from dtorch_models._options import dtype_name
 from dtorch_models._parallelize import distribute_model
 from dtorch_models._pipeline import check_micro_batches
 from dtorch_models._saving import is_diffusers, weights_stem
@@ -152,6 +153,9 @@ def from_pretrained(
             )
     if not (model_class is None or hasattr(model_class, "from_pretrained")):
         raise dt.InputError(f"model_class must be a class of transformers or diffusers, not {model_class!r}")
+    for key in ("dtype", "torch_dtype"):
+        if isinstance(options.get(key), str):
+            options[key] = dtype_name(options[key]) or options[key]
     name = os.path.expanduser(name_or_path)
     if os.path.isfile(name):
         raise dt.InputError(f"{name} is a file: give the folder that holds config.json and the weights")

@@ -28,7 +28,7 @@ def index_name(stem: str, variant: str | None) -> str:
 
 def read_json(path: str | Path) -> dict[str, Any]:
     try:
-        content = json.loads(Path(path).read_text("utf-8"))
+        content = json.loads(Path(path).read_bytes())
     except ValueError as error:
         raise dt.InputError(f"{path} is truncated, or is not JSON: {error}") from None
     if not isinstance(content, dict):

@@ -2,34 +2,12 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Mapping
-
-import click
 
 import dtorch_core as dt
 
 CONTEXT_DIMS = ("ulysses", "ring")
 MESH_DIMS = ("dp", "tp", "pp", *CONTEXT_DIMS)
-MOST_DEVICES = 16384  # that a command takes
-
-
-def parse_mesh(ctx: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, int] | None:
-    """The callback of a command's `--mesh`. It needs no torch."""
-    if text is None:
-        return None
-    pattern = rf"\s*({'|'.join(MESH_DIMS)})\s*=\s*([1-9][0-9]{{0,8}})\s*"
-    found = [re.fullmatch(pattern, part) for part in text.lower().split(",")]
-    sizes = {match[1]: int(match[2]) for match in found if match}
-    if len(sizes) < len(found):
-        raise click.BadParameter(
-            f"expected some of {', '.join(MESH_DIMS)}, once each, with sizes from 1, as in dp=2,tp=4; "
-            f"got {text!r}"
-        )
-    if (count := math.prod(sizes.values())) > MOST_DEVICES:
-        raise click.BadParameter(f"{text!r} makes {count:,} devices, and the most is {MOST_DEVICES:,}")
-    return sizes
 
 
 def mesh_text(sizes: Mapping[str, int]) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import inspect
 import math
-import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,9 +18,11 @@ import torch
 import dtorch_core as dt
 from dtorch_models._derive.search import same_model
 from dtorch_models._meshes import mesh_text
+from dtorch_models._options import LONGEST_RING
 from dtorch_models._parallelize import parallelize
 from dtorch_models._sizing_gpus import GPUS
 from dtorch_models._sizing_model import Blueprint, sized_inputs
+from dtorch_models._sizing_tensors import NoData
 from dtorch_models._sizing_time import NEAREST_FIRST, Machine, collective_dims, estimate
 
 Report = dict[str, Any]
@@ -167,6 +168,12 @@ class Sizer:
                 f"--work {request.work} needs a decoder of text, not {self._class_name}"
             )
         self._spare = [model]
+        self._turn, self._step, self._calls = "", "starting", dt.Trace()
+
+    def status(self) -> str:
+        """What it is doing. Any thread may ask."""
+        calls = len(self._calls.operators)
+        return f"{self._turn}{self._step}{f', {calls:,} calls so far' if calls else ''}"
 
     def _run(self, model: Any, mesh: dt.DeviceMesh, inputs: dict[str, Any]) -> tuple[dt.Trace, Any]:
         """The trace of the work that was asked for, and the caches that it leaves."""
@@ -176,6 +183,7 @@ class Sizer:
             inputs |= _caches(model(**inputs)) | {"input_ids": inputs["input_ids"][:, -1:].clone()}
         _take_peaks(mesh)
         with dt.trace() as trace:
+            self._calls = trace
             output = model(**inputs)
         return trace, _caches(output)
 
@@ -183,7 +191,11 @@ class Sizer:
         failures = []
         for inputs in guesses:
             try:
-                with torch.no_grad(), _explained(f"dry-run {self._class_name} on {', '.join(inputs)}"):
+                with (
+                    torch.no_grad(),
+                    NoData(),
+                    _explained(f"dry-run {self._class_name} on {', '.join(inputs)}"),
+                ):
                     return inputs, *self._run(model, mesh, inputs)
             except click.ClickException as error:
                 failures.append(error.message)  # its traceback would keep the failed run's tensors
@@ -192,12 +204,15 @@ class Sizer:
     def size(self, sizes: Mapping[str, int]) -> Report:
         request, gpu = self._request, self._machine.gpu
         micro_batches = request.micro_batches if "pp" in sizes else 1
+        self._step, self._calls = f"placing the weights on {mesh_text(sizes)}", dt.Trace()
         with dt.scratch_runtime("meta"), _no_full_collections(), _explained(f"size {self._class_name}"):
             model = self._spare.pop() if self._spare else self._blueprint.build()
             mesh = dt.init_device_mesh("cuda", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
             guesses = list(sized_inputs(model, request.batch, self._seq))
             parallelize(model, mesh, micro_batches=micro_batches)
+            self._step = f"running on {mesh_text(sizes)}"
             inputs, trace, past = self._run_any(model, mesh, guesses)
+            self._step, self._calls = f"adding up the figures of {mesh_text(sizes)}", dt.Trace()
             peaks, weights = _take_peaks(mesh), _held_bytes(model.parameters())
             cached = _held_bytes(_cached(past))
             flops, seconds = estimate(trace, sizes, self._machine)
@@ -240,20 +255,23 @@ class Sizer:
         names = [name for name in reversed(NEAREST_FIRST) if name in dims]
         meshes = [sizes or {names[-1]: 1} for sizes in _meshes(count, names)]
         meshes = [sizes for sizes in meshes if sizes.get("dp", 1) <= self._request.batch] or meshes
+        most = {"ring": LONGEST_RING, **self._blueprint.widest()}
+        meshes = [sizes for sizes in meshes if all(sizes.get(name, 1) <= n for name, n in most.items())]
+        if not meshes:
+            raise click.ClickException(
+                f"no mesh of {', '.join(names)} gives all {count:,} devices work, since the most is "
+                f"{mesh_text({'dp': self._request.batch} | most)}. Raise --batch, or give --mesh."
+            )
 
         def least_weights(sizes: Mapping[str, int]) -> float:
             return float(self._bytes / sizes.get("tp", 1) / sizes.get("pp", 1))
 
         room = max(self._machine.gpu.memory, min(map(least_weights, meshes)))
         reports, failures = [], []
-        bar = click.progressbar(
-            [sizes for sizes in meshes if least_weights(sizes) <= room],
-            label="Trying meshes",
-            file=sys.stderr,
-            hidden=not sys.stderr.isatty(),
-        )
-        with same_model(), bar as hopeful:
-            for sizes in hopeful:
+        hopeful = [sizes for sizes in meshes if least_weights(sizes) <= room]
+        with same_model():
+            for number, sizes in enumerate(hopeful, 1):
+                self._turn = f"mesh {number} of {len(hopeful)}: "
                 try:
                     reports.append(self.size(sizes))
                 except click.ClickException as error:

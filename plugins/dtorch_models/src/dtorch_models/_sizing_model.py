@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import copy
 import inspect
+import json
 import os
+import tempfile
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +20,8 @@ from dtorch_models import _loading_diffusers, _loading_transformers
 from dtorch_models._compat import use_torch_attention
 from dtorch_models._derive.guesses import guess_inputs
 from dtorch_models._loading_files import Checkpoint, is_path, read_json
+from dtorch_models._options import check_layers
+from dtorch_models._sizing_tensors import NoData
 
 _USUAL_SEQ = 2048
 _UNBATCHED = ("img_ids", "txt_ids")
@@ -36,13 +41,17 @@ class Blueprint:
                 "it has no config.json. For a diffusers pipeline, add --subfolder transformer"
             )
         self._config: Any = read_json(path)
+        check_layers(self._config)
         if self._config.get("quantization_config"):
             warnings.warn("the config's quantization is left out of these figures", stacklevel=2)
         if "_class_name" in self._config and "model_type" not in self._config:
             self._class, own = _loading_diffusers.choose_class(checkpoint, self._config), None
         else:
             options: dict[str, Any] = {"trust_remote_code": False}
-            options["config"] = self._config = transformers.AutoConfig.from_pretrained(path, **options)
+            with tempfile.TemporaryDirectory() as folder:  # transformers reads neither a BOM nor UTF-16
+                if not Path(path).read_bytes().startswith(b"{"):
+                    Path(path := os.path.join(folder, "config.json")).write_text(json.dumps(self._config))
+                options["config"] = self._config = transformers.AutoConfig.from_pretrained(path, **options)
             use_torch_attention(self._config)
             self._class, own = (
                 _loading_transformers.choose_class(checkpoint, None, options),
@@ -55,6 +64,11 @@ class Blueprint:
             None if isinstance(self._config, dict) else getattr(self._config.get_text_config(), name, None)
         )
         return value if type(value) is int and value > 0 else None
+
+    def widest(self) -> dict[str, int]:
+        """The longest mesh dims that leave no device without a head or a layer, where the config tells."""
+        found = {"tp": self._setting("num_attention_heads"), "pp": self._setting("num_hidden_layers")}
+        return {name: size for name, size in found.items() if size}
 
     def length(self, asked: int | None) -> int:
         limit = self._setting("max_position_embeddings")
@@ -87,6 +101,7 @@ def sized_inputs(model: Any, batch: int, seq: int) -> Iterator[dict[str, torch.T
             shape = [seq, *x.shape[1:]] if name in _UNBATCHED else [batch, *x.shape[1:]]
             if name.endswith("input_ids") or (name.endswith("hidden_states") and x.ndim == 3):
                 shape[1] = seq
-            # Zeros are ids of any vocabulary. Floats are never touched, so they take no memory.
-            inputs[name] = (torch.empty if x.is_floating_point() else torch.zeros)(shape, dtype=x.dtype)
+            # Zeros are ids of any vocabulary.
+            with NoData():
+                inputs[name] = torch.zeros(shape, dtype=x.dtype)
         yield inputs

@@ -45,7 +45,7 @@ def supported() -> list[str]:
 
 def chosen() -> str:
     """The instruction set that DTORCH_NATIVE_ISA names, or else the fastest."""
-    name = os.environ.get("DTORCH_NATIVE_ISA") or supported()[0]
+    name = os.environ.get("DTORCH_NATIVE_ISA", "").strip().lower() or supported()[0]
     if name not in supported():
         raise BuildError(f"DTORCH_NATIVE_ISA is {name!r}, but this CPU runs only {', '.join(supported())}")
     return name
