@@ -88,6 +88,35 @@ def test_an_operator_that_is_not_traceable_is_called_every_time(one):
     assert [op(x).item() for _ in range(3)] == [0, 1, 2]
 
 
+def test_a_replay_runs_in_python_only_without_compile(mesh, monkeypatch):
+    x, calls, finish = dt.ones(4, device_mesh=mesh, placements=[Shard(0)]), [], DeviceContext.finish
+    monkeypatch.setattr(
+        DeviceContext, "finish", lambda *args: calls.append(args[1].operator) or finish(*args)
+    )
+    for compile in (True, False):
+        step = dt.capture(lambda x: (x * 2).sum().sqrt(), compile=compile)
+        for _ in range(4):
+            dt.synchronize()
+            calls.clear()
+            assert step(x).item() == torch.tensor(8.0).sqrt().item()
+        assert any("sqrt" in operator.describe() for operator in calls) != compile
+
+
+@pytest.mark.parametrize("dim", [0, 1, -1])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_a_write_to_one_place_goes_there_or_raises(one, dim, dtype):
+    plain = torch.zeros(3, 3, 3, dtype=dtype)
+    x, source = dt.distribute_tensor(plain, one), torch.arange(27).view(3, 3, 3).narrow(dim, 0, 1).to(dtype)
+    for place in torch.tensor([[1], [2], [0]]):
+        assert torch.equal(
+            x.index_copy_(dim, place, source).full_tensor(), plain.index_copy_(dim, place, source)
+        )
+        source = source + 1
+    for place in torch.tensor([[3], [-1]]):
+        with pytest.raises(IndexError, match="out of bounds"):
+            x.clone().index_copy_(dim, place, source).tolist()
+
+
 def test_inputs_that_were_one_tensor_may_differ_later(mesh):
     a, b = (dt.full((2,), value, device_mesh=mesh) for value in (5.0, 3.0))
     assert [(x - y).tolist() for x, y in ((a, a), (a, b), (b, a))] == [[0, 0], [2, 2], [-2, -2]]

@@ -80,13 +80,18 @@ class DeviceContext:
             program, inputs = invocation.program, self.begin(number, position, invocation, spans)
             if self.device not in program.devices:
                 continue
-            key = self, "runner"
-            if key not in invocation.runners:
-                hook = plugins().manager.hook.dtorch_runner
-                observed = self.network.observed  # observers see each step, as only the reference shows it
-                invocation.runners[key] = None if observed else hook(program=program, device=self)
-            runner = invocation.runners[key]
+            runner = self._runner(invocation)
             self.end(invocation, runner(inputs) if runner else run_program(program, [self], [inputs])[0])
+
+    def _runner(self, invocation: Invocation) -> Callable[[list[Any]], Sequence[Any]] | None:
+        """The one that a pack offers. Observers must see each step, which only the core's loop shows them."""
+        runners, key = invocation.runners, (self, "runner")
+        if runners is None or self.network.observed:
+            return None
+        if key not in runners:
+            runners[key] = plugins().manager.hook.dtorch_runner(program=invocation.program, device=self)
+        runner: Callable[[list[Any]], Sequence[Any]] | None = runners[key]
+        return runner
 
     def begin(
         self, number: int, position: int, invocation: Invocation, spans: list[Span] | None

@@ -13,14 +13,15 @@ from dtorch_core._operators.subgraph import SubGraphOp
 class Invocation(NamedTuple):
     """A Program, with the handles under which a device keeps its inputs and results.
 
-    The `released` handles are dropped as it starts. `runners` is where a Program that runs again keeps them.
+    The `released` handles are dropped as it starts. `runners` is where a Program that runs again keeps them,
+    or None if the core must run it.
     """
 
     program: Program
     inputs: Sequence[Hashable]
     results: Sequence[Hashable]
     released: Collection[Hashable]
-    runners: dict[Any, Any]
+    runners: dict[Any, Any] | None
 
 
 def _of_entries(entries: Sequence[Any]) -> Invocation:
@@ -36,7 +37,8 @@ def invocations(entries: Sequence[Any]) -> Iterator[Invocation]:
         if type(entry) is Node and type(operator := entry[0].operator) is SubGraphOp:
             if start < at:
                 yield _of_entries(entries[start:at])
-            yield Invocation(operator.program, entry.inputs, entry.outputs, (), entry.plan.kernels)
+            runners = entry.plan.kernels if operator.param.compile else None
+            yield Invocation(operator.program, entry.inputs, entry.outputs, (), runners)
             start = at + 1
     if start < len(entries):
         yield _of_entries(entries[start:])

@@ -19,11 +19,15 @@ from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, 
 
 @dataclass(frozen=True)
 class SubGraphParam(OpParam):
-    """The results of `program` are the operator's outputs, then the last version of each `written` input."""
+    """The results of `program` are the operator's outputs, then the last version of each `written` input.
+
+    Without `compile`, no pack's runner is offered the Program.
+    """
 
     name: str
     program: Program
     written: tuple[int, ...]
+    compile: bool
 
 
 class SubGraphOp(Operator):

@@ -55,9 +55,10 @@ class CapturedFunction(Protocol[_Arguments, _Result]):
 
 
 class Captured(Transparent):
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], compile: bool) -> None:
         update_wrapper(self, function, updated=())
         self._name = getattr(function, "__name__", type(function).__name__)
+        self._compile = compile
         self.replays = 0
         self._lock = threading.Lock()
         self._variants: OrderedDict[Any, list[_Variant]] = OrderedDict()
@@ -69,7 +70,7 @@ class Captured(Transparent):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return Captured, (self.__wrapped__,)
+        return Captured, (self.__wrapped__, self._compile)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rt, site = runtime(), current_site(2)
@@ -113,7 +114,7 @@ class Captured(Transparent):
     def _record(self, variant: _Variant, call: Call, site: Site) -> Any:
         with collector_paused():
             trial = Trial(variant.rt, self.__wrapped__, self._name, call, variant.evidence)
-            result = trial.run(site, Captured.__call__.__code__)
+            result = trial.run(site, Captured.__call__.__code__, self._compile)
         if trial.uses_offsets and not self._by_offset:
             self._by_offset = True
             variant = self._variant(variant.rt, Call(call.args, call.kwargs, True))
@@ -141,14 +142,18 @@ class Captured(Transparent):
             warnings.warn(message, stacklevel=4)
 
 
-def capture(function: Callable[_Arguments, _Result]) -> CapturedFunction[_Arguments, _Result]:
+def capture(
+    function: Callable[_Arguments, _Result], *, compile: bool = True
+) -> CapturedFunction[_Arguments, _Result]:
     """Record a function or module for each signature, and replay it as one operator.
 
     The signature is the shapes, dtypes and placements of the tensors among the arguments, and the other
     arguments. Replays start once two calls have made the same steps, and the second has changed no Python
     state. A function that does change some runs uncaptured. It cannot read a tensor's value, and records no
     gradients.
+
+    With `compile=False` devices replay it call by call in Python, where a debugger can follow the kernels.
     """
     if not callable(function):
         raise InputError(f"dt.capture takes a function or a module, not {type(function).__name__}")
-    return Captured(function)
+    return Captured(function, bool(compile))

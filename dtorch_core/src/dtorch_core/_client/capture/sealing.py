@@ -111,8 +111,8 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Sealer:
-    def __init__(self, recorder: Recorder, name: str) -> None:
-        self._recorder, self._name = recorder, name
+    def __init__(self, recorder: Recorder, name: str, compile: bool) -> None:
+        self._recorder, self._name, self._compile = recorder, name, compile
         self._outside = recorder.arguments | recorder.held
         self._results: dict[int, int] = {}  # the position of each label that the graph returns
 
@@ -212,7 +212,7 @@ class Sealer:
             for call, node in zip(program.calls, graph.nodes, strict=True)
             if node.plan.transfer and (label := labels.get(node.outputs[0])) in recorder.causes
         }
-        param = SubGraphParam(self._name, program, tuple(written))
+        param = SubGraphParam(self._name, program, tuple(written), self._compile)
         plan = Plan(SubGraphOp.of(param, specs))
         plan.weight = min(sys.maxsize, sum(call.plan.weight for call in program.calls))
         return plan, causes

@@ -59,7 +59,7 @@ class Trial:
         if before and (self._changed_outside or not all(map(is_, before.roots, self._roots))):
             self._before = Watch(self._roots, before.codes, before.getters)
 
-    def run(self, site: Site, wrapper: CodeType) -> Any:
+    def run(self, site: Site, wrapper: CodeType, compile: bool) -> Any:
         """`wrapper` is the code by which a captured function inside this one is called."""
         call, recorder = self._call, Recorder(self._rt)
         stand_ins = [recorder.stand_in(x, site) for x in call.tensors]
@@ -92,7 +92,7 @@ class Trial:
         grad = checker.needs_grad or any(x.requires_grad for x in call.tensors)
         del copies, stand_ins, result
         readings = checker.readings_of(watch.objects)
-        sealer = Sealer(recorder, self._name)
+        sealer = Sealer(recorder, self._name, compile)
         try:
             draft = sealer.draft(template, given, watch)
             self.evidence = Evidence(draft, watch, readings)

@@ -54,6 +54,9 @@ def _temperature(ctx: click.Context, parameter: click.Parameter, value: float) -
 )
 @click.option("--executor", help="By default DTORCH_EXECUTOR, or else auto.")
 @click.option(
+    "--compile/--no-compile", default=True, help="With --no-compile, devices replay each step in Python."
+)
+@click.option(
     "--trace",
     type=click.Path(dir_okay=False, writable=True),
     help="Write a timeline of the run to this file, for Perfetto or Chrome.",

@@ -34,6 +34,7 @@ class Signature:
     tree: Any
     logits: Form
     window: int | None
+    compile: bool = True
 
     @classmethod
     def of(
@@ -104,8 +105,8 @@ class Decoder:
     def __init__(self, model: nn.Module, signature: Signature, capacity: int) -> None:
         self.signature, self.capacity = signature, capacity
         self.step = Step(model, signature, capacity)
-        self._decode_step = dt.capture(self.step.decode_step)
-        self._greedy_step = dt.capture(self.step.greedy_step)
+        self._decode_step = dt.capture(self.step.decode_step, compile=signature.compile)
+        self._greedy_step = dt.capture(self.step.greedy_step, compile=signature.compile)
         self.nbytes = sum(x.nbytes for x in self.step.states + self.step.cross)
         self.replayed = False  # whether the last step ran no Python
         self._model, self._used, self._leaves_no_mark = model, False, False

@@ -24,8 +24,8 @@ from dtorch_models._generation.text import Text
 
 _FEW_LOGITS = 500_000
 
-reserved_tokens = ContextVar("dtorch_reserved_tokens", default=0)
-"""The least capacity of the cache, which `CapturedGenerate` sets."""
+step_options = ContextVar("dtorch_step_options", default=(0, True))
+"""The `reserve` and `compile` of the `CapturedGenerate` that is at work."""
 
 
 @contextmanager
@@ -74,7 +74,7 @@ def decode(
             if not text.finished:
                 longest = criteria.max_length or config.max_length
                 with torch.inference_mode(False), torch.no_grad():  # the state outlives the caller's mode
-                    captured = CapturedSteps(steps, text, pool, logits, longest, reserved_tokens.get())
+                    captured = CapturedSteps(steps, text, pool, logits, longest, *step_options.get())
                 _run(captured, rules, shows_cache)
         except Uncapturable as reason:
             note_uncaptured(reason)

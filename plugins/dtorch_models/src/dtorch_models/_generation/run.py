@@ -20,6 +20,7 @@ import transformers
 import dtorch_core as dt
 from dtorch_models._compat import drop_vocabulary_copy
 from dtorch_models._generation import native
+from dtorch_models._generation.reserving import CapturedGenerate
 from dtorch_models._loading import from_pretrained
 from dtorch_models._meshes import mesh_text
 
@@ -36,6 +37,7 @@ class Request:
     seed: int | None
     device: str | None
     dtype: str | None
+    compile: bool
     trace: str | None
 
 
@@ -186,7 +188,9 @@ def generate(request: Request) -> None:
             _release_free_memory()
 
         streamer = _Streamer(tokenizer, after_prompt)
-        model.generate(**inputs.to(model.device), **options, streamer=streamer)
+        CapturedGenerate(model, compile=request.compile)(
+            **inputs.to(model.device), **options, streamer=streamer
+        )
         dt.synchronize()
     if save is not None:
         save(trace)

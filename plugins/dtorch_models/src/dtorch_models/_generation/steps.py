@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,7 +67,14 @@ class CapturedSteps:
     """
 
     def __init__(
-        self, steps: PlainSteps, text: Text, pool: Pool, logits: Form, longest: int, reserve: int
+        self,
+        steps: PlainSteps,
+        text: Text,
+        pool: Pool,
+        logits: Form,
+        longest: int,
+        reserve: int,
+        compile: bool,
     ) -> None:
         self._steps, self._model, self._text, self._pool = steps, steps.model, text, pool
         arguments = steps.prepare(text.ids)
@@ -85,7 +93,7 @@ class CapturedSteps:
 
         states = states_of(self._cache.layers)
         self._padded, cross = pad_source(self._model, inputs, states_of(self._cache.cross))
-        self._signature = Signature.of(self._padded, states, cross, logits, window)
+        self._signature = replace(Signature.of(self._padded, states, cross, logits, window), compile=compile)
         capacity = capacity_for(inputs.length + 1, self._longest, growing=False)
         self._decoder = self._take(max(capacity, power_of_two(reserve)))
         self._cache.hollow(inputs.length)

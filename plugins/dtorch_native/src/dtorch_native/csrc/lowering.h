@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "small_calls.h"
+
 namespace dtorch {
 
 // Torch keeps this key for tests. It sees composite calls whole, and only the recording thread turns it on.
@@ -68,6 +70,7 @@ struct Lowered {
         std::vector<Result> results;
         std::vector<int> spent;
         bool past_write;
+        SmallCall small = {};
     };
 
     std::vector<Form> inputs;
@@ -124,6 +127,13 @@ struct Lowered {
 
 private:
     static void dispatch(const Call& call, std::vector<at::Tensor>& registers, torch::jit::Stack& stack) {
+        if (call.small.function) {
+            const at::Tensor* tensors[3];
+            for (size_t k = 0; k < call.operands.size(); k++)
+                tensors[k] = &registers[call.operands[k].source];
+            if (at::Tensor result = call.small.function(tensors, call.small); result.defined())
+                return registers.push_back(std::move(result));
+        }
         stack = call.arguments;
         for (const auto& [argument, item, source] : call.operands) {
             if (item < 0) {
@@ -243,6 +253,7 @@ private:
             return note_literal(stack.back().toTensor());
         sound_ &= name != "aten::resolve_conj"; // the only sign of tolist() and numpy()
         lowered_.by_offset |= name.find("as_strided") != std::string::npos || name == "aten::set_";
+        const bool past_write = wrote_;
         Lowered::Call call{op, {}, {}, {}, {}, false};
         for (size_t k = 0; k < count; k++) {
             const c10::AliasInfo* alias = schema.arguments()[k].alias_info();
@@ -252,6 +263,7 @@ private:
                               call.operands.size() == 1 && call.operands[0].argument == 0 &&
                               call.operands[0].item < 0;
         const at::Tensor base = may_view ? stack[bottom].toTensor() : at::Tensor();
+        const torch::jit::Stack given(stack.begin() + bottom, stack.end());
         op.callBoxed(stack);
         std::vector<at::Tensor> results;
         sound_ &= Lowered::flatten(c10::ArrayRef<c10::IValue>(stack).slice(bottom), results);
@@ -267,6 +279,10 @@ private:
         }
         if (views)
             call.op.reset();
+        // Past a write no form is checked, and a constant is in no register.
+        const auto tensors = std::count_if(given.begin(), given.end(), [](auto& x) { return x.isTensor(); });
+        if (!past_write && results.size() == 1 && call.operands.size() == static_cast<size_t>(tensors))
+            call.small = small_call(op.operator_name(), given, results[0]);
         call.past_write = wrote_;
         lowered_.calls.push_back(std::move(call));
     }
