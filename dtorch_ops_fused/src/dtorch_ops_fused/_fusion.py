@@ -38,10 +38,6 @@ class _Role(NamedTuple):
     mark: object
 
 
-def _is_long(plan: dt.Plan) -> bool:
-    return plan.weight == sys.maxsize
-
-
 def _role(plan: dt.Plan) -> _Role:
     role: _Role | None = plan.memo.get(_Role)
     if role is None:
@@ -52,7 +48,7 @@ def _role(plan: dt.Plan) -> _Role:
                 for terms in (_PARTS, _ROOTS)
             )
         dominant = call is not None and call.name in _DOMINANT and (inner or last)
-        facts = len(plan.inputs), len(plan.outputs), plan.written, _is_long(plan)
+        facts = len(plan.inputs), len(plan.outputs), plan.written, plan.long
         mark = plan if inner or last else sys.intern(str(facts))
         role = plan.memo[_Role] = _Role(inner, last, dominant, mark)
     return role
@@ -144,7 +140,7 @@ def _start_of_hold(nodes: list[dt.Node], made: dict[Any, int], last_write: int) 
         beginning, _, seen = _beginnings.find(nodes, made, at, floor) if role.inner else (None, [], [])
         if beginning is None:
             ends_one = role.last and _fusions.find(nodes, made, at, floor)[0] is not None
-            long += _is_long(nodes[at].plan) and not ends_one
+            long += nodes[at].plan.long and not ends_one
         elif beginning.patient or not long:
             start = min(start, *[seen[turn] for turn in beginning.turns])
     return start

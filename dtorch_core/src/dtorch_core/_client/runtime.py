@@ -101,7 +101,7 @@ class Runtime:
         if self.observer:
             self.observer(node=node)
         eager.room -= plan.weight
-        if eager.room <= 0:
+        if eager.room <= 0 or (eager.drained and plan.long and not eager.holds):
             eager.flush(full=True)
         return outputs
 

@@ -74,6 +74,7 @@ class EagerGraphExecutor:
         self.holds = 0  # open `one_batch` blocks
         self.room: float = executor.batch_weight  # the weight that may still be recorded before a flush
         self.flushes = 0
+        self.drained = True  # the last batch ended in a read or a wait, so the devices may be idle
         # Python collects garbage when objects pile up, as a batch's nodes do, and a full pass takes 0.2 s.
         # If an old node dies for each new one, none pile up. These hold no data.
         self.recent: deque[Any] = deque(maxlen=_RECENT_NODES)
@@ -121,6 +122,7 @@ class EagerGraphExecutor:
             taken = LogicalGraph(self.graph.entries[:], complete=not full or self.room == 1)
             count = len(taken.entries)
             self.rewrite(taken)
+            self.drained = not full or bool(self.drained and any(x.plan.long for x in taken.held))
             self._submit(taken.entries, count, taken.held)
 
     def _submit(self, entries: list[Any], count: int, kept: list[Any]) -> None:

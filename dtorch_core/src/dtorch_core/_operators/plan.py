@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from dtorch_core._operators.operator import Operator
 
 _BYTES_PER_WEIGHT = 128 * 1024
 _FLOPS_PER_WEIGHT = 1024 * 1024
-_LONG = 256  # milliseconds of work: worth starting at once, so it fills any batch
+_LONG = 256
 
 
 class Plan:
@@ -58,14 +57,17 @@ class Plan:
         self.views = {position: base for position, base in aliases.items() if base not in self.written}
         self.shared = tuple([(position, base, base in self.written) for position, base in aliases.items()])
 
-        # Recording it takes more than adding a node: it is logged, or its memory is watched.
-        self.notable = bool(transfer or operator.fallback or any(spec.large for spec in outputs))
         self.weight = 1
         if len(self.views) < len(outputs):
             flops, moved = operator.cost()
             self.weight += (moved // _BYTES_PER_WEIGHT + flops // _FLOPS_PER_WEIGHT) // self.mesh.size()
-        if self.weight > _LONG:
-            self.weight = sys.maxsize
+        # Recording it takes more than adding a node: it is logged, starts a batch, or is watched.
+        self.notable = bool(transfer or operator.fallback or self.long or any(spec.large for spec in outputs))
+
+    @property
+    def long(self) -> bool:
+        """Whether it is a millisecond or more of work, and so worth waking idle devices for."""
+        return self.weight > _LONG
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"kernels": {}, "memo": {}, "before_call": None}

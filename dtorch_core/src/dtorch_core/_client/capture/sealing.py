@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Iterator, Sequence
 from operator import is_
 from typing import Any, NamedTuple
@@ -214,7 +213,7 @@ class Sealer:
         }
         param = SubGraphParam(self._name, program, tuple(written), self._compile)
         plan = Plan(SubGraphOp.of(param, specs))
-        plan.weight = min(sys.maxsize, sum(call.plan.weight for call in program.calls))
+        plan.weight = sum(call.plan.weight for call in program.calls)
         return plan, causes
 
     def draft(self, template: Template, given: dict[int, int], watch: Watch) -> Draft:
