@@ -138,6 +138,19 @@ def test_two_models_may_share_a_layer():
     alike(program, dp=2, tp=2)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_layer_trains():
+    def program(spread):
+        model = mlp()
+        model[2] = torch.jit.script(model[2])
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        spread(model)(X).sum().backward()
+        optimizer.step()
+        return model(X)
+
+    alike(program, dp=2)
+
+
 def test_an_error_leaves_every_tensor_plain():
     model = mlp()
     model[2].register_buffer("sparse", torch.eye(2).to_sparse())

@@ -24,7 +24,15 @@ from dtorch_models._meshes import only
 from dtorch_models._planning import PLAN_ATTRIBUTE
 from dtorch_models._saving import save_adapters_whole
 from dtorch_models._styles import ReplicateOutput, is_layer, is_transposed
-from dtorch_models._weights import Target, copy_weight, dim_order, distribute_all, has_memory, permuted
+from dtorch_models._weights import (
+    Target,
+    copy_weight,
+    dim_order,
+    distribute_all,
+    has_memory,
+    permuted,
+    renewing,
+)
 
 _HOME = "_dtorch_home"
 _HOST_STATE = ("step", "mu_product", "eta", "mu")  # what torch's optimizers keep as plain scalars
@@ -160,7 +168,8 @@ def _on_module(parent: nn.Module, name: str, new: nn.Module | None) -> None:
         return
     targets: list[Target] = []
     _enter(new, old, home, targets)
-    _distribute(targets)
+    with renewing(new):
+        _distribute(targets)
     save_adapters_whole()
 
 
@@ -274,7 +283,7 @@ def drop_old_hooks(model: nn.Module) -> None:
 
 
 def _settle(module: nn.Module, home: Home) -> None:
-    if _HOME not in vars(module):
+    if _HOME not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
         module.register_load_state_dict_pre_hook(_before_loading)
     vars(module)[_HOME] = home
 

@@ -76,12 +76,12 @@ def copy_hook(hook: Any, source: nn.Module, target: nn.Module) -> None:
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     """Its parameters and buffers, without those of its children."""
-    return {name: x for name, x in (module._parameters | module._buffers).items() if x is not None}
+    return {name: x for name, x in (*module._parameters.items(), *module._buffers.items()) if x is not None}
 
 
 def child(module: nn.Module, name: str) -> nn.Module | None:
     """Unlike `getattr`, it does not look inside the model that a wrapper forwards to."""
-    return module._modules.get(name)
+    return None if isinstance(module, torch.jit.ScriptModule) else module._modules.get(name)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

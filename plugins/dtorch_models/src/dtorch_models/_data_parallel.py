@@ -153,7 +153,9 @@ class _Forward:
 
 
 def split_batches(module: nn.Module, mesh: dt.DeviceMesh, inner: bool = True) -> SplitBatch | None:
-    """Modules with no weights or no `forward` are passed over."""
+    """Modules with no weights or no `forward` are passed over, as are those that take no hooks."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return None
     if inner and (type(module).forward is nn.Module.forward or next(module.parameters(), None) is None):
         return None
     try:

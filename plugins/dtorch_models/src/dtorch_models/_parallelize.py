@@ -26,7 +26,7 @@ from dtorch_models._weights import (
     attribute_tensors,
     copy_weight,
     distribute_all,
-    renewing_views,
+    renewing,
 )
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -86,9 +86,8 @@ def distribute_model(
     for module in model.modules():
         for tensor in attribute_tensors(module):
             targets.setdefault(id(tensor), Target(tensor, homes[module], None))
-    renew_views = renewing_views(model)
-    distribute_all(list(targets.values()), place)
-    renew_views()
+    with renewing(model):
+        distribute_all(list(targets.values()), place)
     drop_old_hooks(model)
 
     head, replicating = output_head(model), styles.replicating_modules(model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -132,19 +133,21 @@ def attribute_tensors(module: nn.Module) -> list[torch.Tensor]:
     return [x for x in held if isinstance(x, torch.Tensor) and x.is_leaf and has_memory(x)]
 
 
-def renewing_views(model: nn.Module) -> Callable[[], None]:
-    """For attributes such as `self.weight.t()`. What it returns ties them to the distributed weights."""
-    found = [
+@contextmanager
+def renewing(model: nn.Module) -> Iterator[None]:
+    """Afterwards, point what holds a weight in C++ at the distributed one: a view, or a scripted module."""
+    views = [
         (module, name, base, view.shape, view.stride(), view.storage_offset() - base.storage_offset())
         for module in model.modules()
         for name, view in (vars(module) | _compat.own_tensors(module)).items()
         if isinstance(view, torch.Tensor) and not view.is_leaf and (base := _compat.base_of(view)) is not None
     ]
-
-    def renew() -> None:
-        with torch.enable_grad():
-            for module, name, base, shape, stride, offset in found:
-                if isinstance(base, dt.Tensor):
-                    setattr(module, name, base.as_strided(shape, stride, base.storage_offset() + offset))
-
-    return renew
+    scripted = [(x, _compat.own_tensors(x)) for x in model.modules() if isinstance(x, torch.jit.ScriptModule)]
+    yield
+    with torch.enable_grad():
+        for module, name, base, shape, stride, offset in views:
+            if isinstance(base, dt.Tensor):
+                setattr(module, name, base.as_strided(shape, stride, base.storage_offset() + offset))
+    for module, tensors in scripted:
+        for name, tensor in tensors.items():
+            setattr(module, name, tensor)
