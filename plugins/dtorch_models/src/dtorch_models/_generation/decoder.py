@@ -113,8 +113,7 @@ class Decoder:
 
     def load(self, inputs: StepInputs, states: list[dt.Tensor], cross: list[dt.Tensor]) -> None:
         """Take over a request. `states` end with its last token, and each is dropped once it is copied."""
-        # The user asked for no capture, so only a trace says why the calls in this module make none.
-        warnings.filterwarnings("ignore", "dt.capture ", module=__name__)
+        _silence_capture()
         step, length = self.step, inputs.length
         for target in step.states:
             source = states.pop(0)
@@ -155,6 +154,15 @@ class Decoder:
                     break
         self._leaves_no_mark = self.replayed and (marks is None or marks == _marks(self._model))
         return count
+
+
+def _silence_capture() -> None:
+    """The user asked for no capture, so only a trace says why the calls in this module make none.
+
+    Adding a filter again would make Python repeat the warnings that it shows only once.
+    """
+    if not any(getattr(module, "pattern", None) == __name__ for _, _, _, module, _ in warnings.filters[:1]):
+        warnings.filterwarnings("ignore", "dt.capture ", module=__name__)
 
 
 def _marks(model: nn.Module) -> list[object]:

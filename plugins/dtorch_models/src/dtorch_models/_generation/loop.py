@@ -57,10 +57,8 @@ def decode(
     name = cache_name(arguments)
     assert name is not None
     shows_cache = config.return_dict_in_generate or _compat.is_callers(arguments[name])
-    text, steps = (
-        Text(ids, processors, criteria, config, streamer),
-        PlainSteps(model, arguments, ids.shape[1]),
-    )
+    text = Text(ids, processors, criteria, config, streamer)
+    steps = PlainSteps(model, arguments, ids.shape[1])
     outputs = _compat.prefill(model, ids, config, arguments)
     steps.note(outputs)
     logits = Form.of(outputs.logits[:, -1], next(model.parameters()).device_mesh)  # type: ignore[attr-defined]
@@ -81,18 +79,17 @@ def decode(
     steps.run(text)
     if streamer is not None:
         streamer.end()
-    return _result(
-        model,
-        text,
-        logits.mesh,
-        {name: steps.arguments.get(name)} if config.return_dict_in_generate else None,
-    )
+    cache = {name: steps.arguments.get(name)} if config.return_dict_in_generate else None
+    return _result(model, text, logits.mesh, cache)
 
 
 def _run(captured: CapturedSteps, rules: Rules | None, shows_cache: bool) -> None:
     """After an error the Decoder's state may be lost, so it does not go back to the pool."""
     try:
-        captured.run() if rules is None else captured.run_greedy(rules)
+        if rules is None:
+            captured.run()
+        else:
+            captured.run_greedy(rules)
     except Uncapturable:
         shows_cache = True
         raise

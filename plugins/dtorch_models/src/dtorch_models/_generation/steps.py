@@ -89,7 +89,7 @@ class CapturedSteps:
         window = window if set(self._cache.windows) == {window} else None
         limits = [limit for name in _POSITION_LIMITS if isinstance(limit := getattr(config, name, None), int)]
         ahead = 0 if inputs.positions is None else max(0, int(inputs.positions.max()) - inputs.length)
-        self._last_position = min([self._longest, *(limit - ahead for limit in limits)])
+        self._last_position = min([self._longest - 1, *(limit - ahead for limit in limits)])
 
         states = states_of(self._cache.layers)
         self._padded, cross = pad_source(self._model, inputs, states_of(self._cache.cross))
@@ -106,9 +106,8 @@ class CapturedSteps:
 
     def _take(self, capacity: int) -> Decoder:
         most = 4 * max(capacity, power_of_two(self._longest))
-        return self._pool.take(self._signature, capacity, most) or Decoder(
-            self._model, self._signature, capacity
-        )
+        idle = self._pool.take(self._signature, capacity, most)
+        return idle or Decoder(self._model, self._signature, capacity)
 
     def _now(self, first: StepInputs) -> StepInputs:
         return first.advanced(self._length - first.length, self._text.ids[:, -1:])
