@@ -163,6 +163,7 @@ def test_operands_that_partly_overlap_are_refused_at_once_as_in_torch(place):
             lambda x: x.copy_(x.t()),
             lambda x: x.mul_(x[0]),
             lambda x: x.div_(x[1, 1]),
+            lambda x: torch.add(x[:-1], 1, out=x[1:]),
         ):
             with pytest.raises(RuntimeError, match="single memory location"):
                 write(x)

@@ -59,7 +59,12 @@ def test_it_passes_the_kit(register, cls):
 
 def test_a_wrong_rule_is_caught(register):
     class Wrong(Affine):
-        linear = (0,)  # not with a bias
+        def placement_signature(self):
+            """It is linear, but not with a bias."""
+            total = dt.Partial()
+            return (
+                dt.PlacementSignature.builder().add([total, dt.Replicate()], [total] * 2, safe=True).finish()
+            )
 
     (failure,) = dtorch_testing.check_operator(register(Wrong)).failures
     assert failure.rows == ["[Partial(), Replicate()] -> [Partial(), Partial()]"]

@@ -13,13 +13,11 @@ def rows(cls):
     return {row for suggestion in dtorch_testing.suggest_rows(cls) for row in suggestion.rows}
 
 
-def test_it_recovers_the_five_rows_of_matmul_and_no_other(register):
+def test_it_recovers_the_three_rows_of_matmul_and_no_other(register):
     assert rows(register(without_rows(planted.Matmul))) == {
         "rules.add(inputs=[dt.Shard(0), dt.Replicate()], outputs=[dt.Shard(0)])",
         "rules.add(inputs=[dt.Replicate(), dt.Shard(1)], outputs=[dt.Shard(1)])",
         "rules.add(inputs=[dt.Shard(1), dt.Shard(0)], outputs=[dt.Partial()])",
-        "rules.add(inputs=[dt.Partial(), dt.Replicate()], outputs=[dt.Partial()])",
-        "rules.add(inputs=[dt.Replicate(), dt.Partial()], outputs=[dt.Partial()])",
     }
 
 

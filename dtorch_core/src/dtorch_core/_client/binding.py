@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._client import controller, flagged, stages, storage
+from dtorch_core._client import controller, flagged, overlap, stages, storage
 from dtorch_core._client.arguments import map_tensors, written_tensors
 from dtorch_core._client.recipes import Recipe, recipe_for
 from dtorch_core._client.runtime import Runtime, runtime
@@ -85,7 +85,8 @@ def bind(
     if call is None:
         cls = _fallback(op)
         if not (isinstance(cls, type) and issubclass(cls, Operator)):
-            binding.function = cls
+            elementwise_out = "out" in kwargs and torch.Tag.pointwise in op.tags
+            binding.function = partial(overlap.checking_out, op, cls) if elementwise_out else cls
             return binding
         call = cls.from_torch(op, *shown)
     if call is None:

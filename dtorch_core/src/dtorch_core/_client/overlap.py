@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,14 +51,27 @@ def check(recipe: Recipe, tensors: Sequence[Any]) -> list[int]:
                 )
         elif a is not b and target.may_meet(source):
             if not _same_elements(target, source):
-                _check_order(recipe, other, target, source)
+                _check_order(recipe.operator.describe(), _elementwise_overload(recipe, other), target, source)
             aside.append(other)
     return aside
 
 
-def _check_order(recipe: Recipe, index: int, target: Window, source: Window) -> None:
-    """Raise unless torch takes the call, and gives what reading all of `source` first would give."""
-    name, op = recipe.operator.describe(), _elementwise_overload(recipe, index)
+def checking_out(op: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Check a pointwise call with `out=`, then have `function` serve it."""
+    if isinstance(out := kwargs.get("out"), Tensor):
+        for x in args:
+            if isinstance(x, Tensor) and root_of(x._ref) is root_of(out._ref):
+                target, source = Window.of(out._ref), Window.of(x._ref)
+                if target.may_meet(source) and not _same_elements(target, source):
+                    _check_order(str(op), op, target, source)
+    return function(*args, **kwargs)
+
+
+def _check_order(name: str, op: Any, target: Window, source: Window) -> None:
+    """Raise unless torch takes the call, and gives what reading all of `source` first would give.
+
+    `op` is the overload if it reads `source` element by element, and otherwise None.
+    """
     if target.dense and source.dense:
         if op or source.meta.ndim:
             raise InputError(
