@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -126,8 +128,17 @@ class BlockAttention(dt.Operator):
             inputs = [queries, keys, keys, queries if varies else dt.Replicate(), *[queries] * len(sums)]
             rules.add(inputs, [queries] * 3, any_split=True, derive=derive)
 
+        # Searched, since a pass over all blocks for each device and step would take the cube of the ring.
+        runs = sorted([(*run, wanted) for asking, wanted in self.param.blocks for run in asking])
+        reach = list(accumulate([end for _, end, _ in runs], max))
+
         def beside_their_keys(queries: dt.Ranges, keys: dt.Ranges, values: dt.Ranges, *rest: Any) -> Any:
-            needed = [wanted for asking, wanted in self.param.blocks if asking & queries]
+            needed = [
+                wanted
+                for start, stop in queries
+                for _, end, wanted in runs[bisect_right(reach, start) : bisect_left(runs, (stop,))]
+                if end > start
+            ]
             alike = keys == values and all(held == queries for held in rest)
             return [queries] * 3 if alike and all(wanted & keys == wanted for wanted in needed) else None
 
