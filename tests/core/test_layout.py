@@ -1,4 +1,5 @@
 import pickle
+from itertools import product
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 import dtorch_core as dt
 import layouts
 from dtorch_core import Partial, Replicate, Shard
+from dtorch_core._layout.transfer import transfers
 
 
 def held(length, count, shard):
@@ -134,3 +136,15 @@ def test_factories(mesh, placement):
     drawn = dt.randn(2, 3, **where)
     torch.manual_seed(0)
     assert torch.equal(drawn.full_tensor(), torch.randn(2, 3))
+
+
+def test_a_transfers_figures_are_those_of_its_routes():
+    with dt.scratch_runtime("meta"):
+        whole = dt.init_device_mesh("cpu", (2, 2, 3))
+        first, second = whole.unbind(0)
+        meta = dt.TensorMeta.contiguous((2, 7), torch.float32)
+        choices = list(product([dt.Replicate(), dt.Shard(0), dt.Shard(1), dt.Partial()], repeat=2))
+        for before, after, mesh in product(choices, choices, (first, second)):
+            ends = dt.Operand.of(meta, first, before).spec, dt.Operand.of(meta, mesh, after).spec
+            for step in transfers(*ends):
+                assert (step.bytes, step.mesh_dims) == step._traffic

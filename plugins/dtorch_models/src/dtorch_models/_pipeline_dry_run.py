@@ -221,7 +221,7 @@ class DryRun(_compat.DispatchMode):
             x.used = True
         outputs = tensors_of(result)
         if name in COPIES:  # they come and go with the strides, which depend on the batch size
-            result.label = inputs[0].label
+            outputs[0].label = inputs[0].label
         elif vouched:
             for y in outputs:
                 y.label = "vouched for"
