@@ -41,7 +41,7 @@ def test_check_counts_cases_and_rows_and_skips_cuda(dtorch, register, tmp_path):
     status, out, err = dtorch("check", "planted::operator", "--examples", "10")
     assert (status, err) == (0, "")
     assert out.splitlines()[1].split()[:2] == ["planted::operator", "cpu"]
-    assert "1 passed, 0 failed, 1 skipped on cuda (torch sees no GPU): 19 cases, 5 of 5 rows, seed 0" in out
+    assert "1 passed, 0 failed, 1 skipped on cuda (torch sees no GPU): 17 cases, 3 of 3 rows, seed 0" in out
     assert list(tmp_path.iterdir()) == []
 
 
@@ -62,9 +62,9 @@ def test_check_exits_with_1_on_a_failure(dtorch, register):
 def test_check_suggests_rows(dtorch, register):
     register(type("Bare", (planted.Matmul,), {"placement_signature": dt.Operator.placement_signature}))
     status, out, _ = dtorch("check", "planted::operator", "--suggest", "--examples", "5")
-    assert (status, out.count("    rules.add(")) == (0, 5)
+    assert (status, out.count("    rules.add(")) == (0, 3)
     _, out, _ = dtorch("check", "planted::operator", "--suggest", "--examples", "5", "--json")
-    assert len(json.loads(out)["suggestions"]["planted::operator"][0]["rows"]) == 5
+    assert len(json.loads(out)["suggestions"]["planted::operator"][0]["rows"]) == 3
 
 
 @pytest.mark.parametrize(

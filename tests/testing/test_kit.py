@@ -24,7 +24,7 @@ def watched(base):
         seen = []  # noqa: RUF012
 
         def compute(self, inputs, shard):
-            self.seen.append((self.inputs, inputs, shard))
+            self.seen.append((self.inputs, list(inputs), shard))  # a runner empties its list afterwards
             return super().compute(inputs, shard)
 
     return Watched

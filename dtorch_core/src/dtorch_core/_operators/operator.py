@@ -189,7 +189,9 @@ class Operator(ABC):
         specs = [x and x.spec for x in self.inputs]
         given = [spec and spec.meta for spec in specs]
         self.declared_rows = self.placement_signature().rows(given, metas)
-        self.rows = [row for row in self.declared_rows if not row.reduces_first(given)]
+        # On one device a sum has one part, and a copy of it could change the strides and so the kernel.
+        one_part = self.device_mesh.size() == 1 and any(spec and spec.partial for spec in specs)
+        self.rows = [row for row in self.declared_rows if one_part or not row.reduces_first(given)]
         found = match(self.rows, specs, metas, self.device_mesh, self.mutates)
         self.outputs = [
             Operand(Spec.of(m, self.device_mesh, y)) for m, y in zip(metas, found.outputs, strict=True)
