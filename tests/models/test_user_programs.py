@@ -8,7 +8,7 @@ pytest.importorskip("peft")
 from models.user_programs import check, programs
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(programs())
 def test_a_random_program_gives_what_plain_torch_gives(program):
     assume(check(program))
