@@ -10,6 +10,7 @@ from torch import nn
 import diffusion
 import dtorch_core as dt
 import dtorch_models as dm
+from dtorch_models import _pipeline_schedule
 from dtorch_models._pipeline_stages import balance
 from pipelined import (
     DECODER,
@@ -250,6 +251,14 @@ def test_a_proof_ends_when_an_attribute_is_assigned():
     plain[1].calls = model[1].calls = 1
     with torch.no_grad(), pytest.warns(UserWarning, match="mean"):
         assert_same(model(noise(5, 6)), plain(noise(5, 6)))
+
+
+def test_one_proof_serves_a_librarys_model_at_every_length(monkeypatch):
+    proofs, prove = [], _pipeline_schedule.prove
+    monkeypatch.setattr(_pipeline_schedule, "prove", lambda *args: proofs.append(prove(*args)))
+    _, model = pair(lambda: llama(num_hidden_layers=2), 2)
+    assert [sends(model, input_ids=IDS[:, :length]) for length in (2, 3, 4)] == [2 * 3] * 3
+    assert len(proofs) == 1
 
 
 def test_torchs_own_encoder_is_split_only_along_its_batch():

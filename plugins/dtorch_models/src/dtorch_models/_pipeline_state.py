@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import random
-from collections import deque
-from collections.abc import Iterable
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 
-_LIBRARIES = ("torch.", "transformers.", "diffusers.", "peft.", "dtorch_", "logging")
+_LIBRARIES = ("torch.", "transformers.", "diffusers.", "peft.", "kernels.", "dtorch_", "logging")
 _VALUES = frozenset({bool, int, float, str, type(None)})
+_TABLES = frozenset({dict, OrderedDict, set})
 _DEPTH = 6
 _ABSENT = object()
 
@@ -35,7 +36,7 @@ class State:
         self.marks: list[object] = []
         self.has_own_code = False
         self._seen: set[int] = set()
-        self._containers: list[tuple[Any, list[Any]]] = []
+        self._containers: list[tuple[Any, Sequence[Any]]] = []
         self._names: list[tuple[Any, str, object]] = []
         for module in modules:
             self._walk([type(module), vars(module)], _DEPTH)
@@ -46,7 +47,10 @@ class State:
         for value in values:
             if type(value) in _VALUES:
                 mark(value)
-            elif isinstance(value, torch.Tensor | nn.Module):
+            elif type(value) in _TABLES and not value:  # most are a module's empty tables of hooks
+                mark(0)
+                self._containers.append((value, ()))
+            elif issubclass(type(value), (torch.Tensor, nn.Module)):
                 mark(id(value))
             elif depth and id(value) not in self._seen:
                 self._seen.add(id(value))
