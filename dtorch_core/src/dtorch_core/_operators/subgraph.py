@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -83,8 +84,9 @@ class SubGraphOp(Operator):
         raise PluginError("an executor must run a SubGraphOp from its program, or from operator.expand(node)")
 
     def cost(self) -> Cost:
-        costs = [call.operator.cost() for call in self.steps if not call.plan.views]
-        return Cost(sum(cost.flops for cost in costs), sum(cost.bytes for cost in costs))
+        counts = Counter([call.plan for call in self.steps if not call.plan.views])
+        costs = [(count, plan.operator.cost()) for plan, count in counts.items()]
+        return Cost(sum(n * cost.flops for n, cost in costs), sum(n * cost.bytes for n, cost in costs))
 
     def describe(self) -> str:
         return f"captured {self.param.name}"
