@@ -12,6 +12,7 @@ import sys
 import time
 import warnings
 from collections import Counter, defaultdict
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -372,10 +373,21 @@ def take(user, index, name, arguments):
     return plain(getattr(user, name)(*arguments)), dict(SEEN)
 
 
+@contextmanager
+def one_thread():
+    """These tensors are tiny, and idle intra-op threads would spin on the devices' cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def check(program):
     """Raise if DTorch differs. Returns False if plain torch refused a step, which ends the program there."""
     expected, actual = User(program.model, None), User(program.model, program.mesh)
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), one_thread():
         warnings.simplefilter("ignore")
         for index, (name, *arguments) in enumerate(program.steps):
             try:
@@ -410,7 +422,6 @@ def drawn(count, start):
 def main(count=2000, start=0):
     """List the programs that differ, and count the others."""
     transformers.logging.set_verbosity_error()
-    torch.set_num_threads(1)  # idle ones would spin
     tally = Counter()
     for index, program in enumerate(drawn(count, start)):
         if not index % 100:

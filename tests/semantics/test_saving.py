@@ -91,7 +91,8 @@ def test_a_deep_copy_is_distributed_tied_and_independent(place):
     twin = copy.deepcopy(model)
     assert twin[0].weight is twin[1].weight
     assert isinstance(twin[1].bias, nn.Parameter)
-    assert (twin[1].bias.placements, twin[1].bias.note) == (model[1].bias.placements, ["kept"])
+    assert twin[1].bias.placements == model[1].bias.placements
+    assert not hasattr(twin[1].bias, "note")  # torch copies only a parameter's values
     nn.init.zeros_(model[0].weight)
     assert_close(whole(twin.state_dict()), tied().state_dict())
 
