@@ -52,10 +52,11 @@ def test_no_process_grows_by_more_than_two_fifths_of_the_model(dtype, tmp_path):
     with growth() as saving:
         model.save_pretrained(tmp_path)
     size = sum(p.nbytes for p in model.parameters())
+    stored = 2 * model.num_parameters()  # the checkpoint's bfloat16, which CPU devices keep
     for name, grown in (("loading", loading), ("saving", saving)):
         print(f"\n{name} {size / 1e6:.0f} MB:", *[f"{each / size:.0%}" for each in grown])
     assert max(loading + saving) <= 0.4 * size
-    assert sum(each > 0.15 * size for each in loading[1:]) == 4
+    assert sum(each > 0.15 * stored for each in loading[1:]) == 4
 
     plain = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype).state_dict()
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict()

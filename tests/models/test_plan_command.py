@@ -69,7 +69,8 @@ def moved(pairs):
 def test_smollm2_agrees_with_a_real_run(report, text, batch):
     planned = report(SMOL, "--mesh", text, "--batch", batch, "--seq", 64, "--dtype", "float32")
     mesh = dt.init_device_mesh("cpu", tuple(planned["mesh"].values()), mesh_dim_names=tuple(planned["mesh"]))
-    model = dm.from_pretrained(SMOL, mesh, dtype=torch.float32)
+    plain = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    model = dm.parallelize(plain, mesh)  # dm.from_pretrained would hold its weights narrow, as no GPU does
     memory_stats(mesh, reset_peak=True)
     with torch.no_grad(), dt.trace() as trace:
         output = model(torch.arange(batch * 64).view(batch, 64))
