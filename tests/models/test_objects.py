@@ -11,6 +11,7 @@ from torch import nn
 
 import dtorch_core as dt
 import dtorch_models as dm
+from pipelined import named_mesh
 
 peft = pytest.importorskip("peft")
 
@@ -19,7 +20,6 @@ from models.user_programs import (  # noqa: E402
     Marked,
     Program,
     check,
-    named_mesh,
     plain,
     template,
 )
@@ -58,7 +58,7 @@ def lora(model, *targets, **options):
 def alike(program, **sizes):
     """`program(spread)` must return the same whether or not `spread` parallelizes."""
     expected = plain(program(lambda model: model))
-    actual = plain(program(lambda model: dm.parallelize(model, named_mesh(sizes))))
+    actual = plain(program(lambda model: dm.parallelize(model, named_mesh(**sizes))))
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
 
 
@@ -76,7 +76,7 @@ def test_an_ordinary_parameter_is_exactly_a_distributed_tensor():
     model[0].bias = Marked(model[0].bias.data)
     model.register_buffer("count", torch.zeros(2))
     before = [*model.parameters(), model.count]
-    dm.parallelize(model, named_mesh({"tp": 2}))
+    dm.parallelize(model, named_mesh(tp=2))
     assert list(map(id, before)) == list(map(id, [*model.parameters(), model.count]))
     assert type(model[0].weight) is type(model.count) is dt.Tensor
     assert isinstance(model[0].weight, nn.Parameter) and not isinstance(model.count, nn.Parameter)
@@ -88,7 +88,7 @@ def test_optimizer_state_from_before_is_sharded():
     optimizer = torch.optim.AdamW((model := mlp()).parameters())
     model(X).sum().backward()
     optimizer.step()
-    dm.parallelize(model, named_mesh({"tp": 2}))
+    dm.parallelize(model, named_mesh(tp=2))
     with dt.strict(fallbacks=False):
         optimizer.step()
     assert all(optimizer.state[x]["exp_avg"].placements == x.placements for x in model.parameters())
@@ -124,7 +124,7 @@ def test_views_of_one_storage_stay_tied():
 def test_slices_of_one_storage_that_do_not_overlap_are_sharded():
     model, flat = mlp(), torch.randn(512)
     model[0].weight.data, model[2].weight.data = flat[:256].view(32, 8), flat[256:].view(8, 32)
-    assert dm.parallelize(model, named_mesh({"tp": 2}))[2].weight.local_shapes == [(8, 16)] * 2
+    assert dm.parallelize(model, named_mesh(tp=2))[2].weight.local_shapes == [(8, 16)] * 2
 
 
 def test_two_models_may_share_a_layer():
@@ -155,15 +155,15 @@ def test_an_error_leaves_every_tensor_plain():
     model = mlp()
     model[2].register_buffer("sparse", torch.eye(2).to_sparse())
     with pytest.raises(dt.InputError):
-        dm.parallelize(model, named_mesh({"dp": 2}))
+        dm.parallelize(model, named_mesh(dp=2))
     assert {type(x) for x in model.parameters()} == {nn.Parameter}
     assert type(model(X)) is torch.Tensor
     with pytest.raises(dt.InputError, match="lazy layers"):
-        dm.parallelize(nn.LazyLinear(2), named_mesh({"dp": 2}))
+        dm.parallelize(nn.LazyLinear(2), named_mesh(dp=2))
 
 
 def test_a_deleted_model_is_freed_at_once():
-    model = dm.parallelize(mlp(), named_mesh({"dp": 2}))
+    model = dm.parallelize(mlp(), named_mesh(dp=2))
     model(X).sum().backward()
     gc.disable()
     try:
@@ -176,7 +176,7 @@ def test_a_deleted_model_is_freed_at_once():
 
 def test_loaded_weights_are_not_initialised_again(tmp_path):
     llama().save_pretrained(tmp_path)
-    model = dm.parallelize(transformers.LlamaForCausalLM.from_pretrained(tmp_path), named_mesh({"tp": 2}))
+    model = dm.parallelize(transformers.LlamaForCausalLM.from_pretrained(tmp_path), named_mesh(tp=2))
     model.apply(model._init_weights)
     torch.testing.assert_close(dm.full_state_dict(model), dict(llama().state_dict()))
 
@@ -206,7 +206,7 @@ def test_a_prefix_of_few_kv_heads_fits():
 
 
 def test_a_new_adapter_is_cut_like_its_layer_and_can_be_saved(tmp_path):
-    model = lora(dm.parallelize(llama(), named_mesh({"tp": 2})), "q_proj", "o_proj")
+    model = lora(dm.parallelize(llama(), named_mesh(tp=2)), "q_proj", "o_proj")
     model.add_adapter("second", peft.LoraConfig(r=2, target_modules=["q_proj", "o_proj"]))
     attention = model.get_base_model().model.layers[0].self_attn
     for name in ("default", "second"):
@@ -231,7 +231,7 @@ def test_a_resized_table_stays_sharded(mean):
 
 
 def test_replacements_take_the_placements_and_hooks_of_their_place():
-    model = dm.parallelize(mlp(), named_mesh({"tp": 2, "pp": 2}))
+    model = dm.parallelize(mlp(), named_mesh(tp=2, pp=2))
     stage = model[2].weight.device_mesh
     model[2], model[0].weight = nn.Linear(32, 3), nn.Parameter(torch.ones(32, 8))
     assert model[0].weight.local_shapes == [(16, 8)] * 2
@@ -241,7 +241,7 @@ def test_replacements_take_the_placements_and_hooks_of_their_place():
 
 
 def test_a_table_that_is_grown_by_hand_is_sharded_and_keeps_its_views():
-    table = dm.parallelize(llama(), named_mesh({"tp": 2})).get_input_embeddings()
+    table = dm.parallelize(llama(), named_mesh(tp=2)).get_input_embeddings()
     grown = table.weight.new_zeros(24, 16)
     last = grown[20:]
     table.weight = nn.Parameter(grown)
@@ -261,10 +261,10 @@ def test_a_loaded_state_takes_the_placements(assign, source):
         model.register_buffer("kept", torch.randn(3))
         return model.apply(lambda x: x.reset_parameters() if isinstance(x, nn.Linear) else None)
 
-    model, other = dm.parallelize(build(0), named_mesh({"tp": 2})), build(1)
+    model, other = dm.parallelize(build(0), named_mesh(tp=2)), build(1)
     before = [(x.device_mesh, x.placements) for x in model.state_dict().values()]
     model.load_state_dict(
-        (dm.parallelize(other, named_mesh(source)) if source else other).state_dict(), assign=assign
+        (dm.parallelize(other, named_mesh(**source)) if source else other).state_dict(), assign=assign
     )
     assert [(x.device_mesh, x.placements) for x in model.state_dict().values()] == before
     assert model.lm_head.weight.is_set_to(model.model.embed_tokens.weight)
@@ -284,14 +284,14 @@ ENTRIES = {
 
 @pytest.mark.parametrize("entry", ENTRIES)
 def test_dp_shards_the_batch_however_the_model_is_entered(entry):
-    model, seen = dm.parallelize(llama(), named_mesh({"dp": 2})), []
+    model, seen = dm.parallelize(llama(), named_mesh(dp=2)), []
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, output: seen.append(output))
     torch.testing.assert_close(plain(ENTRIES[entry](model)), ENTRIES[entry](llama()))
     assert {shape[0] for x in seen for shape in x.local_shapes} == {2}
 
 
 def test_dp_shards_for_the_forward_of_a_single_layer():
-    layer = dm.parallelize(nn.Linear(8, 2), named_mesh({"dp": 2}))
+    layer = dm.parallelize(nn.Linear(8, 2), named_mesh(dp=2))
     for each in (layer, copy.deepcopy(layer)):
         assert each.forward(X).local_shapes == [(2, 2)] * 2
 
@@ -308,7 +308,7 @@ def test_dp_still_shards_after_ctrl_c():
     def interrupt(module, args):
         raise KeyboardInterrupt
 
-    model = dm.parallelize(mlp(), named_mesh({"dp": 2}))
+    model = dm.parallelize(mlp(), named_mesh(dp=2))
     with model[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         model(X)
     assert model[0](X).local_shapes == [(2, 32)] * 2

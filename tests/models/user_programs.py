@@ -25,6 +25,7 @@ from torch import nn
 
 import dtorch_core as dt
 import dtorch_models as dm
+from pipelined import named_mesh
 
 VOCABULARY, WIDTH = 20, 16
 IDS = torch.randint(3, VOCABULARY - 3, (4, 4), generator=torch.Generator().manual_seed(0))
@@ -86,10 +87,6 @@ def template(name):
 
 class Marked(nn.Parameter):
     pass
-
-
-def named_mesh(sizes):
-    return dt.init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def plain(value):
@@ -165,7 +162,7 @@ class User:
         self.held = list(self.model.parameters())
         if self.sizes:
             example = {"batch": {"ids": IDS}} if self.name == "own" else None
-            dm.parallelize(self.model, named_mesh(self.sizes), example_inputs=example)
+            dm.parallelize(self.model, named_mesh(**self.sizes), example_inputs=example)
         self.spread = True
 
     def make_optimizer(self, kind):
@@ -280,7 +277,7 @@ class User:
         if not elsewhere:
             state = copy.deepcopy(state)
         elif self.sizes and self.spread:
-            mesh = named_mesh({"dp": 2, "tp": 3})
+            mesh = named_mesh(dp=2, tp=3)
             cut = lambda x: [dt.Replicate(), dt.Shard(-1) if x.ndim else dt.Replicate()]  # noqa: E731
             state = {name: dt.distribute_tensor(x, mesh, cut(x)) for name, x in state.items()}
         else:

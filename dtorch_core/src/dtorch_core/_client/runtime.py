@@ -22,6 +22,7 @@ from dtorch_core._client.trace import (
     note_operator,
     open_traces,
 )
+from dtorch_core._environment import switch
 from dtorch_core._errors import DTorchError, InputError, PluginError
 from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.executor import Executor
@@ -175,7 +176,7 @@ def init(
     """
     global active
     if rewrites is None:
-        rewrites = os.environ.get("DTORCH_REWRITES", "").strip().lower() not in ("0", "false", "off", "no")
+        rewrites = switch("DTORCH_REWRITES", True)
     if not isinstance(rewrites, bool):
         raise InputError(f"rewrites must be True or False, not {rewrites!r}")
     if rng not in ("torch", "sharded"):

@@ -293,12 +293,12 @@ class Tensor(torch.Tensor):
         if _compat.is_parameter(self):  # torch copies only its values: no gradient, attribute or sharing
             copied = memo[id(self)] = self._copy_to(self._spec).requires_grad_(self.requires_grad)
             setattr(copied, _compat.PARAMETER_FLAG, True)
-            copied.__class__ = type(self) if self._plain_class else Tensor
+            copied.__class__ = class_for(self, copied)
             return copied
         rt, source = runtime(), self._resolved()._ref
         with rt.lock:
             result = memo[id(self)] = wrap(rt, saving.deep_copy(rt, source, memo, current_site()))
-        result.__class__ = type(self) if self._plain_class else Tensor
+        result.__class__ = class_for(self, result)
         result.requires_grad_(self.requires_grad)
         result.grad = copy.deepcopy(self.grad, memo)
         result.__dict__.update(copy.deepcopy({k: v for k, v in self.__dict__.items() if k != "_ref"}, memo))

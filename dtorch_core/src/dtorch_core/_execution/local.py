@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from itertools import count
 
 import torch
 
 from dtorch_core import _compat
+from dtorch_core._environment import switch
 from dtorch_core._errors import DeviceError, DTorchError
 from dtorch_core._execution.device import DeviceContext
 from dtorch_core._execution.executor import Batch, Executor
@@ -21,14 +21,13 @@ from dtorch_core._layout.mesh import Device, DeviceMesh
 from dtorch_core._operators.subgraph import SubGraphOp
 
 _MOST_DEVICES = 256
-_OFF = ("", "0", "false", "off", "no")
 
 
 class LocalExecutor(Executor):
     """Runs on this process's devices. With `fold`, CUDA device n is GPU n modulo the number present."""
 
     def __init__(self, *, fold: bool | None = None) -> None:
-        self._fold = os.environ.get("DTORCH_FOLD", "").strip().lower() not in _OFF if fold is None else fold
+        self._fold = switch("DTORCH_FOLD", False) if fold is None else fold
         self._network = Network()
         self._numbers = count()  # of the batches
 

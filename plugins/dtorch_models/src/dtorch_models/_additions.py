@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import dtorch_core as dt
 from dtorch_models import _compat
 from dtorch_models._data_parallel import SplitBatch, leave, split_batches
-from dtorch_models._meshes import only
+from dtorch_models._meshes import named_placements, only
 from dtorch_models._planning import PLAN_ATTRIBUTE
 from dtorch_models._saving import save_adapters_whole
 from dtorch_models._styles import ReplicateOutput, is_layer, is_transposed
@@ -70,7 +70,7 @@ def _cut(layer: nn.Module | None) -> Cut | None:
     weight = _compat.own_tensors(layer).get("weight") if layer is not None and is_layer(layer) else None
     if layer is None or not isinstance(weight, dt.Tensor):
         return None
-    shard = dict(zip(weight.device_mesh.mesh_dim_names or (), weight.placements, strict=False)).get("tp")
+    shard = named_placements(weight).get("tp")
     if not isinstance(shard, dt.Shard) or shard.dim > 1:
         return None
     inputs = bool(shard.dim) != is_transposed(layer)

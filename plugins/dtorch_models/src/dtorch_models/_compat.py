@@ -93,7 +93,7 @@ def global_forward_hook_tables() -> list[Any]:
 
 
 def has_global_forward_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks)
+    return any(global_forward_hook_tables())
 
 
 def has_backward_hooks(module: nn.Module | None) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._generation.install import generating_parts
-from dtorch_models._meshes import moved, only
+from dtorch_models._meshes import moved, named_placements, only
 
 _BATCHED_INPUTS: tuple[str, ...] = ("input_ids", "inputs_embeds", "pixel_values", "input_features")
 _BATCHED_INPUTS += ("input_values", "decoder_input_ids", "decoder_inputs_embeds", "encoder_hidden_states")
@@ -109,7 +109,7 @@ class SplitBatch:
         if self.inner and len(value) == 1:  # such as the positions, which all rows share
             return value
         if self.inner and isinstance(value, dt.Tensor):
-            own = dict(zip(value.device_mesh.mesh_dim_names or (), value.placements, strict=False))
+            own = named_placements(value)
             whole = own.get("dp") == dt.Replicate() and not any(p.is_shard(0) for p in own.values())
             return moved(value, dt.Shard(0), "dp") if whole else value
         if not isinstance(value, dt.Tensor) and not value.requires_grad:

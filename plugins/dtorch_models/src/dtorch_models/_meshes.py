@@ -34,6 +34,11 @@ def only(mesh: dt.DeviceMesh, name: str, placement: dt.Placement) -> list[dt.Pla
     return [placement if own == name else dt.Replicate() for own in mesh.mesh_dim_names or [""] * mesh.ndim]
 
 
+def named_placements(tensor: dt.Tensor) -> dict[str, dt.Placement]:
+    """By the names of its mesh's dims. Empty if they have none."""
+    return dict(zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=False))
+
+
 def moved(tensor: dt.Tensor, placement: dt.Placement, *names: str) -> dt.Tensor:
     """The tensor with this placement on the named dims of its own mesh. The others stay as they are."""
     own = tensor.device_mesh.mesh_dim_names

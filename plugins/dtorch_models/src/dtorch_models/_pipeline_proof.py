@@ -13,6 +13,7 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models import _compat
+from dtorch_models._derive.restoring import RandomStreams
 from dtorch_models._pipeline_batches import (
     Call,
     MicroBatches,
@@ -25,7 +26,7 @@ from dtorch_models._pipeline_batches import (
 )
 from dtorch_models._pipeline_dry_run import DRAWS, DryRun, Hollow, Step, is_own, twin_of
 from dtorch_models._pipeline_rows import Rows
-from dtorch_models._pipeline_state import RandomStreams, State
+from dtorch_models._pipeline_state import State
 
 
 class StatefulError(UnsplittableError):

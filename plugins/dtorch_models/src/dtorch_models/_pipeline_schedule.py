@@ -18,7 +18,7 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models import _compat
-from dtorch_models._meshes import dim_size, moved
+from dtorch_models._meshes import dim_size, moved, named_placements
 from dtorch_models._pipeline_batches import (
     Call,
     MicroBatches,
@@ -82,13 +82,13 @@ class MicroBatched:
     def _obstacle(self, call: Call, sizes: list[int]) -> UnsplittableError | None:
         """A proof holds for calls of one kind, until something that the code can reach is assigned."""
         modules = list(self._module().modules())  # type: ignore[union-attr]
-        state = State(modules, [self._inner, *[x for _, x in leaves(call) if callable(x)]])
-        kind = _kind(call, sum(sizes), exact=state.has_own_code)
-        marks, verdict = self._verdicts.get(kind, (None, None))
         try:
             check_hooks(modules[1:])
         except UnsplittableError as error:
             return UnsplittableError(error.args[0])
+        state = State(modules, [self._inner, *[x for _, x in leaves(call) if callable(x)]])
+        kind = _kind(call, sum(sizes), exact=state.has_own_code)
+        marks, verdict = self._verdicts.get(kind, (None, None))
         if kind in self._stateful or marks == state.marks:
             return self._stateful.get(kind, verdict)
         found = None
@@ -139,10 +139,8 @@ def _fetch(mesh: dt.DeviceMesh, x: torch.Tensor) -> torch.Tensor:
 
 
 def _row_shard(x: torch.Tensor) -> dt.Placement | None:
-    if isinstance(x, dt.Tensor):
-        held = zip(x.device_mesh.mesh_dim_names or (), x.placements, strict=False)
-        return next((placement for name, placement in held if name == "dp" and placement.is_shard(0)), None)
-    return None
+    placement = named_placements(x).get("dp") if isinstance(x, dt.Tensor) else None
+    return placement if placement is not None and placement.is_shard(0) else None
 
 
 def _spread(part: Call) -> Call:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 import dtorch_core as dt
+from dtorch_models._meshes import named_placements
 
 
 class _Forward(threading.local):
@@ -24,7 +25,7 @@ _forward = _Forward()
 
 def send(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> dt.Tensor:
     """The tensor on another mesh, sharded as before on the dims that both meshes name."""
-    own = dict(zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=False))
+    own = named_placements(tensor)
     found = [own.get(name) for name in mesh.mesh_dim_names or [""] * mesh.ndim]
     return tensor.redistribute(mesh, [p if isinstance(p, dt.Shard) else dt.Replicate() for p in found])
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -10,9 +9,10 @@ from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
+
+from dtorch_models._derive.restoring import names_in
 
 _LIBRARIES = ("torch.", "transformers.", "diffusers.", "peft.", "kernels.", "dtorch_", "logging")
 _VALUES = frozenset({bool, int, float, str, type(None)})
@@ -93,10 +93,7 @@ class State:
         if str(function.__globals__.get("__name__")).startswith(_LIBRARIES):
             return self._walk([getattr(function, "__wrapped__", None)], depth)
         self.has_own_code = True
-        codes, space = [function.__code__], function.__globals__
-        for code in codes:
-            codes += [each for each in code.co_consts if isinstance(each, type(code))]
-        names = dict.fromkeys(name for code in codes for name in code.co_names)
+        names, space = names_in(function.__code__), function.__globals__
         for name in names:
             self._named(space, name, found := space.get(name, _ABSENT), depth)
             if isinstance(found, ModuleType) and not f"{found.__name__}.".startswith(_LIBRARIES):
@@ -144,19 +141,3 @@ class State:
 
 def _is_same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and type(a) in _VALUES and a == b)
-
-
-class RandomStreams:
-    """Those of Python and numpy. A dry run cannot draw from torch's."""
-
-    def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
-
-    def undo(self) -> bool:
-        """Rewind them, and tell whether any number was drawn."""
-        pairs = zip(self._numpy, np.random.get_state(), strict=True)
-        if random.getstate() == self._python and all(np.array_equal(a, b) for a, b in pairs):
-            return False
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        return True

@@ -45,8 +45,9 @@ def compute(
     outputs = _guarded(operator, lambda: operator.compute(list(inputs), shard), inputs, shard)
     for name, (shortcut, spare) in shortcuts.items():
         _check_shortcut(case, operator, shard, name, shortcut, spare, outputs[0])
-        if getattr(shortcut, "narrow_inputs", ()):
-            _check_narrow(case, operator, shard, name, shortcut, spare)
+        if places := getattr(shortcut, "narrow_inputs", ()):
+            narrow, wanted = _narrowed(case, operator, shard, spare, places)
+            _check_shortcut(case, operator, shard, f"{name}, on narrow inputs,", shortcut, narrow, wanted)
     return outputs
 
 
@@ -77,25 +78,16 @@ def _check_shortcut(
         raise Fault("contract", f"the output of {name} is no view of input {base}")
 
 
-def _check_narrow(
-    case: Case,
-    operator: dt.Operator,
-    shard: dt.ShardInfo,
-    name: str,
-    shortcut: _Shortcut,
-    inputs: Sequence[Any],
-) -> None:
-    """Given its `narrow_inputs` in 16 bits, a kernel must give what `compute` does with them widened."""
-    places = [
-        k
-        for k in getattr(shortcut, "narrow_inputs", ())
-        if getattr(inputs[k], "dtype", None) == torch.float32
-    ]
+def _narrowed(
+    case: Case, operator: dt.Operator, shard: dt.ShardInfo, inputs: Sequence[Any], places: Sequence[int]
+) -> tuple[list[Any], torch.Tensor]:
+    """The inputs with the float32 ones at `places` in 16 bits, and what `compute` gives on them widened."""
+    places = [k for k in places if getattr(inputs[k], "dtype", None) == torch.float32]
     dtype = torch.float16 if case.seed % 2 else torch.bfloat16
     narrow = [x.to(dtype) if k in places else x for k, x in enumerate(inputs)]
     wide = [x.float() if k in places else x for k, x in enumerate(narrow)]
     (wanted,) = _guarded(operator, lambda: operator.compute(wide, shard), wide, shard)
-    _check_shortcut(case, operator, shard, f"{name}, on narrow inputs,", shortcut, narrow, wanted)
+    return narrow, wanted
 
 
 def _guarded(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -10,13 +9,13 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 import dtorch_core as dt
 from dtorch_models import _compat
 from dtorch_models._copying import copy_model
+from dtorch_models._derive.restoring import RandomStreams
 
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
 """Is told each call's overload, arguments and result."""
@@ -156,7 +155,7 @@ def twin_of(model: nn.Module) -> nn.Module:
 @contextmanager
 def dry_run(observer: Observer) -> Iterator[None]:
     """Show the observer every call on a probe, and put the random streams back afterwards."""
-    states, token = (random.getstate(), np.random.get_state()), _observer.set(observer)
+    streams, token = RandomStreams(), _observer.set(observer)
     try:
         # The device context also turns off the fast paths of torch's own attention layers.
         with torch.device("cpu"), torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
@@ -166,8 +165,7 @@ def dry_run(observer: Observer) -> Iterator[None]:
     finally:
         _observer.reset(token)
         _results.clear()
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        streams.undo()
 
 
 @contextmanager

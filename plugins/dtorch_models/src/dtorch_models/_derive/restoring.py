@@ -1,7 +1,8 @@
-"""Undoing what a dry run's `forward` stores outside the model: in its classes, globals and closures."""
+"""Undoing what a dry run's `forward` changes outside the model: classes, variables and random streams."""
 
 from __future__ import annotations
 
+import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
@@ -10,6 +11,7 @@ from functools import cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -24,9 +26,12 @@ def _is_users(value: type | FunctionType) -> bool:
     return package not in _LIBRARIES and package not in sys.stdlib_module_names
 
 
-def _names(code: CodeType) -> set[str]:
-    inner = [_names(each) for each in code.co_consts if isinstance(each, CodeType)]
-    return set(code.co_names).union(*inner)
+def names_in(code: CodeType) -> list[str]:
+    """The globals and attributes that it names, in the functions inside it too."""
+    codes = [code]
+    for each in codes:  # it grows
+        codes += [inner for inner in each.co_consts if isinstance(inner, CodeType)]
+    return list(dict.fromkeys(name for each in codes for name in each.co_names))
 
 
 def _same(a: list[Any], b: list[Any]) -> bool:
@@ -101,7 +106,7 @@ class _Snapshot:
         self.take(getattr(function, "__wrapped__", None))
         if not _is_users(function) or function.__globals__.get("__name__") != function.__module__:
             return
-        for name in _names(function.__code__):
+        for name in names_in(function.__code__):
             self._undo(_reset_global, function.__globals__, name, function.__globals__.get(name, _ABSENT))
             self.take(function.__globals__.get(name))
         for cell in function.__closure__ or ():
@@ -111,6 +116,21 @@ class _Snapshot:
         with suppress(ValueError):  # it is empty
             self._undo(setattr, cell, "cell_contents", cell.cell_contents)
             self.take(cell.cell_contents)
+
+
+class RandomStreams:
+    """Those of Python and numpy, as they are now."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+    def undo(self) -> bool:
+        """Rewind them, and tell whether any number was drawn."""
+        pairs = zip(self._numpy, np.random.get_state(), strict=True)
+        drew = random.getstate() != self._python or not all(np.array_equal(a, b) for a, b in pairs)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        return drew
 
 
 @contextmanager

@@ -34,7 +34,7 @@ class Signature:
     tree: Any
     logits: Form
     window: int | None
-    compile: bool = True
+    compile: bool
 
     @classmethod
     def of(
@@ -44,6 +44,7 @@ class Signature:
         cross: list[dt.Tensor],
         logits: Form,
         window: int | None,
+        compile: bool,
     ) -> Signature:
         first = states[0].device_mesh
         leaves, tree = _compat.tree_flatten(inputs.constants)
@@ -58,6 +59,7 @@ class Signature:
             tree=tree,
             logits=logits,
             window=window,
+            compile=compile,
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_models._generation.inputs import plain
 from dtorch_models._generation.loop import step_options
 
 
@@ -31,4 +32,4 @@ class CapturedGenerate:
             output = self._model.generate(*args, **options)
         finally:
             step_options.reset(token)
-        return output.full_tensor() if isinstance(output, dt.Tensor) else output
+        return plain(output)

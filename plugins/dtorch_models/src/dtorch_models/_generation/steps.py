@@ -6,7 +6,6 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -93,7 +92,7 @@ class CapturedSteps:
 
         states = states_of(self._cache.layers)
         self._padded, cross = pad_source(self._model, inputs, states_of(self._cache.cross))
-        self._signature = replace(Signature.of(self._padded, states, cross, logits, window), compile=compile)
+        self._signature = Signature.of(self._padded, states, cross, logits, window, compile)
         capacity = capacity_for(inputs.length + 1, self._longest, growing=False)
         self._decoder = self._take(max(capacity, power_of_two(reserve)))
         self._cache.hollow(inputs.length)

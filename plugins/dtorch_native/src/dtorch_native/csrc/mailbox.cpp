@@ -1,6 +1,8 @@
 #include "mailbox.h"
 
+#include <linux/futex.h>
 #include <sched.h>
+#include <sys/syscall.h>
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>
 #include <unistd.h>
@@ -10,11 +12,6 @@
 #include <chrono>
 #include <cstdint>
 #include <cstring>
-
-#ifdef __linux__
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#endif
 
 namespace dtorch {
 namespace {
@@ -51,21 +48,15 @@ void relax() {
 #endif
 }
 
-void sleep_on([[maybe_unused]] Counter& counter, [[maybe_unused]] uint32_t seen) {
-#ifdef __linux__
+void sleep_on(Counter& counter, uint32_t seen) {
     timespec patience{0, 50'000'000}; // then look whether the runtime has stopped
     syscall(SYS_futex, &counter.value, FUTEX_WAIT, seen, &patience, nullptr, 0);
-#else
-    usleep(50);
-#endif
 }
 
 void advance(Counter& counter) {
     counter.value.fetch_add(1);
-#ifdef __linux__
     if (counter.sleeper.load())
         syscall(SYS_futex, &counter.value, FUTEX_WAKE, 1, nullptr, nullptr, 0);
-#endif
 }
 
 // Wait until the counter has moved on from `seen`.
