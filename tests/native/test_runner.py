@@ -4,6 +4,7 @@ import inspect
 import itertools
 import subprocess
 import sys
+import threading
 import warnings
 from functools import reduce
 
@@ -259,6 +260,11 @@ def test_a_device_without_the_module_ends_its_peers_wait(mesh, monkeypatch):
     monkeypatch.setattr(_runner, "runner", unequal)
     with pytest.raises(dt.WorkerError, match="a peer could not load the native pack"):
         dt.ones(4, device_mesh=mesh, placements=[Shard(0)]).sum().item()
+    dt.shutdown()
+    for thread in threading.enumerate():
+        if thread.name.startswith("dtorch-cpu"):
+            thread.join(10)
+            assert not thread.is_alive()
 
 
 def test_with_no_compiler_everything_runs_and_the_command_says_why(tmp_path, monkeypatch):

@@ -296,7 +296,7 @@ class DeviceContext:
         """Take all parcels and return their loans, even after an error."""
         parcels, loans, outcome = {}, [], None
         for sender in collective.senders:
-            parcel, loan = self.network.channel(sender, self.device, node.plan.stream_kind).get()
+            parcel, loan = self.network.receive(sender, self.device, node.plan.stream_kind)
             parcels[sender] = parcel
             if loan is not None:
                 loans.append(loan)

@@ -63,6 +63,7 @@ class Network:
         self.stopped = bytearray(1)
         self.abandoned = WorkerError("the runtime was shut down before this value was computed")
         self.lost = WorkerError("this value was never computed: the call that makes it was interrupted")
+        self._broken = False
         self._channels: dict[tuple[Device, Device, str], SimpleQueue[Any]] = {}
         self._mailboxes: dict[tuple[Device, Device], mmap.mmap] = {}
         self._posted: dict[bytes, WorkerError] = {}
@@ -93,6 +94,17 @@ class Network:
         """Both ends take nodes in the same order, so messages need no tags."""
         key = sender, receiver, stream_kind
         return self._channels.get(key) or self._channels.setdefault(key, SimpleQueue())
+
+    def receive(self, sender: Device, receiver: Device, stream_kind: str) -> Any:
+        """The next parcel and its loan. Once a worker has died, none is waited for."""
+        channel = self.channel(sender, receiver, stream_kind)  # first, so that `abandon` finds it
+        return (self.abandoned, None) if self._broken and channel.empty() else channel.get()
+
+    def abandon(self, error: WorkerError) -> None:
+        """A worker has died. Give up all work, and wake the devices that wait for a parcel."""
+        self.abandoned, self.stopped[0], self._broken = error, True, True
+        for channel in list(self._channels.values()):
+            channel.put((error, None))
 
     def reset_channels(self) -> None:
         self._channels.clear()

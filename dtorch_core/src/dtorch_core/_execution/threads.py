@@ -112,7 +112,7 @@ class ThreadsExecutor(LocalExecutor):
         )
         with self._monitor.lock:
             self.failure = self.failure or worker_error(message, cause)
-            self._network.abandoned, self._network.stopped[0] = self.failure, True
+            self._network.abandon(self.failure)
             for future in self._futures:
                 future.abort(self.failure)
             self._monitor.notify()
