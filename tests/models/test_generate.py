@@ -58,7 +58,7 @@ def test_a_timeline_shows_the_steps(generate, folder, tmp_path):
     assert (status, "folder is missing" in err) == (1, True)
 
 
-@pytest.mark.parametrize("text", ["tp", "tp=0", "tp=two", "tp=2,tp=2", "xp=2", "", "tp=2,", "2"])
+@pytest.mark.parametrize("text", ["tp", "tp=0", "tp=two", "tp=2,tp=2", "xp=2", "", ",", "2"])
 def test_a_malformed_mesh_is_one_line(generate, text):
     status, out, err = generate(GPT2, "--prompt", "Hi", "--mesh", text)
     assert (status, out) == (2, "")

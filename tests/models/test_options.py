@@ -21,6 +21,10 @@ def test_meshes(text):
     assert _options.parse_mesh(None, None, text) == {"tp": 2, "dp": 4}
 
 
+def test_a_trailing_comma_after_one_dim():
+    assert _options.parse_mesh(None, None, "tp=2,") == {"tp": 2}
+
+
 @pytest.mark.parametrize(
     ("text", "value"),
     [("80", 80e9), ("80GB", 80e9), (" 80 gb", 80e9), ("1GiB", 2**30), ("50GB/s", 50e9), ("400Gbps", 50e9)],
