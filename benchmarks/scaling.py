@@ -14,6 +14,7 @@ from calls import adds
 from timing import Row, Timer, device_count, measure, row
 
 import dtorch_core as dt
+from dtorch_core import extend
 
 FEW, MANY = 2000, 20_000
 
@@ -104,7 +105,7 @@ def starting(rounds: int) -> Row:
 
 @torch.no_grad()
 def run(device: str, rounds: int) -> list[Row]:
-    with dt.scratch_runtime("meta"):
+    with extend.scratch_runtime("meta"):
         times = measure({f"{count} devices": layers(count) for count in (2, 64)}, rounds)
     rows = [row("Client time on `meta`", "µs an operator", times, "64 devices", "2 devices", 1.2)]
     mesh = dt.init_device_mesh(device, (device_count(device),))

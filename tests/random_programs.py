@@ -32,7 +32,7 @@ STEPS = {
 }
 LARGEST = 200
 MOST_TENSORS = 7
-# The calls that torch runs and DTorch refuses, as docs/semantics.md lists them.
+# The calls that torch runs and DTorch refuses, as docs/running/semantics.md lists them.
 REFUSALS = ("whose elements share memory", "so one write would be lost", "has yet to read")
 
 rngs = st.randoms(use_true_random=True)

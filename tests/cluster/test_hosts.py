@@ -16,7 +16,7 @@ import zmq
 import dtorch_core as dt
 from dtorch_cluster import _channel, _forks, _hosts, _supervisor, worker
 from dtorch_core import Replicate, Shard
-from dtorch_core._client.runtime import runtime
+from dtorch_core._runtime.runtime import runtime
 from dtorch_testing import executor_checks
 from random_programs import run_programs
 from workers import PATIENCE, alive, churn, generate, kill_at_random, pids, torchrun, until

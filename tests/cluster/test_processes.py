@@ -18,7 +18,7 @@ import torch
 import dtorch_core as dt
 from dtorch_cluster import _forks, _pickling, _remote, _settings
 from dtorch_core import Replicate, Shard
-from dtorch_core._client.runtime import runtime
+from dtorch_core._runtime.runtime import runtime
 from dtorch_testing import executor_checks
 from random_programs import run_programs
 from toys import elementwise

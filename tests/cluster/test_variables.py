@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import dtorch_core as dt
+from dtorch_core import extend
 from toys import elementwise
 
 SOURCE = """
@@ -66,7 +67,7 @@ def module(tmp_path, monkeypatch):
 
 @pytest.fixture
 def x():
-    with dt.scratch_runtime("processes"):
+    with extend.scratch_runtime("processes"):
         yield dt.distribute_tensor(torch.arange(4.0), dt.init_device_mesh("cpu", (2,)), [dt.Replicate()])
 
 

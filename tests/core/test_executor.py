@@ -12,8 +12,8 @@ import torch
 
 import dtorch_core as dt
 from dtorch_core import Partial, Replicate, Shard
-from dtorch_core._client.runtime import runtime
 from dtorch_core._execution import streams
+from dtorch_core._runtime.runtime import runtime
 from toys import elementwise
 
 LARGE = 400_000  # elements: its collectives run on the communicate streams

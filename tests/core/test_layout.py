@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import dtorch_core as dt
 import layouts
-from dtorch_core import Partial, Replicate, Shard
+from dtorch_core import Partial, Replicate, Shard, extend
 from dtorch_core._layout.transfer import transfers
 
 
@@ -139,7 +139,7 @@ def test_factories(mesh, placement):
 
 
 def test_a_transfers_figures_are_those_of_its_routes():
-    with dt.scratch_runtime("meta"):
+    with extend.scratch_runtime("meta"):
         whole = dt.init_device_mesh("cpu", (2, 2, 3))
         first, second = whole.unbind(0)
         meta = dt.TensorMeta.contiguous((2, 7), torch.float32)

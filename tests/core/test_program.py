@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import dtorch_core as dt
-from dtorch_core._client.runtime import runtime
+from dtorch_core import extend
 from dtorch_core._plugins import plugins
+from dtorch_core._runtime.runtime import runtime
 
 
 def outline(program):
@@ -21,14 +22,14 @@ def entries(mesh):
 
 def test_a_value_is_freed_after_its_last_use(entries):
     entries, x, y = entries
-    program = dt.Program.of(dt.LogicalGraph(entries).nodes, [x], [y])
+    program = extend.Program.of(extend.LogicalGraph(entries).nodes, [x], [y])
     assert outline(program) == [((0,), (1,)), ((1,), (2,)), 1, ((2, 0), (3,)), 2]
     assert (program.inputs, program.results) == ((0,), (3,))
 
 
 def test_a_batch_keeps_its_own_frees(entries):
     entries, x, y = entries
-    program = dt.Program.of_batch([*entries, x, "idle"])
+    program = extend.Program.of_batch([*entries, x, "idle"])
     assert program.steps == (*entries, x, "idle")
     assert (set(program.inputs), program.results) == ({x, "idle"}, (y,))
 
@@ -53,7 +54,7 @@ def test_a_packs_runner_gets_a_captures_whole_program_once(mesh, monkeypatch):
         results = [step(x).item() for _ in range(6)]
     assert results == [torch.tensor(4.0).log().item()] * 6
     (program,) = {
-        each.operator.program for each in trace.operators if isinstance(each.operator, dt.SubGraphOp)
+        each.operator.program for each in trace.operators if isinstance(each.operator, extend.SubGraphOp)
     }
     assert [call.plan.transfer.kind for call in program.calls if call.plan.transfer] == ["all_reduce"]
     assert offered.count(program) == 2

@@ -58,7 +58,7 @@ def test_the_kit_draws_from_the_packs_strategy(monkeypatch):
 
 
 def test_the_tutorial_quotes_real_files():
-    page = (ROOT / "docs/writing-operators.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/packs/writing-operators.md").read_text(encoding="utf-8")
     quotes = re.findall(r"<!-- from (\S+) -->\n```(?:py|toml)\n(.*?)```", page, re.DOTALL)
     assert len(quotes) == page.count("```py\n") + page.count("```toml\n") > 0
     for name, quote in quotes:
@@ -69,7 +69,7 @@ def test_the_tutorial_quotes_real_files():
 def test_the_reference_lists_every_hook_and_overridable_name():
     from dtorch_core import hookspecs
 
-    page = (ROOT / "docs/hooks.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/packs/hooks.md").read_text(encoding="utf-8")
     hooks = [name for name in vars(hookspecs) if name.startswith("dtorch_")]
     members = [name for name, value in vars(dt.Operator).items() if not getattr(value, "__final__", False)]
     assert [name for name in hooks + members if name[0] != "_" and f"`{name}" not in page] == []

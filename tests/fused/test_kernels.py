@@ -16,9 +16,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dtorch_core as dt
 import dtorch_ops_fused as fused
-from dtorch_ops_fused import _compiler, _kernels, _native, _store, _triton
-from dtorch_ops_fused._formulas import FORMULAS
-from dtorch_ops_fused._order import Order
+from dtorch_ops_fused._kernels import compiler as _compiler
+from dtorch_ops_fused._kernels import native as _native
+from dtorch_ops_fused._kernels import selection, store, triton
+from dtorch_ops_fused._kernels.formulas import FORMULAS
+from dtorch_ops_fused._kernels.order import Order
 from fused import spellings as eager
 from fused.spellings import noise, ran, spread, whole
 
@@ -33,19 +35,19 @@ def native():
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setattr(_kernels, "SMALLEST", 10)
-    monkeypatch.setattr(_kernels, "SMALLEST_ELEMENTWISE", 10)
+    monkeypatch.setattr(selection, "SMALLEST", 10)
+    monkeypatch.setattr(selection, "SMALLEST_ELEMENTWISE", 10)
 
 
 @pytest.fixture
 def nothing_compiled(monkeypatch, tmp_path):
     monkeypatch.setenv("DTORCH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(_store, "_loaded", {})
-    monkeypatch.setattr(_store, "_failed", set())
+    monkeypatch.setattr(store, "_loaded", {})
+    monkeypatch.setattr(store, "_failed", set())
     _compiler.available.cache_clear()
     yield
     _compiler.available.cache_clear()
-    _store._dismiss()
+    store._dismiss()
 
 
 def halves(*inputs):
@@ -105,7 +107,7 @@ def check_gates(mesh):
 
 
 def test_cpu_kernels_give_the_composite_on_any_length_and_layout(native, small, monkeypatch):
-    monkeypatch.setattr(_store, "kernel_for", lambda *_: pytest.fail("torch's compiler was asked"))
+    monkeypatch.setattr(store, "kernel_for", lambda *_: pytest.fail("torch's compiler was asked"))
     dt.init("threads")
     mesh, draw = dt.init_device_mesh("cpu", (2,)), random.Random(0)
     for _ in range(15):
@@ -142,8 +144,8 @@ def test_triton_kernels_compile_once_and_give_the_composite(small, nothing_compi
     for _ in range(15):
         check_against_eager(draw, mesh)
     compiled = len(list(tmp_path.glob("kernels/*/kernel.json")))
-    assert capfd.readouterr().err.count("DTorch is compiling") == compiled == len(_store._loaded)
-    assert len({order for order, _ in _store._loaded}) == 5
+    assert capfd.readouterr().err.count("DTorch is compiling") == compiled == len(store._loaded)
+    assert len({order for order, _ in store._loaded}) == 5
     check_gates(mesh)
 
 
@@ -156,11 +158,11 @@ def test_the_way_to_a_triton_kernel_with_the_cpu_standing_in(nothing_compiled, c
     def check(draw):
         shape = [draw.choice([1, 2, 5]) for _ in range(4)] + [WIDTH]
         inputs = [scrambled(draw, each, "cpu", torch.float32) for each in (shape, [WIDTH])]
-        dims = _kernels.memory_order(NORM.formula, inputs[0].stride())
-        assert_close(_triton.launch(NORM, inputs, dims), eager.rms_norm(*inputs))
+        dims = selection.memory_order(NORM.formula, inputs[0].stride())
+        assert_close(triton.launch(NORM, inputs, dims), eager.rms_norm(*inputs))
 
     # The user's thread goes on drawing numbers while another waits for the compiler.
-    waiting, drawn = threading.Thread(target=_store.kernel_for, args=(NORM, torch.device("cpu"))), []
+    waiting, drawn = threading.Thread(target=store.kernel_for, args=(NORM, torch.device("cpu"))), []
     torch.manual_seed(1)
     waiting.start()
     while waiting.is_alive():
@@ -173,15 +175,15 @@ def test_the_way_to_a_triton_kernel_with_the_cpu_standing_in(nothing_compiled, c
         check(random.Random(seed))
 
     # As a new process would, find it on disk.
-    _store._dismiss()
-    monkeypatch.setattr(_store, "_loaded", {})
+    store._dismiss()
+    monkeypatch.setattr(store, "_loaded", {})
     check(random.Random(0))
-    assert _store._builder is None and capfd.readouterr().err.count("DTorch is compiling") == 1
+    assert store._builder is None and capfd.readouterr().err.count("DTorch is compiling") == 1
 
-    record = _store._folder(NORM) / "kernel.json"
+    record = store._folder(NORM) / "kernel.json"
     for damaged in (record.read_text()[:100], record.read_text().replace("def call", "def ca11")):
         record.write_text(damaged)
-        monkeypatch.setattr(_store, "_loaded", {})
+        monkeypatch.setattr(store, "_loaded", {})
         check(random.Random(0))
         assert capfd.readouterr().err.count("DTorch is compiling") == 1
 
@@ -229,11 +231,11 @@ def test_a_kernel_that_does_not_compile_is_warned_of_once(fault, nothing_compile
         (tmp_path / "file").touch()
         monkeypatch.setenv("DTORCH_CACHE_DIR", str(tmp_path / "file"))
     dying = [sys.executable, "-c", "input(); raise SystemExit('broken')"]
-    monkeypatch.setattr(_store, "python_command", lambda module: (dying, None))
+    monkeypatch.setattr(store, "python_command", lambda module: (dying, None))
     with pytest.warns(UserWarning, match=fault) as caught:
         for _ in range(2):
-            assert _triton.launch(NORM, [noise(4, WIDTH), noise(WIDTH)], (0, 1)) is None
-    assert len(caught) == 1 and _store.has_failed(NORM)
+            assert triton.launch(NORM, [noise(4, WIDTH), noise(WIDTH)], (0, 1)) is None
+    assert len(caught) == 1 and store.has_failed(NORM)
 
 
 def test_missing_tools_for_triton_are_warned_of_once(nothing_compiled, monkeypatch):

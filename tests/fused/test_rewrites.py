@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import dtorch_core as dt
-from dtorch_core import Partial, Shard
-from dtorch_core._client.runtime import runtime
+from dtorch_core import Partial, Shard, extend
+from dtorch_core._runtime.runtime import runtime
 from fused import spellings as eager
 from fused.spellings import noise, ran, spread, whole
 from toys import elementwise
@@ -87,11 +87,11 @@ def test_a_fuse_op_holds_its_subgraph_and_pickles(mesh, submitted):
         y = eager.rms_norm(x, weight)
     assert ran(trace) == [("rms_norm", "composite")] and submitted == ["rms_norm"]
     assert "spellings.py" in trace.fusions[0].location
-    fuse_op = pickle.loads(pickle.dumps(dt.Plan(trace.fusions[0].operator))).operator
+    fuse_op = pickle.loads(pickle.dumps(extend.Plan(trace.fusions[0].operator))).operator
     calls = [node.operator.describe().split(".")[1] for node in fuse_op.subgraph]
     assert calls == ["pow", "mean", "add", "rsqrt", "mul", "mul"]
-    assert isinstance(fuse_op, dt.FuseOp) and fuse_op.dominant == fuse_op.operators[1].op_type
-    shard = dt.Plan(fuse_op).shard_info(0, torch.device("cpu"))
+    assert isinstance(fuse_op, extend.FuseOp) and fuse_op.dominant == fuse_op.operators[1].op_type
+    shard = extend.Plan(fuse_op).shard_info(0, torch.device("cpu"))
     assert_same(fuse_op.compute([noise(4, 6)[:2], noise(6)], shard)[0], y.local_tensors()[0])
 
 

@@ -1,6 +1,6 @@
 """Architectures built small from their configs, and what it costs to run each on a mesh.
 
-As a script, it checks them all against plain torch and rewrites the table in docs/architectures.md.
+As a script, it checks them all against plain torch and rewrites the table in docs/running/architectures.md.
 """
 
 import copy

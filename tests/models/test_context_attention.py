@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as attention
 
 import dtorch_core as dt
 from dtorch_core import Replicate, Shard
-from dtorch_models import _context_kernels
+from dtorch_models._context_parallel import kernels
 from pipelined import named_mesh
 
 NEEDS_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -109,7 +109,7 @@ def test_the_cuda_kernels_take_our_calls(monkeypatch, masked):
         torch.empty(shape, dtype=torch.float16, device="meta")
         for shape in ((2, 4, 5, 8), (2, 2, 7, 8), (2, 1, 5, 7))
     )
-    output, sums = _context_kernels._on_cuda(q, k, k, mask if masked else None, False, 0.5)
+    output, sums = kernels._on_cuda(q, k, k, mask if masked else None, False, 0.5)
     assert (output.shape, sums.shape, sums.dtype) == (q.shape, q.shape[:-1], torch.float32)
 
 

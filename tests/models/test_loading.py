@@ -14,9 +14,9 @@ from torch.testing import assert_close
 import diffusion
 import dtorch_core as dt
 import dtorch_models as dm
-from dtorch_models import _loading_sources
-from dtorch_models._loading_deferred import Deferred
-from dtorch_models._loading_operator import ReadWeightParam
+from dtorch_models._checkpoint import sources as _loading_sources
+from dtorch_models._checkpoint.deferred import Deferred
+from dtorch_models._checkpoint.read_operator import ReadWeightParam
 from pipelined import MODELS, TEXT, assert_same, filled, llama, named_mesh
 
 pytestmark = pytest.mark.filterwarnings("error:all of .* passed through")
@@ -252,7 +252,7 @@ def test_a_file_that_changes_while_loading_is_named(tmp_path, monkeypatch):
         edit(path, lambda x: x.update({key: value.double() for key, value in x.items()}))
         return sources
 
-    monkeypatch.setattr("dtorch_models._loading_files.file_sources", then_change)
+    monkeypatch.setattr("dtorch_models._checkpoint.files.file_sources", then_change)
     with pytest.raises(dt.WorkerError, match=r"model\.safetensors does not hold .* has changed"):
         dm.from_pretrained(tmp_path, named_mesh(tp=2))
     dt.synchronize()

@@ -11,7 +11,8 @@ import transformers
 
 import dtorch_core as dt
 import dtorch_models as dm
-from dtorch_models import _options, _sizing_progress
+from dtorch_models import _options
+from dtorch_models._commands import progress
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
@@ -49,7 +50,7 @@ def test_plan_takes_them(dtorch, tmp_path, dtype, encoding):
 @pytest.mark.parametrize("work", ["forward", "decode"])
 def test_plan_allocates_no_data_and_shows_progress(dtorch, tmp_path, monkeypatch, work):
     """The ids alone would take 8 TB, and the sliding window's mask far more."""
-    monkeypatch.setattr(_sizing_progress, "_SECONDS", 0.02)
+    monkeypatch.setattr(progress, "_SECONDS", 0.02)
     transformers.MistralConfig(**SIZES, num_key_value_heads=2, sliding_window=64).save_pretrained(tmp_path)
     sizes = ["--batch", 2**20, "--seq", 2**20, "--work", work]
     status, out, err = dtorch("plan", tmp_path, "--mesh", "dp=2", *sizes)
@@ -83,7 +84,7 @@ def test_refusals_are_one_line_and_need_no_torch(tmp_path, args, message):
 
 def test_a_tiny_temperature_is_greedy(dtorch, monkeypatch):
     requests = []
-    monkeypatch.setattr("dtorch_models._generation.run.generate", requests.append)
+    monkeypatch.setattr("dtorch_models._commands.generate_run.generate", requests.append)
     typed = ["--temperature", "1e-50", "--device", "CPU", "--dtype", "fp16", "--executor", " Threads"]
     assert dtorch("generate", "model", "--prompt", "a", *typed)[0] == 0
     assert [(each.temperature, each.device, each.dtype) for each in requests] == [(0, "cpu", "float16")]

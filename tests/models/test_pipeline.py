@@ -10,8 +10,9 @@ from torch import nn
 import diffusion
 import dtorch_core as dt
 import dtorch_models as dm
-from dtorch_models import _pipeline_schedule
-from dtorch_models._pipeline_stages import balance
+from dtorch_core import extend
+from dtorch_models._pipeline_parallel import schedule
+from dtorch_models._pipeline_parallel.stages import balance
 from pipelined import (
     DECODER,
     IDS,
@@ -254,8 +255,8 @@ def test_a_proof_ends_when_an_attribute_is_assigned():
 
 
 def test_one_proof_serves_a_librarys_model_at_every_length(monkeypatch):
-    proofs, prove = [], _pipeline_schedule.prove
-    monkeypatch.setattr(_pipeline_schedule, "prove", lambda *args: proofs.append(prove(*args)))
+    proofs, prove = [], schedule.prove
+    monkeypatch.setattr(schedule, "prove", lambda *args: proofs.append(prove(*args)))
     _, model = pair(lambda: llama(num_hidden_layers=2), 2)
     assert [sends(model, input_ids=IDS[:, :length]) for length in (2, 3, 4)] == [2 * 3] * 3
     assert len(proofs) == 1
@@ -275,7 +276,7 @@ def test_torchs_own_encoder_is_split_only_along_its_batch():
 
 @pytest.mark.parametrize("name", ["threads", "processes"])
 def test_an_error_in_every_micro_batch_is_raised_once(name):
-    with dt.scratch_runtime(name):
+    with extend.scratch_runtime(name):
         _, model = pair(lambda: nn.Sequential(nn.Embedding(4, 6), nn.Linear(6, 6)), 2)
         with pytest.raises(IndexError):
             model(torch.tensor([9, 1, 2, 7])).tolist()
@@ -297,7 +298,7 @@ def test_a_decode_step_in_micro_batches_is_captured():
     with dt.trace() as trace:
         tokens = dm.CapturedGenerate(model)(IDS, **options)
     assert tokens.tolist() == plain.generate(IDS, **options).tolist()
-    assert any(isinstance(record.operator, dt.SubGraphOp) for record in trace.operators)
+    assert any(isinstance(record.operator, extend.SubGraphOp) for record in trace.operators)
 
 
 def test_a_hook_sees_the_whole_batch():

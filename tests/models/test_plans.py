@@ -181,7 +181,7 @@ def test_a_configs_plan_is_followed(monkeypatch):
     assert plan["model.layers.1.mlp.up_proj.weight"] == ROW and "config" in str(plan)
 
     plain, inputs = build("LlamaForCausalLM")  # now with no dry run to find the heads
-    monkeypatch.setattr("dtorch_models._derive.search.guess_inputs", lambda module: [])
+    monkeypatch.setattr("dtorch_models._tensor_parallel.derive.search.guess_inputs", lambda module: [])
     model = dm.parallelize(copy.deepcopy(plain), named_mesh(tp=3))
     assert model.model.layers[0].self_attn.q_proj.weight.local_shapes == [(32, 64), (32, 64), (0, 64)]
     with dt.strict():

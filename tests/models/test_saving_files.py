@@ -78,7 +78,7 @@ def test_the_folder_always_holds_one_whole_model(models, first, second, tmp_path
 
 
 def test_a_model_is_saved_over_the_files_that_it_came_from(models, tmp_path, monkeypatch):
-    monkeypatch.setattr("dtorch_models._loading_sources._BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr("dtorch_models._checkpoint.sources._BLOCK_ELEMENTS", 100)
     plain, _ = models
     plain.save_pretrained(tmp_path, max_shard_size=SHARDS)
     model = dm.from_pretrained(tmp_path, named_mesh(tp=4))

@@ -25,6 +25,7 @@ from torch import nn
 
 import dtorch_core as dt
 import dtorch_models as dm
+from dtorch_core import extend
 from pipelined import named_mesh
 
 VOCABULARY, WIDTH = 20, 16
@@ -92,7 +93,7 @@ class Marked(nn.Parameter):
 def plain(value):
     """A copy in which every tensor is plain, and detached. All reads start before the first is awaited."""
     leaves, form = torch.utils._pytree.tree_flatten(value)
-    with dt.one_batch():
+    with extend.one_batch():
         reads = {id(x): x for x in leaves if isinstance(x, dt.Tensor)}
         reads = {key: x.full_tensor_async() for key, x in reads.items()}
 

@@ -1,6 +1,6 @@
 import pytest
 
-from dtorch_core._client import refs
+from dtorch_core._tensor import refs
 from random_programs import run_programs
 
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import dtorch_core as dt
-from dtorch_core import Replicate, Shard
-from dtorch_core._client.runtime import runtime
+from dtorch_core import Replicate, Shard, extend
 from dtorch_core._execution.memory import CpuMemory
+from dtorch_core._runtime.runtime import runtime
 from dtorch_ops_system import empty_cache, memory_stats, sync
 from toys import elementwise
 
@@ -99,7 +99,7 @@ def program(seed):
 def test_the_meta_executor_agrees_with_a_real_run(seed):
     found = []
     for name in ("inline", "meta"):
-        with dt.scratch_runtime(name, rewrites=False):
+        with extend.scratch_runtime(name, rewrites=False):
             found.append(program(seed))
     assert found[0] == found[1]
 

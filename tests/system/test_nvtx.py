@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dtorch_core as dt
-from dtorch_core._client import runtime
+from dtorch_core._runtime import runtime
 from dtorch_ops_system import _operators, memory_stats, nvtx
 from timelines import inside, one, saved
 

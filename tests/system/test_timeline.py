@@ -6,7 +6,7 @@ import torch
 import dtorch_core as dt
 from dtorch_core import Partial, Replicate, Shard
 from dtorch_core._execution.collective import Collective
-from dtorch_core._execution.spans import Stopwatch
+from dtorch_core._tracing.spans import Stopwatch
 from dtorch_ops_system import memory_stats, nvtx, save_timeline
 from timelines import end, inside, one, read_lanes, saved
 from toys import elementwise

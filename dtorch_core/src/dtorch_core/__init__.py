@@ -9,7 +9,7 @@ else:
 
     def __getattr__(name: str) -> Any:
         """Import torch only when a name is first used. `__all__` is one of them."""
-        if (name.startswith("_") and name != "__all__") or name in ("cli", "hookspecs"):
+        if (name.startswith("_") and name != "__all__") or name in ("cli", "extend", "hookspecs"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         api = import_module("dtorch_core._api")
         globals().update({public: getattr(api, public) for public in api.__all__}, __all__=api.__all__)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._client.binding import BUILT_IN
+from dtorch_core._dispatch.binding import BUILT_IN
 from dtorch_core._errors import InputError
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._operators.factory import OperatorFactory, create, spec_of

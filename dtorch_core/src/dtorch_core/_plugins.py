@@ -16,8 +16,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from dtorch_core import hookspecs
+from dtorch_core._call_site import hide_folder
 from dtorch_core._errors import PluginError
-from dtorch_core._graph.site import hide_folder
 
 _CORE = "dtorch-core"
 

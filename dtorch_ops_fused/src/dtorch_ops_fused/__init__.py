@@ -3,16 +3,17 @@
 from collections.abc import Callable
 
 import dtorch_core as dt
-from dtorch_ops_fused._dead import drop_dead
-from dtorch_ops_fused._functions import (
+from dtorch_core import extend
+from dtorch_ops_fused._operators.functions import (
     apply_rotary_emb,
     layer_norm_mul_add,
     rms_norm,
     silu_linear_chunk,
     silu_mul,
 )
-from dtorch_ops_fused._fusion import fuse
-from dtorch_ops_fused._operators import LayerNormMulAdd, RmsNorm, Rotary, SiluLinearChunk, SiluMul
+from dtorch_ops_fused._operators.operators import LayerNormMulAdd, RmsNorm, Rotary, SiluLinearChunk, SiluMul
+from dtorch_ops_fused._rewrites.dead_calls import drop_dead
+from dtorch_ops_fused._rewrites.fusion import fuse
 
 __all__ = ["apply_rotary_emb", "layer_norm_mul_add", "rms_norm", "silu_linear_chunk", "silu_mul"]
 
@@ -23,5 +24,5 @@ def dtorch_operators() -> list[type[dt.Operator]]:
 
 
 @dt.hookimpl
-def dtorch_rewrites() -> list[Callable[[dt.LogicalGraph], None]]:
+def dtorch_rewrites() -> list[Callable[[extend.LogicalGraph], None]]:
     return [fuse, drop_dead]

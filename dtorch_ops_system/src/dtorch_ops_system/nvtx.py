@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, Self, TypeVar, cast
 import torch
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_ops_system._devices import checked
 from dtorch_ops_system._operators import Mark, MarkParam, PopParam, PushParam, RangePop, RangePush
 
@@ -51,13 +52,13 @@ def _given(name: str, mesh: dt.DeviceMesh | None) -> Sequence[dt.DeviceMesh]:
 
 def _send(param: Any, op_type: str, meshes: Iterable[dt.DeviceMesh]) -> None:
     if not torch.compiler.is_compiling():  # a step that reads the clock cannot be captured
-        dt.note_span(param.text, time.perf_counter_ns(), op_type)
+        extend.note_span(param.text, time.perf_counter_ns(), op_type)
     for mesh in meshes:
         dt.call(param, device_mesh=mesh)
 
 
 def _open(name: str, meshes: Sequence[dt.DeviceMesh], owner: object) -> None:
-    used = tuple(dt.used_meshes())
+    used = tuple(extend.used_meshes())
     meshes = meshes or _cover(used)
     _send(PushParam(name), RangePush.op_type, meshes)
     _stack.set((*_stack.get(), _Open(name, meshes, owner, bool(used))))
@@ -66,7 +67,7 @@ def _open(name: str, meshes: Sequence[dt.DeviceMesh], owner: object) -> None:
 def _pop() -> _Open:
     *rest, last = _stack.get()
     _stack.set(tuple(rest))
-    shut_down = last.started and not dt.used_meshes()  # ending the range must not start new workers
+    shut_down = last.started and not extend.used_meshes()  # ending the range must not start new workers
     _send(PopParam(last.name), RangePop.op_type, () if shut_down else last.meshes)
     return last
 
@@ -92,7 +93,7 @@ def pop() -> None:
 
 def mark(name: str, mesh: dt.DeviceMesh | None = None) -> None:
     """Name this moment."""
-    meshes = _given(name, mesh) or _cover(tuple(dt.used_meshes()))
+    meshes = _given(name, mesh) or _cover(tuple(extend.used_meshes()))
     _send(MarkParam(name), Mark.op_type, meshes)
 
 

@@ -21,13 +21,13 @@ from dtorch_core._execution.invocation import Invocation
 from dtorch_core._execution.memory import CpuMemory, CudaMemory
 from dtorch_core._execution.network import Handover, Network
 from dtorch_core._execution.reference import run_program
-from dtorch_core._execution.spans import Span, Stopwatch
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.kernel import Kernel, Lowering
 from dtorch_core._operators.operator import Stream
 from dtorch_core._operators.plan import Plan
 from dtorch_core._plugins import plugins
+from dtorch_core._tracing.spans import Span, Stopwatch
 
 _MAX_SIDE_JOBS = 32
 _MAX_SHIFTS = 2  # or a device far ahead of its neighbour would keep every block of a ring alive

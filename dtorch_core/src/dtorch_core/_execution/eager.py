@@ -14,15 +14,16 @@ from queue import SimpleQueue
 from typing import Any
 
 from dtorch_core._errors import DTorchError
-from dtorch_core._execution import spans, streams
+from dtorch_core._execution import streams
 from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.future import Future
 from dtorch_core._graph.graph import LogicalGraph
-from dtorch_core._graph.operand import Handle, Operand
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.movement import barrier_plan
+from dtorch_core._operators.operand import Handle, Operand
 from dtorch_core._plugins import plugins
+from dtorch_core._tracing import spans
 
 _IDLE_SECONDS = 0.05
 _RECENT_NODES = 20_000

@@ -37,7 +37,7 @@ class Exchange(NamedTuple):
 
 
 class Transport(ABC):
-    """Carries pieces of shards from one `dt.Worker` to others."""
+    """Carries pieces of shards from one `extend.Worker` to others."""
 
     report_bytes = REPORT_BYTES
     """The length of the longest report."""

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import torch
 
 from dtorch_core._errors import WorkerError
-from dtorch_core._execution.spans import Span
 from dtorch_core._graph.graph import Node
-from dtorch_core._graph.operand import Handle
 from dtorch_core._layout.mesh import Device, DeviceMesh
+from dtorch_core._operators.operand import Handle
 from dtorch_core._operators.plan import Plan
+from dtorch_core._tracing.spans import Span
 
 
 class Batch(NamedTuple):

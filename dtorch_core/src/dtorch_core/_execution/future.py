@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from dtorch_core._errors import WorkerError, worker_error
-from dtorch_core._execution import spans
 from dtorch_core._interrupts import Monitor
+from dtorch_core._tracing import spans
 
 T = TypeVar("T")
 

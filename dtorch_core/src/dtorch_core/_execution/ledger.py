@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 
 from dtorch_core._execution.memory import DeviceMemory, MemoryStats
 from dtorch_core._graph.graph import Node
-from dtorch_core._graph.operand import Handle
 from dtorch_core._layout.mesh import Device
 from dtorch_core._layout.spec import Spec
+from dtorch_core._operators.operand import Handle
 
 
 class _Group:

@@ -17,8 +17,8 @@ from dtorch_core._execution.ledger import Account, Ledger
 from dtorch_core._execution.network import Network
 from dtorch_core._execution.reference import run_program
 from dtorch_core._graph.graph import Node
+from dtorch_core._graph.subgraph import SubGraphOp
 from dtorch_core._layout.mesh import Device, DeviceMesh
-from dtorch_core._operators.subgraph import SubGraphOp
 
 _MOST_DEVICES = 256
 

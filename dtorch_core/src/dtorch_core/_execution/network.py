@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
+from dtorch_core._call_site import describe_site
 from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
 from dtorch_core._execution.future import report
 from dtorch_core._graph.graph import Node
-from dtorch_core._graph.site import describe_site
 from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.operator import Operator, Stream
 from dtorch_core._plugins import plugins

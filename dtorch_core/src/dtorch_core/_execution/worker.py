@@ -15,11 +15,11 @@ from dtorch_core._execution.exchange import RemoteContext, Transport
 from dtorch_core._execution.invocation import invocations
 from dtorch_core._execution.network import Network
 from dtorch_core._execution.reports import arrived_error, report_of, write_report
-from dtorch_core._execution.spans import Span
 from dtorch_core._execution.threads import _Worker
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device
 from dtorch_core._plugins import plugins
+from dtorch_core._tracing.spans import Span
 
 
 class _Announcer(Network):
@@ -54,7 +54,7 @@ class Worker:
     """Runs batches on one device just as `threads` does, with collectives through `transport`.
 
     Make it on the thread that will use it. `on_error` gets the report of each kernel that fails, for the
-    controller's `dt.ErrorLog`. `on_death` is called if the communicate stream's thread ends by an exception.
+    controller's `ErrorLog`. `on_death` is called if the communicate stream's thread ends by an exception.
     It lasts as long as its process.
     """
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from dtorch_core._call_site import Site, describe_site
 from dtorch_core._errors import PluginError
-from dtorch_core._graph.operand import Handle, Operand
-from dtorch_core._graph.site import Site, describe_site
+from dtorch_core._operators.operand import Handle, Operand
 
 if TYPE_CHECKING:
     from dtorch_core._operators.operator import Operator

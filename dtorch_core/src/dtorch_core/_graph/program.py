@@ -10,8 +10,8 @@ from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from dtorch_core._graph.graph import LogicalGraph, Node
-from dtorch_core._graph.operand import Handle, Operand
 from dtorch_core._layout.mesh import Device
+from dtorch_core._operators.operand import Handle, Operand
 
 if TYPE_CHECKING:
     from dtorch_core._operators.plan import Plan

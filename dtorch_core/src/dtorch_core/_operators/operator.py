@@ -12,11 +12,11 @@ from typing import Any, ClassVar, Literal, NamedTuple, final
 import torch
 
 from dtorch_core._errors import PluginError
-from dtorch_core._graph.operand import Operand
 from dtorch_core._layout.mesh import Device, DeviceMesh
 from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import ShardInfo, Spec
 from dtorch_core._operators.matching import Match, match
+from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.signature import PlacementSignature, Row
 
 _ids = count(1)

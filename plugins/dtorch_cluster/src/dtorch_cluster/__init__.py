@@ -8,13 +8,14 @@ from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 
 import dtorch_core as dt
+from dtorch_core import extend
 
 __all__: list[str] = []
 
 
 def _processes(
     *, timeout: float | None = None, fold: bool | None = None, keep_warm: bool | None = None
-) -> dt.Executor:
+) -> extend.Executor:
     from dtorch_cluster._local import ProcessesExecutor
 
     return ProcessesExecutor(timeout, fold, keep_warm)
@@ -26,14 +27,14 @@ def _cluster(
     secret_file: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
     connect_timeout: float | None = None,
-) -> dt.Executor:
+) -> extend.Executor:
     from dtorch_cluster._hosts import ClusterExecutor
 
     return ClusterExecutor(address, secret_file, timeout, connect_timeout)
 
 
 @dt.hookimpl
-def dtorch_executors() -> Mapping[str, Callable[..., dt.Executor]]:
+def dtorch_executors() -> Mapping[str, Callable[..., extend.Executor]]:
     # `auto` takes `processes` if it is offered, so it must not be where it cannot run.
     usable = sys.platform == "linux" and all(map(find_spec, ("zmq", "cloudpickle")))
     return {"processes": _processes, "cluster": _cluster} if usable else {}

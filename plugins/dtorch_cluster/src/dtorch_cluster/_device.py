@@ -24,6 +24,7 @@ from dtorch_cluster._groups import FOREVER, GpuTransport, Groups
 from dtorch_cluster._pickling import dump_value, load_value
 from dtorch_cluster._shared import Spill
 from dtorch_cluster._wire import MAX_QUEUED_BATCHES, Decoder, Run
+from dtorch_core import extend
 
 _MOST_TRACED = 64  # batches whose spans may wait for a synchronize
 _GRACE_SECONDS = 1.0
@@ -39,7 +40,7 @@ class Duty:
     device: dt.Device
     gpu: int
     threads: int
-    host: dt.Transport
+    host: extend.Transport
     store: Callable[[], Any]
     direct: Callable[[dt.Device], bool]
     spill: Spill | None = None
@@ -64,7 +65,7 @@ class _Server:
         self._traced: dict[int, list[dt.Span]] = {}
         self._share: tuple[int, int] | None = None
 
-    def _start(self) -> dt.Worker:
+    def _start(self) -> extend.Worker:
         duty, transport = self._duty, self._duty.host
         threading.current_thread().name = f"dtorch-{duty.device}-compute"
         os.environ.pop("DTORCH_EXECUTOR", None)  # a module that a kernel imports must start no workers
@@ -73,7 +74,7 @@ class _Server:
         if place.type == "cuda" and dist.is_available() and dist.is_nccl_available():
             groups = Groups(duty.device, duty.store, partial(_compat.nccl_group, timeout=FOREVER))
             transport = GpuTransport(transport, groups, place, duty.direct)
-        return dt.Worker(duty.device, place, transport, partial(self._send, "error"), self.die)
+        return extend.Worker(duty.device, place, transport, partial(self._send, "error"), self.die)
 
     def loop(self) -> None:
         """A message is a Run, or a number that asks for both streams to be idle."""
@@ -88,7 +89,7 @@ class _Server:
                 self._send("done", number, spans)
                 untold = 0
 
-    def _obey(self, worker: dt.Worker) -> tuple[int, bool]:
+    def _obey(self, worker: extend.Worker) -> tuple[int, bool]:
         while (data := self._inbox.take(self._commands.recv())) is None:
             pass
         message = pickle.loads(data)
@@ -98,7 +99,7 @@ class _Server:
         self._run(worker, run := Run(*message))
         return run.number, False
 
-    def _run(self, worker: dt.Worker, run: Run) -> None:
+    def _run(self, worker: extend.Worker, run: Run) -> None:
         def payload(token: int) -> Any:
             if token in run.uploads:
                 return worker.upload(*load_value(run.uploads.pop(token), self._duty.spill))

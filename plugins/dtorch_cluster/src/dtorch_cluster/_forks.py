@@ -21,12 +21,13 @@ import torch
 import dtorch_core as dt
 from dtorch_cluster import _device, _libc
 from dtorch_cluster._channel import listen
+from dtorch_core import extend
 
 
 def software() -> dict[str, str]:
     """What a controller and its workers must have alike. Builds of torch, such as for CPU, may differ."""
     python = ".".join(platform.python_version_tuple()[:2])
-    return {"Python": python, "torch": torch.__version__.partition("+")[0], **dt.Worker.packs()}
+    return {"Python": python, "torch": torch.__version__.partition("+")[0], **extend.Worker.packs()}
 
 
 def check_software(host: str, theirs: dict[str, str]) -> None:

@@ -16,6 +16,7 @@ import torch
 import dtorch_core as dt
 from dtorch_cluster import _tensors
 from dtorch_cluster._compat import dist
+from dtorch_core import extend
 
 # A peer may be busy for any time. It is the controller that notices a dead one.
 FOREVER = timedelta(days=20)
@@ -38,7 +39,7 @@ class Groups:
         self._stores: dict[str, Any] = {}  # a lane that waits on its connection would hold up the other
         self._groups: dict[tuple[Any, ...], Any] = {}
 
-    def get(self, exchange: dt.Exchange) -> Any:
+    def get(self, exchange: extend.Exchange) -> Any:
         lane, members = exchange.lane, exchange.members
         if (key := (lane, *members)) not in self._groups:
             if lane not in self._stores:
@@ -56,16 +57,16 @@ def _report_length(message: torch.Tensor) -> memoryview:
     return _tensors.memory(message)[:8].cast("q")
 
 
-class GlooTransport(dt.Transport):
+class GlooTransport(extend.Transport):
     """A message is the length of a report, then a piece. If that length is not 0, the report follows."""
 
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
 
-    def prepare(self, exchange: dt.Exchange) -> Callable[[Any, Use], Any]:
+    def prepare(self, exchange: extend.Exchange) -> Callable[[Any, Use], Any]:
         return partial(self._swap, exchange)
 
-    def _swap(self, exchange: dt.Exchange, pieces: Any, use: Use) -> Any:
+    def _swap(self, exchange: extend.Exchange, pieces: Any, use: Use) -> Any:
         group, rank = self._groups.get(exchange), exchange.members.index
         inbox = [
             (_bytes(_HEAD_BYTES + meta.nbytes), meta, rank(sender)) for meta, sender in exchange.receives
@@ -97,21 +98,25 @@ class GlooTransport(dt.Transport):
         )
 
 
-class GpuTransport(dt.Transport):
+class GpuTransport(extend.Transport):
     """One all-to-all on the caller's stream, for the exchanges whose members are all `direct`.
 
     `host` carries the others. It also tells of failures, so that no worker need wait for its GPU to look.
     """
 
     def __init__(
-        self, host: dt.Transport, groups: Groups, device: torch.device, direct: Callable[[dt.Device], bool]
+        self,
+        host: extend.Transport,
+        groups: Groups,
+        device: torch.device,
+        direct: Callable[[dt.Device], bool],
     ) -> None:
         self._host = host
         self._groups = groups
         self._device = device
         self._direct = direct
 
-    def prepare(self, exchange: dt.Exchange) -> Callable[[Any, Use], Any]:
+    def prepare(self, exchange: extend.Exchange) -> Callable[[Any, Use], Any]:
         if not all(map(self._direct, exchange.members)):
             return self._host.prepare(exchange)
         tokens = [torch.zeros(1, dtype=torch.uint8, device="cpu")] * len(exchange.sends)

@@ -21,6 +21,7 @@ import dtorch_core as dt
 from dtorch_cluster import _compat, _tensors
 from dtorch_cluster._shared import Spill
 from dtorch_cluster._variables import Mirror, Variables, is_library_code
+from dtorch_core import extend
 
 _BULK_BYTES = 32 * 1024  # a smaller tensor costs less to encrypt than its pages cost to share
 
@@ -88,12 +89,12 @@ class _Unsent(dt.Operator):
     title = reason = ""
 
     @classmethod
-    def plan(cls, original: dt.Operator, reason: str = "") -> dt.Plan:
+    def plan(cls, original: dt.Operator, reason: str = "") -> extend.Plan:
         unsent = cls(dt.OpParam(), original.inputs, original.device_mesh)
         for name in ("outputs", "output_metas", "assign_info", "mutates", "aliases"):
             setattr(unsent, name, getattr(original, name))
         unsent.title, unsent.reason = original.describe(), reason
-        return dt.Plan(unsent)
+        return extend.Plan(unsent)
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         return self.output_metas
@@ -108,12 +109,12 @@ class _Unsent(dt.Operator):
 class _PlanPickler(_Pickler):
     """Each plan, even inside another, is a pickle of its own, so that one that fails spoils no other."""
 
-    def __init__(self, plans: Plans, top: dt.Plan | None = None) -> None:
+    def __init__(self, plans: Plans, top: extend.Plan | None = None) -> None:
         super().__init__()
         self._plans, self._top = plans, top
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not dt.Plan or value is self._top or type(value.operator) is _Unsent:
+        if type(value) is not extend.Plan or value is self._top or type(value.operator) is _Unsent:
             return super().reducer_override(value)
         return self._plans.reduced(value)
 
@@ -128,25 +129,25 @@ class Plans:
     When one of them is assigned, the calls so far are submitted, and `forget` is told of each such plan.
     """
 
-    def __init__(self, forget: Callable[[dt.Plan], None]) -> None:
+    def __init__(self, forget: Callable[[extend.Plan], None]) -> None:
         self._forget = forget
         self._epoch = next(_epochs)
         self._variables: dict[tuple[object, ...], Variables] = {}
         self._opaque: dict[tuple[object, str], object] = {}
-        self._reduced: weakref.WeakKeyDictionary[dt.Plan, tuple[Any, ...]] = weakref.WeakKeyDictionary()
-        self._watched: weakref.WeakSet[dt.Plan] = weakref.WeakSet()
+        self._reduced: weakref.WeakKeyDictionary[extend.Plan, tuple[Any, ...]] = weakref.WeakKeyDictionary()
+        self._watched: weakref.WeakSet[extend.Plan] = weakref.WeakSet()
 
-    def dump(self, plan: dt.Plan) -> bytes:
+    def dump(self, plan: extend.Plan) -> bytes:
         """What `pickle.loads` turns into the plan, or else into one that fails and says why."""
         return _PlanPickler(self).dumps(plan)
 
-    def watch(self, plan: dt.Plan) -> None:
+    def watch(self, plan: extend.Plan) -> None:
         if plan not in self._watched and (found := list(_foreign_code(plan))):
             self._watched.add(plan)
             own = [(None if each is plan else each, code) for each, code in found]  # or a cycle would keep it
             plan.before_call, plan.notable = partial(self._before_call, own), True
 
-    def _before_call(self, found: Sequence[Any], plan: dt.Plan, flush: Callable[[], None]) -> None:
+    def _before_call(self, found: Sequence[Any], plan: extend.Plan, flush: Callable[[], None]) -> None:
         for inner, code in found:
             variables = self._variables.get(code)
             # New code may share variables with any other.
@@ -164,7 +165,7 @@ class Plans:
             if (inner or plan) not in self._reduced:
                 self._reduced[inner or plan] = self.reduced(inner or plan)
 
-    def reduced(self, plan: dt.Plan) -> tuple[Any, ...]:
+    def reduced(self, plan: extend.Plan) -> tuple[Any, ...]:
         if plan in self._reduced:
             return self._reduced[plan]
         operator = plan.operator
@@ -199,9 +200,9 @@ def _code_of(operator: dt.Operator) -> tuple[object, ...]:
     return tuple([each for each in code if not is_library_code(each)])
 
 
-def _foreign_code(plan: dt.Plan) -> Iterator[tuple[dt.Plan, tuple[object, ...]]]:
+def _foreign_code(plan: extend.Plan) -> Iterator[tuple[extend.Plan, tuple[object, ...]]]:
     program = getattr(plan.operator.param, "program", None)
-    for inner in program.plans if isinstance(program, dt.Program) else ():
+    for inner in program.plans if isinstance(program, extend.Program) else ():
         yield from _foreign_code(inner)
     with suppress(Exception):  # pickling it fails too, and says why
         if code := _code_of(plan.operator):

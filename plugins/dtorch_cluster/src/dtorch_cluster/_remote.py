@@ -23,6 +23,7 @@ from dtorch_cluster._channel import Endpoints, Inbox, send
 from dtorch_cluster._pickling import dump_value, load_value
 from dtorch_cluster._shared import Spill
 from dtorch_cluster._wire import MAX_QUEUED_BATCHES, Encoded, Encoder, Run
+from dtorch_core import extend
 
 _WEIGHT_PER_WORKER = 64  # each gets a message for each batch, so batches grow with their number
 _HEAVIEST = 2048
@@ -47,7 +48,7 @@ class Peer:
         return f"the worker {self.device} (process {self.pid} on {self.host})"
 
 
-class RemoteExecutor(dt.Executor):
+class RemoteExecutor(extend.Executor):
     """Batches are sent by the caller's thread. One other thread reads all that comes back."""
 
     shares_cores = False
@@ -59,10 +60,10 @@ class RemoteExecutor(dt.Executor):
         self.endpoints = Endpoints(timeout)
         self.peers: dict[dt.Device, Peer] = {}
         self._encoder = Encoder()
-        self._errors = dt.ErrorLog()
+        self._errors = extend.ErrorLog()
         self._numbers = itertools.count(1)
         self._sending = threading.RLock()
-        self._changed = dt.Monitor()
+        self._changed = extend.Monitor()
         self._closed = False
         self._watched: dict[int, tuple[Any, Callable[[], None]]] = {}
         self._bell = os.eventfd(0)
@@ -97,12 +98,12 @@ class RemoteExecutor(dt.Executor):
 
     def ensure(self, devices: Iterable[dt.Device]) -> None:
         """Start the workers that these devices lack, the highest first, in case it is absent."""
-        with dt.uninterrupted(), self._sending:
+        with extend.uninterrupted(), self._sending:
             for device in sorted(set(devices) - self.peers.keys(), reverse=True):
                 if not self.failure:
                     self.start(device)
 
-    def adopt(self, plan: dt.Plan) -> None:
+    def adopt(self, plan: extend.Plan) -> None:
         self._encoder.pickler.watch(plan)
 
     def wait_for_room(self) -> None:
@@ -111,7 +112,7 @@ class RemoteExecutor(dt.Executor):
 
         self._changed.wait_for(lambda: self.failure or has_room())
 
-    def submit(self, batch: dt.Batch) -> None:
+    def submit(self, batch: extend.Batch) -> None:
         with self._sending:
             if not self.peers.keys() >= batch.devices:  # its mesh is older than this runtime
                 self.ensure(batch.devices)
@@ -134,13 +135,15 @@ class RemoteExecutor(dt.Executor):
                         self.peers[device].futures[token] = node.payload
             return not self.failure
 
-    def _send_runs(self, batch: dt.Batch, encoded: Encoded) -> None:
+    def _send_runs(self, batch: extend.Batch, encoded: Encoded) -> None:
         number, settings, uploads = next(self._numbers), _settings.read(), self._uploads(encoded)
         # Only nodes count. Which frees a batch holds can depend on timing, and results must not.
         groups = {plan.devices for plan in encoded.plans.values() if plan.inputs or plan.outputs}
         busy, pickles = sorted(frozenset[dt.Device]().union(*groups)), dict[int, bytes]()
         if busy:
-            self.batch_weight = min(max(dt.Executor.batch_weight, _WEIGHT_PER_WORKER * len(busy)), _HEAVIEST)
+            self.batch_weight = min(
+                max(extend.Executor.batch_weight, _WEIGHT_PER_WORKER * len(busy)), _HEAVIEST
+            )
         shares = {device: (at, len(busy)) for at, device in enumerate(busy) if device.type == "cpu"}
         for device in batch.devices:
             peer = self.peers[device]
@@ -155,7 +158,7 @@ class RemoteExecutor(dt.Executor):
         uploads: dict[dt.Device, dict[int, bytes]] = {}
         for token, node in encoded.payloads.items():
             if not isinstance(node.payload, dt.Future):
-                for index, piece in enumerate(dt.Worker.pieces(node.payload)):
+                for index, piece in enumerate(extend.Worker.pieces(node.payload)):
                     own = uploads.setdefault(node.plan.mesh.devices[index], {})
                     own[token] = dump_value((index, piece), self.spill)
         return uploads
@@ -166,7 +169,7 @@ class RemoteExecutor(dt.Executor):
             send(peer.commands, pickle.dumps(message), zmq.DONTWAIT)
 
     def synchronize(self) -> None:
-        with dt.uninterrupted(), self._sending:
+        with extend.uninterrupted(), self._sending:
             number, peers = next(self._numbers), list(self.peers.values())
             for peer in () if self.failure else peers:
                 self._send(peer, number, number)

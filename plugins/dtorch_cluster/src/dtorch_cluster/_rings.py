@@ -11,6 +11,7 @@ import dtorch_core as dt
 from dtorch_cluster import _libc, _tensors
 from dtorch_cluster._libc import post, try_wait
 from dtorch_cluster._shared import SLOT_BYTES, SLOTS, Ring, area
+from dtorch_core import extend
 
 _SPIN_SECONDS = 1e-3  # a peer in step arrives within this, and sooner than a sleeper could be woken
 _GLANCE_SECONDS = 40e-6
@@ -19,7 +20,7 @@ _CROWDED_SECONDS = 0.05
 Use = Callable[[Any], Any]
 
 
-class RingTransport(dt.Transport):
+class RingTransport(extend.Transport):
     """Pieces on a GPU can pass through it too."""
 
     def __init__(self, file: int, device: dt.Device) -> None:
@@ -36,7 +37,7 @@ class RingTransport(dt.Transport):
     def mailbox(self, sender: dt.Device, receiver: dt.Device) -> memoryview:
         return memoryview(area(self._file, sender, receiver, "mailbox"))
 
-    def prepare(self, exchange: dt.Exchange) -> Callable[[Any, Use], Any]:
+    def prepare(self, exchange: extend.Exchange) -> Callable[[Any, Use], Any]:
         own, lane = self._device, exchange.lane
         sends = [
             (self._ring(own, receiver, lane), meta, index)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import dtorch_core as dt
 from dtorch_cluster._pickling import Plans
+from dtorch_core import extend
 
 MAX_QUEUED_BATCHES = 8
 _MOST_LOCATIONS = 8192
@@ -45,8 +46,8 @@ class Encoded(NamedTuple):
     """`payloads` are the nodes that have one, by the number that stands for it."""
 
     entries: bytes
-    plans: dict[int, dt.Plan]
-    payloads: dict[int, dt.Node]
+    plans: dict[int, extend.Plan]
+    payloads: dict[int, extend.Node]
 
 
 class Encoder:
@@ -63,13 +64,13 @@ class Encoder:
         self._dropped: set[int] = set()
         self._places: dict[str, int] = defaultdict(itertools.count().__next__)
 
-    def encode(self, batch: dt.Batch) -> Encoded:
+    def encode(self, batch: extend.Batch) -> Encoded:
         self._prune()
         key, places, handle, free = self._key, self._places, self._handles.__getitem__, self._handles.pop
         entries: list[Any] = []
         plans, payloads = {}, {}
         for entry in batch.entries:
-            if type(entry) is not dt.Node:
+            if type(entry) is not extend.Node:
                 entries.append(free(entry, 0))
                 continue
             plan, inputs, outputs, _, payload = entry
@@ -82,12 +83,12 @@ class Encoder:
             entries.append((number, [*map(handle, inputs)], [*map(handle, outputs)], where, payload))
         return Encoded(pickle.dumps(entries), plans, payloads)
 
-    def _forget(self, plan: dt.Plan) -> None:
+    def _forget(self, plan: extend.Plan) -> None:
         """Its next call sends it again, under a new number."""
         if plan.kernels.pop(self._key, None) is not None:
             self._dropped.add(self._plans.pop(weakref.ref(plan)))
 
-    def _add(self, plan: dt.Plan) -> int:
+    def _add(self, plan: extend.Plan) -> int:
         self._plans[weakref.ref(plan, self._dead.append)] = plan.kernels[self._key] = next(self._count)
         number: int = plan.kernels[self._key]
         return number
@@ -129,11 +130,11 @@ class Decoder:
     """A worker's side."""
 
     def __init__(self) -> None:
-        self._plans: dict[int, dt.Plan] = {}
+        self._plans: dict[int, extend.Plan] = {}
         self._places: list[str] = []
 
     def decode(self, run: Run, payload: Callable[[int], Any]) -> list[Any]:
-        """Entries for `dt.Worker.run`."""
+        """Entries for `extend.Worker.run`."""
         plans, places, new = self._plans, self._places, tuple.__new__
         for number in run.dropped:
             plans.pop(number, None)
@@ -143,7 +144,7 @@ class Decoder:
             each
             if type(each) is int
             else new(
-                dt.Node, (plans[each[0]], each[1], each[2], places[each[3]], each[4] and payload(each[4]))
+                extend.Node, (plans[each[0]], each[1], each[2], places[each[3]], each[4] and payload(each[4]))
             )
             for each in pickle.loads(run.entries)
         ]

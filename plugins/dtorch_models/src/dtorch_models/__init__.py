@@ -19,14 +19,19 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from dtorch_models._checkpoint.loading import from_pretrained
+    from dtorch_models._checkpoint.saving import full_state_dict
     from dtorch_models._divergence import Divergence, find_divergence
     from dtorch_models._generation.reserving import CapturedGenerate
-    from dtorch_models._loading import from_pretrained
     from dtorch_models._parallelize import parallelize
-    from dtorch_models._plan import TensorParallelPlan
-    from dtorch_models._planning import tensor_parallel_plan
-    from dtorch_models._saving import full_state_dict
-    from dtorch_models._styles import ColumnParallel, EmbeddingParallel, Replicated, RowParallel
+    from dtorch_models._tensor_parallel.selection import tensor_parallel_plan
+    from dtorch_models._tensor_parallel.styles import (
+        ColumnParallel,
+        EmbeddingParallel,
+        Replicated,
+        RowParallel,
+    )
+    from dtorch_models._tensor_parallel.weight_styles import TensorParallelPlan
 else:
     _MODULES = {
         "CapturedGenerate": "_generation.reserving",

@@ -17,10 +17,10 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_models._compat import tree_leaves, tree_map_only
 from dtorch_models._copying import copy_model
-from dtorch_models._derive.guesses import Inputs
 from dtorch_models._parallelize import parallelize
-from dtorch_models._planning import PLAN_ATTRIBUTE, as_inputs
-from dtorch_models._styles import Style
+from dtorch_models._tensor_parallel.derive.guesses import Inputs
+from dtorch_models._tensor_parallel.selection import PLAN_ATTRIBUTE, as_inputs
+from dtorch_models._tensor_parallel.styles import Style
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 8e-2, torch.complex128: 1e-9}
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_native import _build, _offers, _runner
 from dtorch_native._cache import BuildError
 from dtorch_native._extensions import load_ops
@@ -38,7 +39,7 @@ def dtorch_kernel(operator: dt.Operator, shard: dt.ShardInfo) -> Callable[..., t
 
 @dt.hookimpl
 def dtorch_runner(
-    program: dt.Program, device: dt.DeviceContext
+    program: extend.Program, device: extend.DeviceContext
 ) -> Callable[[list[Any]], Sequence[Any]] | None:
     return _runner.runner(program, device)
 

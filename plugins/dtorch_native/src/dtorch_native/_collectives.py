@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
+from dtorch_core import extend
 
 _MOST_DEVICES = 32  # each pair has a mailbox, so their memory grows with the square
 _REDUCTIONS = ("sum", "max", "min")
@@ -17,7 +18,7 @@ _REDUCED = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.i
 _Box = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
-def is_native(plan: dt.Plan) -> bool:
+def is_native(plan: extend.Plan) -> bool:
     """Whether the runner does this collective itself. The answer is the same on all its devices.
 
     A send between meshes is left to the core, which lets the sender go on however far behind the receiver is.
@@ -35,22 +36,22 @@ def is_native(plan: dt.Plan) -> bool:
 class Mailboxes:
     """Those between one device and its peers."""
 
-    def __init__(self, context: dt.DeviceContext) -> None:
+    def __init__(self, context: extend.DeviceContext) -> None:
         self._own = own = context.device
         self._sending = cache(partial(context.network.mailbox, own))
         self._receiving = cache(partial(context.network.mailbox, receiver=own))
 
-    def reach(self, plan: dt.Plan) -> bool:
+    def reach(self, plan: extend.Plan) -> bool:
         """Whether the plan's devices share memory."""
         return all(self._sending(peer) is not None for peer in plan.devices - {self._own})
 
-    def mark_absent(self, plan: dt.Plan) -> None:
+    def mark_absent(self, plan: extend.Plan) -> None:
         """Set `absent` in mailbox.cpp, wherever a peer could wait for this device."""
         for peer in plan.devices - {self._own}:
             for mailbox in filter(None, (self._sending(peer), self._receiving(peer))):
                 mailbox[0] = 1
 
-    def phases(self, plan: dt.Plan) -> list[tuple[Any, ...]]:
+    def phases(self, plan: extend.Plan) -> list[tuple[Any, ...]]:
         """The fields of a Phase in collectives.h, for each phase of the plan's transfer."""
         assert plan.transfer is not None
         devices, phases = plan.mesh.devices, []

@@ -10,10 +10,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_native import _build
 from dtorch_native._collectives import Mailboxes, is_native
 
-_mailboxes: WeakKeyDictionary[dt.DeviceContext, Mailboxes] = WeakKeyDictionary()
+_mailboxes: WeakKeyDictionary[extend.DeviceContext, Mailboxes] = WeakKeyDictionary()
 
 
 class _Kind(IntEnum):
@@ -25,7 +26,9 @@ class _Kind(IntEnum):
     COLLECTIVE = 3
 
 
-def runner(program: dt.Program, device: dt.DeviceContext) -> Callable[[list[Any]], Sequence[Any]] | None:
+def runner(
+    program: extend.Program, device: extend.DeviceContext
+) -> Callable[[list[Any]], Sequence[Any]] | None:
     if device.torch_device.type != "cpu":
         return None
     mailboxes = _mailboxes.get(device) or _mailboxes.setdefault(device, Mailboxes(device))
@@ -38,14 +41,16 @@ def runner(program: dt.Program, device: dt.DeviceContext) -> Callable[[list[Any]
     )
 
 
-def _tell_peers(program: dt.Program, device: dt.DeviceContext, mailboxes: Mailboxes) -> None:
+def _tell_peers(program: extend.Program, device: extend.DeviceContext, mailboxes: Mailboxes) -> None:
     """A peer in another process may have loaded the module after all, and must not wait for this one."""
     for plan in filter(is_native, program.plans):
         if device.device in plan.devices and mailboxes.reach(plan):
             mailboxes.mark_absent(plan)
 
 
-def _operation(module: ModuleType, device: dt.DeviceContext, mailboxes: Mailboxes, plan: dt.Plan) -> object:
+def _operation(
+    module: ModuleType, device: extend.DeviceContext, mailboxes: Mailboxes, plan: extend.Plan
+) -> object:
     operation = plan.kernels.get(mailboxes)
     if operation is None:
         operator, phases = plan.operator, []
@@ -61,7 +66,7 @@ def _operation(module: ModuleType, device: dt.DeviceContext, mailboxes: Mailboxe
     return operation
 
 
-def _run(module: ModuleType, listing: object, device: dt.DeviceContext, inputs: list[Any]) -> list[Any]:
+def _run(module: ModuleType, listing: object, device: extend.DeviceContext, inputs: list[Any]) -> list[Any]:
     memory, spans = device.counter, device.spans
     assert memory is not None
     allocated = memory.allocated()

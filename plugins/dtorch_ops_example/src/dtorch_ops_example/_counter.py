@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import dtorch_core as dt
+from dtorch_core import extend
 
 _open: dict[int, Counter[str]] = {}
 
 
 @dt.hookimpl
-def dtorch_batch_submitted(batch: dt.Batch) -> None:
+def dtorch_batch_submitted(batch: extend.Batch) -> None:
     for counts in list(_open.values()):
         counts.update(node.operator.op_type for node in batch.nodes)
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_testing._case import Case, Fault, blame
 
 Target = str | type[dt.Operator]
@@ -47,7 +48,7 @@ def session(device: str) -> Iterator[None]:
     """Leave the caller's runtime and generators as they are. Meshes are folded onto the GPUs present."""
     check_device(device)
     with ExitStack() as stack:
-        stack.enter_context(dt.scratch_runtime("inline", fold=True))
+        stack.enter_context(extend.scratch_runtime("inline", fold=True))
         stack.enter_context(torch.random.fork_rng([0] if device == "cuda" else []))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other

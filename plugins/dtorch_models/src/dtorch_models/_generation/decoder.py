@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_models import _compat
 from dtorch_models._generation.cache import Cursor, Form, fixed_cache, put
 from dtorch_models._generation.greedy import Chooser, Rules
@@ -148,7 +149,7 @@ class Decoder:
         """
         step, before = self._greedy_step, self._greedy_step.replays
         marks = None if self._leaves_no_mark else _marks(self._model)
-        with dt.one_batch():
+        with extend.one_batch():
             for count in range(1, (most if self._leaves_no_mark else 1) + 1):
                 step(bool(rules.bans), rules.penalty)
                 self.replayed = step.replays == before + count

@@ -1,0 +1,175 @@
+"""One recorded call, ready to be replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from copy import copy
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from dtorch_core import _compat
+from dtorch_core._call_site import Site
+from dtorch_core._capture.checker import Readings, still_hold
+from dtorch_core._capture.prelude import Prelude
+from dtorch_core._capture.results import Build, seal
+from dtorch_core._capture.watch import Watch
+from dtorch_core._layout.spec import Spec
+from dtorch_core._operators.operand import Operand
+from dtorch_core._operators.plan import Plan
+from dtorch_core._runtime.recipes import Recipe
+from dtorch_core._runtime.runtime import Runtime, note_costs
+from dtorch_core._tensor import refs
+from dtorch_core._tensor.refs import Ref
+from dtorch_core._tensor.tensor import Tensor, wrap, wrap_view
+from dtorch_core._tracing.trace import note_fusions, open_traces
+
+
+class Output(NamedTuple):
+    """Where a tensor of the result comes from.
+
+    `same` is the very object, from outside. `given` is the very argument. A `plain` one has a slot in the
+    prelude. The others are `views` of the argument, held root or output of the graph that `source` counts.
+    """
+
+    kind: Literal["same", "given", "plain", "argument", "held", "graph"]
+    source: Any
+    views: Sequence[tuple[Recipe, int]] = ()
+
+
+def shares_written(arguments: Sequence[Ref], held: Sequence[Ref], written: Sequence[int]) -> bool:
+    """Whether an input that is written lies in the storage of another. The graph takes them to be apart."""
+    roots = [*map(refs.root_of, arguments)]
+    if len(set(roots)) == len(roots) and set(roots).isdisjoint(held):
+        return False
+    roots += held
+    return any(roots.count(roots[k]) > 1 for k in written)
+
+
+@dataclass
+class Recording:
+    """The inputs of `plan` are the distributed arguments, the `held` roots, the `constants`, and the uploads.
+
+    `guards` are the spec and the count of rebinds of each held root. The `written` ones come with the output
+    that is their new version, and `bumped` are the tensors in them. If one of the `frozen` comes to require a
+    gradient, so would the results.
+    """
+
+    rt: Runtime
+    name: str
+    plan: Plan | None
+    causes: dict[int, str]
+    held: list[Ref]
+    guards: list[tuple[Spec, int, None]]
+    written: list[tuple[Ref, int]]
+    constants: list[Operand]
+    uploads: list[int]
+    prelude: Prelude
+    watch: Watch
+    outputs: list[Output]
+    build: Build
+    bumped: list[torch.Tensor]
+    needs_grad: bool
+    frozen: list[torch.Tensor]
+    readings: Readings
+    _epoch: object = None  # in which the `guards` last held
+
+    def __post_init__(self) -> None:
+        if self.plan is not None:
+            self.rt.executor.adopt(self.plan)
+
+    def holds(self) -> bool:
+        """Whether all that it took from outside, other than values, is as it was."""
+        if self.readings and not still_hold(self.readings):
+            return False
+        if self.frozen and _compat.any_requires_grad(*self.frozen):
+            return False
+        if (epoch := refs.Epoch.current) is not self._epoch:
+            if [(root.operand.spec, root.rebinds, root.parent) for root in self.held] != self.guards:
+                return False
+            self._epoch = epoch
+        return self.watch.change() is None
+
+    def takes(self, tensors: Sequence[Any]) -> bool:
+        arguments = [x._ref for x in tensors if type(x) is Tensor]
+        if not arguments or self.plan is None or not self.plan.written:
+            return True
+        return not shares_written(arguments, self.held, list(self.plan.written))
+
+    def replay(self, tensors: Sequence[Any], site: Site) -> Any:
+        rt, plan = self.rt, self.plan
+        arguments = [x for x in tensors if type(x) is Tensor]
+        uploaded: dict[int, Operand] = {}
+        plains = self.prelude.run([x for x in tensors if type(x) is not Tensor], uploaded, site)
+        made: list[Ref] = []
+        if plan is not None:
+            with rt.lock:
+                inputs = [refs.current(rt, x._ref, site) for x in arguments]
+                inputs += [root.operand for root in self.held]
+                inputs += self.constants + [uploaded[label] for label in self.uploads]
+                made = list(map(Ref, self._emit(plan, arguments, inputs, site)))
+        results = []
+        for kind, source, views in self.outputs:
+            if kind == "graph":
+                results.append(wrap(rt, _viewed(made[source], views)))
+            elif kind == "argument":
+                results.append(wrap_view(rt, _viewed(arguments[source]._ref, views), arguments[source]))
+            elif kind == "held":
+                results.append(wrap(rt, _viewed(self.held[source], views)))
+            else:
+                results.append(source if kind == "same" else (tensors if kind == "given" else plains)[source])
+        return self.result(results)
+
+    def _emit(
+        self, plan: Plan, arguments: list[Tensor], inputs: list[Operand], site: Site
+    ) -> Sequence[Operand]:
+        rt, operator = self.rt, plan.operator
+        if open_traces:
+            self._note_inside(operator)
+        if not plan.written:
+            return self._disowned(rt.emit(plan, inputs, site))
+        written = {k: x for k, x in enumerate(arguments) if k in plan.written}
+        for x in written.values():
+            refs.check_writable(x._ref, operator.describe())
+        outputs = self._disowned(rt.emit(plan, inputs, site))
+        for k, x in written.items():
+            refs.commit(rt, x._ref, outputs[plan.written[k]], site, operator.describe())
+        for root, position in self.written:  # as `commit` does, for a root
+            root.writes += 1
+            root.operand = outputs[position]
+        torch.autograd.graph.increment_version([*written.values(), *self.bumped])
+        return outputs[: len(operator.outputs)]
+
+    @cached_property
+    def _bare_plan(self) -> Any:
+        return copy(self.plan)  # a copy has no kernels
+
+    def _disowned(self, outputs: Sequence[Operand]) -> Sequence[Operand]:
+        """Their handles outlive the recording, and must not keep its runners."""
+        plan = self._bare_plan
+        for output in outputs:
+            output.handle.plan = plan
+        return outputs
+
+    def _note_inside(self, operator: Any) -> None:
+        for step in operator.steps:
+            if step.plan.notable:
+                note_costs(step.plan, step.site, self.causes.get(step.outputs[0]) if step.outputs else None)
+        note_fusions(operator.subgraph)
+
+    def result(self, tensors: list[Any]) -> Any:
+        if self.needs_grad:
+            seal(
+                self.name, tensors, [k for k, y in enumerate(self.outputs) if y.kind not in ("same", "given")]
+            )
+        return self.build(tensors)
+
+
+def _viewed(ref: Ref, views: Sequence[tuple[Recipe, int]]) -> Ref:
+    """Views start out outdated, so each is made only if it is used."""
+    for recipe, position in views:
+        ref = refs.view_ref(ref, recipe, position, recipe.operator.outputs[position])
+        ref.seen = -1
+    return ref

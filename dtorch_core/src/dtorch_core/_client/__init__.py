@@ -1,1 +1,0 @@
-"""The side that users touch: tensors, torch dispatch, tracing and the runtime."""

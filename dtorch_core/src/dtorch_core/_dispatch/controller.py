@@ -1,0 +1,121 @@
+"""Running an operator once, on whole tensors, in the caller's thread."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dtorch_core import _compat
+from dtorch_core._call_site import Site, describe_site
+from dtorch_core._errors import CaptureError, PlacementError
+from dtorch_core._layout.meta import TensorMeta
+from dtorch_core._layout.spec import Spec, allocate
+from dtorch_core._operators.operator import Operator
+from dtorch_core._runtime import moves
+from dtorch_core._runtime.recipes import Recipe
+from dtorch_core._runtime.runtime import Runtime
+from dtorch_core._runtime.whole import compute_whole
+from dtorch_core._tensor import overlap, refs
+from dtorch_core._tensor.tensor import Tensor, wrap
+from dtorch_core._tracing.trace import note_fallback, strictness
+
+
+def gather(rt: Runtime, values: Sequence[Any], site: Site, name: str) -> list[Any]:
+    """`values` with each distributed tensor replaced by its global value. It waits without the lock."""
+    tensors = {id(x): x for x in values if isinstance(x, Tensor)}
+    with rt.lock:
+        futures = {k: moves.read(rt, refs.current(rt, x._ref, site), site, name) for k, x in tensors.items()}
+    return [futures[id(x)].result() if isinstance(x, Tensor) else x for x in values]
+
+
+def check_plain_write(name: str, site: Site) -> None:
+    if strictness.get():
+        raise PlacementError(
+            f"{name} writes a distributed value into a plain tensor, which has to gather and wait, and "
+            "dt.strict() forbids that. Distribute the target, or write value.full_tensor() into it."
+        )
+    note_fallback(name, "it writes into a plain tensor, so it ran on the controller", site)
+
+
+def _as_on_one_device(meta: TensorMeta, value: torch.Tensor | None, device: torch.device) -> torch.Tensor:
+    """A tensor with exactly these strides, which decide the order in which a kernel draws its numbers."""
+    if value is not None and value.stride() == meta.stride:
+        return value
+    with _compat.plain_torch():
+        result = allocate(meta, device)
+        if value is not None:
+            once = tuple([slice(None if step else 1) for step in meta.stride])
+            result[once].copy_(value[once])
+    return result
+
+
+def _whole_inputs(
+    rt: Runtime, operator: Operator, tensors: Sequence[Any], device: torch.device, site: Site
+) -> list[Any]:
+    needed = [None if k in operator.ignores and isinstance(x, Tensor) else x for k, x in enumerate(tensors)]
+    values = gather(rt, needed, site, operator.describe())
+    if not operator.random:
+        return values
+    return [
+        _as_on_one_device(TensorMeta.of(x), value, device) if isinstance(x, Tensor) else value
+        for x, value in zip(tensors, values, strict=True)
+    ]
+
+
+def run_on_controller(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site: Site) -> list[Any]:
+    """For an operator that is random, has data-dependent shapes, or writes to a plain tensor.
+
+    It may wait for the devices, so the caller does not hold the lock.
+    """
+    operator, mesh = recipe.operator, recipe.operator.device_mesh
+    name = operator.describe()
+    if rt.recorder():
+        doing = "draws random numbers" if operator.random else "needs its inputs' values on the controller"
+        raise CaptureError(
+            f"{name} at {describe_site(site)} {doing}, which cannot be recorded. Move it out of dt.capture."
+        )
+    if operator.random and rt.rng == "sharded" and (drawn := operator.draw_sharded(tensors)) is not None:
+        return [drawn] if isinstance(drawn, torch.Tensor) else list(drawn)
+    written = [index for index in operator.mutates if isinstance(tensors[index], Tensor)]
+    with rt.lock:
+        if recipe.plan is not None:
+            check_plain_write(name, site)
+        else:
+            recipe.enforce(rt)
+            reason = "draws random numbers" if operator.random else "gives results that cannot be inferred"
+            note_fallback(name, f"it {reason}, so it ran on the controller", site)
+        for index in written:
+            refs.current(rt, tensors[index]._ref, site)
+            refs.check_writable(tensors[index]._ref, name)
+        overlap.check(recipe, tensors)
+    device = rt.executor.controller_device(mesh) if rt.executor.holds_values else torch.device("meta")
+    inputs = _whole_inputs(rt, operator, tensors, device, site)
+    results = compute_whole(operator, inputs, device)
+
+    def scatter(value: torch.Tensor, like: Spec | None) -> Any:
+        layout = like.layout.reduced() if like and like.meta.shape == value.shape else None
+        spec = Spec.of(TensorMeta.of(value).compact(), mesh, layout)
+        moves.note_shards("scatter", spec, name, site)
+        return moves.upload(rt, value, spec, site)
+
+    first = next(filter(None, recipe.given), None)
+    with rt.lock:
+        for index in written:
+            ref = tensors[index]._ref
+            target = refs.current(rt, ref, site)
+            value = refs.assign(rt, target, scatter(inputs[index], target.spec), site, name)
+            refs.commit(rt, ref, value, site, name)
+        return [
+            tensors[operator.aliases[k]]
+            if k in operator.aliases
+            else value
+            if value is None
+            else wrap(rt, refs.Ref(scatter(value, first)))
+            for k, value in enumerate(results)
+        ]
+
+
+def needs_controller(recipe: Recipe, tensors: Sequence[Any]) -> bool:
+    return recipe.plan is None or any(not isinstance(tensors[k], Tensor) for k in recipe.plan.written)

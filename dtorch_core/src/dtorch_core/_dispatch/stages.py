@@ -1,0 +1,67 @@
+"""Torch calls whose inputs lie on several stages of one pipeline. Only `DeviceMesh.stages` makes those."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from dtorch_core._dispatch.arguments import map_tensors, written_tensors
+from dtorch_core._errors import PlacementError
+from dtorch_core._layout.mesh import DeviceMesh
+from dtorch_core._layout.spec import Spec
+from dtorch_core._runtime.runtime import runtime
+from dtorch_core._tensor.tensor import Tensor
+
+
+def spans_stages(tensors: Sequence[Any]) -> bool:
+    meshes = {x.device_mesh for x in tensors if isinstance(x, Tensor)}
+    return len(meshes) > 1 and len({mesh.pipeline or mesh for mesh in meshes}) == 1
+
+
+def meeting_stage(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Any]
+) -> DeviceMesh:
+    """The stage of what the call writes, or else the last of those that hold most of its bytes."""
+    written = {x.device_mesh for x in written_tensors(op, args, kwargs) if isinstance(x, Tensor)}
+    if len(written) > 1:
+        raise PlacementError(f"{op} writes to tensors on several stages at once. Call it for each stage.")
+    held = Counter[DeviceMesh]()
+    for x in tensors:
+        if isinstance(x, Tensor):
+            held[x.device_mesh] += x._spec.meta.nbytes
+    return max(written or held, key=lambda mesh: (held[mesh], mesh.stage))
+
+
+def run_on_stage(op: Any, mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> Any:
+    """Autograd has seen the call already. Gradients find their way back by the same rule."""
+
+    def send(x: Any) -> Any:
+        if not isinstance(x, Tensor) or x.device_mesh == mesh:
+            return x
+        return x._copy_to(Spec.of(x._spec.meta.compact(), mesh, x._spec.layout.reduced()))
+
+    args, kwargs = map_tensors(send, args, kwargs)
+    return op(*args, **kwargs)
+
+
+@contextmanager
+def one_batch() -> Iterator[None]:
+    """Hand the calls made inside to the workers together, at the end, unless a value is read before.
+
+    The client may be only a few batches ahead of any device. In a pipeline it has to be a micro-batch ahead
+    of the last stage, or the first would idle.
+    """
+    eager = runtime().eager
+    with eager.lock:
+        eager.holds += 1
+        eager.room = float("inf")
+    try:
+        yield
+    finally:
+        with eager.lock:
+            eager.holds -= 1
+            if not eager.holds:
+                eager.room = 0  # even if Ctrl-C cuts the flush
+                eager.flush()

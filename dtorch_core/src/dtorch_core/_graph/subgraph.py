@@ -1,0 +1,99 @@
+"""A recorded Program as one operator: what `dt.capture` replays."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+from dtorch_core._errors import PluginError
+from dtorch_core._graph.graph import LogicalGraph, Node
+from dtorch_core._graph.program import Program
+from dtorch_core._layout.mesh import DeviceMesh
+from dtorch_core._layout.meta import TensorMeta
+from dtorch_core._layout.spec import ShardInfo, Spec
+from dtorch_core._operators.operand import Handle, Operand
+from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, OpParam
+
+
+@dataclass(frozen=True)
+class SubGraphParam(OpParam):
+    """The results of `program` are the operator's outputs, then the last version of each `written` input.
+
+    Without `compile`, no pack's runner is offered the Program.
+    """
+
+    name: str
+    program: Program
+    written: tuple[int, ...]
+    compile: bool
+
+
+class SubGraphOp(Operator):
+    """An operator that holds a Program, collectives included. A device runs that in its place."""
+
+    op_type = "dtorch::subgraph"
+    param_type = SubGraphParam
+    param: SubGraphParam
+    answers = False
+
+    @classmethod
+    def of(cls, param: SubGraphParam, inputs: Sequence[Spec]) -> Self:
+        calls, results = param.program.calls, param.program.results
+        made = {k: spec for call in calls for k, spec in zip(call.outputs, call.plan.outputs, strict=True)}
+        meshes = [spec.mesh for spec in inputs] + [call.plan.mesh for call in calls]
+        operator = cls(param, [Operand(spec) for spec in inputs], _union(meshes))
+        operator.outputs = [Operand(made[k]) for k in results[: len(results) - len(param.written)]]
+        operator.output_metas = [y.meta for y in operator.outputs]
+        operator.assign_info = OperatorAssignInfo.on(operator.device_mesh)
+        return operator
+
+    @property
+    def program(self) -> Program:
+        return self.param.program
+
+    @property
+    def steps(self) -> Sequence[Node]:
+        """The calls inside, in order. They name their operands by integers, the inputs first."""
+        return self.program.calls
+
+    @property
+    def mutates(self) -> Sequence[int]:
+        return self.param.written
+
+    @cached_property
+    def side_effects(self) -> bool:
+        return any(plan.operator.side_effects for plan in self.program.plans)
+
+    @property
+    def subgraph(self) -> LogicalGraph:
+        """The calls inside as a graph of their own, whose inputs have no producer."""
+        return self.program.graph()[0]
+
+    def expand(self, node: Node) -> list[Node | Handle]:
+        """The entries that do the work of `node`, a call of this operator."""
+        slots = self.program.inputs + self.program.results
+        return self.program.graph(dict(zip(slots, (*node.inputs, *node.outputs), strict=True)))[0].entries
+
+    def infer_output_meta(self) -> Sequence[TensorMeta]:
+        return self.output_metas
+
+    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+        raise PluginError("an executor must run a SubGraphOp from its program, or from operator.expand(node)")
+
+    def cost(self) -> Cost:
+        counts = Counter([call.plan for call in self.steps if not call.plan.views])
+        costs = [(count, plan.operator.cost()) for plan, count in counts.items()]
+        return Cost(sum(n * cost.flops for n, cost in costs), sum(n * cost.bytes for n, cost in costs))
+
+    def describe(self) -> str:
+        return f"captured {self.param.name}"
+
+
+def _union(meshes: Iterable[DeviceMesh]) -> DeviceMesh:
+    first, *others = dict.fromkeys(meshes)
+    if not others:
+        return first
+    return DeviceMesh(first.device_type, sorted({each.id for m in (first, *others) for each in m.devices}))

@@ -1,0 +1,1 @@
+"""The process's one runtime, with its cache of inference and the redistributions that it records."""

@@ -1,0 +1,137 @@
+"""Moving operands: between layouts, in from plain tensors, and out to them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dtorch_core import _compat
+from dtorch_core._call_site import Site
+from dtorch_core._errors import InputError
+from dtorch_core._execution import streams
+from dtorch_core._execution.future import Future
+from dtorch_core._layout.ranges import Region, put, take
+from dtorch_core._layout.spec import Spec, allocate
+from dtorch_core._operators.movement import Upload, read_plan, redistribution_plans, upload_plan
+from dtorch_core._operators.operand import Operand
+from dtorch_core._operators.plan import Plan
+from dtorch_core._runtime.runtime import Runtime
+from dtorch_core._tracing.trace import note_collective
+
+
+def copy_to(rt: Runtime, operand: Operand, spec: Spec, site: Site, cause: str | None = None) -> Operand:
+    """A new operand, with memory of its own, that has the same value and the given spec."""
+    if operand.reduced is not None and not spec.partial:
+        operand = operand.reduced
+    for plan in redistribution_plans(operand.spec, spec):
+        (operand,) = rt.emit(plan, (operand,), site, cause=cause)
+    return operand
+
+
+def convert(rt: Runtime, operand: Operand, spec: Spec, site: Site, cause: str | None) -> Operand:
+    """The operand in another layout, for reading only. A Partial remembers its reduced copy."""
+    if operand.spec is spec:
+        return operand
+    if operand.reduced is not None and operand.reduced.spec is spec:
+        return operand.reduced
+    result = copy_to(rt, operand, spec, site, cause)
+    if operand.spec.partial and not spec.partial and operand.reduced is None:
+        operand.reduced = result
+    return result
+
+
+def reduce(rt: Runtime, operand: Operand, site: Site, cause: str | None) -> Operand:
+    """The operand with no pending reduction."""
+    spec = operand.spec
+    if not spec.partial:
+        return operand
+    return operand.reduced or convert(rt, operand, spec.moved(spec.layout.reduced()), site, cause)
+
+
+def _snapshot(tensor: torch.Tensor, spec: Spec, index: int) -> streams.Parcel:
+    if tensor.is_meta:
+        raise InputError(
+            "a tensor on torch's meta device has no values to distribute, except under the 'meta' executor"
+        )
+    return streams.pack(allocate(spec.local_meta(index), tensor.device).copy_(tensor))
+
+
+def upload(rt: Runtime, tensor: torch.Tensor, spec: Spec, site: Site) -> Operand:
+    """Distribute a plain tensor, with the value that it has now."""
+    if spec.partial:
+        return copy_to(rt, upload(rt, tensor, spec.moved(spec.layout.reduced()), site), spec, site)
+    pieces: dict[Region, streams.Parcel] = {}
+    payload = []
+    if rt.executor.holds_values:
+        with _compat.plain_torch():
+            for index in range(spec.mesh.size()):
+                region = spec.region(index)
+                if region not in pieces:
+                    pieces[region] = _snapshot(take(tensor, region), spec, index)
+                payload.append(pieces[region])
+        rt.eager.uploaded += spec.meta.nbytes
+    (operand,) = rt.emit(upload_plan(spec), (), site, payload)
+    if rt.recorders and (recorder := rt.recorder()):
+        recorder.note_upload(tensor, operand)
+    return operand
+
+
+def upload_shards(rt: Runtime, shards: Sequence[torch.Tensor], spec: Spec, site: Site) -> Operand:
+    with _compat.plain_torch():
+        payload = [_snapshot(shard, spec, k) for k, shard in enumerate(shards) if rt.executor.holds_values]
+    rt.eager.uploaded += sum(parcel.tensor.nbytes for parcel in payload)
+    (operand,) = rt.emit(Upload.plan([], [spec], False), (), site, payload)
+    return operand
+
+
+def note_shards(kind: str, spec: Spec, cause: str | None, site: Site) -> None:
+    """Record a scatter or gather between the controller and a tensor that no device holds whole."""
+    counts = spec.mesh.shape
+    dims = tuple(
+        [dim for dim, held in enumerate(spec.layout.kinds) if isinstance(held, int) and counts[dim] > 1]
+    )
+    if dims:
+        note_collective(kind, spec.meta.nbytes, dims, cause, site)
+
+
+def ask(
+    rt: Runtime, plan: Plan, inputs: Sequence[Any], site: Site, finish: Any
+) -> tuple[Future[Any], Sequence[Operand]]:
+    """Record an operator with no output tensor, and start it. `finish` gets the devices' answers."""
+    future: Future[Any] = Future(plan.mesh.size(), finish)
+    if not inputs:  # it asks about the device, whose shards are all in its store only between Programs
+        rt.eager.flush()
+    outputs = rt.emit(plan, inputs, site, future)
+    rt.eager.flush()
+    return future, outputs
+
+
+def read(rt: Runtime, operand: Operand, site: Site, cause: str | None = None) -> Future[torch.Tensor]:
+    """The global value as a plain tensor."""
+    operand.spec.check_live()
+    operand = reduce(rt, operand, site, cause)
+    spec = operand.spec
+    device = rt.executor.controller_device(spec.mesh)
+
+    def assemble(shards: list[torch.Tensor | None]) -> torch.Tensor:
+        with _compat.plain_torch():
+            whole = allocate(spec.meta.compact(), device)
+            for index, shard in enumerate(shards):
+                if shard is not None:
+                    put(whole, spec.region(index), streams.unpack(streams.Parcel(shard, None)))
+        return whole
+
+    future, _ = ask(rt, read_plan(spec, False), (operand,), site, assemble)
+    note_shards("gather", spec, cause, site)
+    return future
+
+
+def read_shards(rt: Runtime, operand: Operand, site: Site) -> Future[list[torch.Tensor]]:
+    def copy(shards: list[torch.Tensor]) -> list[torch.Tensor]:
+        with _compat.plain_torch():  # the workers' tensors are inference tensors, which refuse writes
+            return [streams.unpack(streams.Parcel(shard, None)).clone() for shard in shards]
+
+    operand.spec.check_live()
+    return ask(rt, read_plan(operand.spec, True), (operand,), site, copy)[0]

@@ -1,0 +1,167 @@
+"""Cached inference: all that a call does, worked out once for its operator, param and input specs."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+import torch
+
+from dtorch_core._errors import InputError, PlacementError, PluginError
+from dtorch_core._layout.mesh import DeviceMesh
+from dtorch_core._layout.placement import Placement, placement_key
+from dtorch_core._layout.spec import Spec
+from dtorch_core._layout.transfer import transfers
+from dtorch_core._operators.factory import OperatorFactory, create
+from dtorch_core._operators.matching import Match, match
+from dtorch_core._operators.operand import Operand
+from dtorch_core._operators.operator import Operator, OpParam
+from dtorch_core._operators.plan import Plan
+from dtorch_core._runtime.runtime import Runtime
+from dtorch_core._tracing.trace import strictness
+
+_OWN_KEYS = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
+
+
+def freeze(value: Any) -> Any:
+    """A cache key that keeps apart what `==` joins: 1, 1.0 and True, or 0.0 and -0.0."""
+    kind = type(value)
+    if kind in _OWN_KEYS:
+        return value
+    if isinstance(value, float | complex):
+        return kind, value if value == value and value and isinstance(value, float) else repr(value)
+    if isinstance(value, Number):  # such as numpy's
+        return kind, repr(value)
+    if isinstance(value, list | tuple):
+        return tuple([freeze(item) for item in value])
+    if isinstance(value, Placement):
+        return kind, placement_key(value)
+    if dataclasses.is_dataclass(kind):
+        return kind, *[freeze(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, torch.Tensor):
+        raise InputError("a param cannot hold a tensor: pass it as an input")
+    return kind, value
+
+
+class Recipe:
+    """How to serve a call: redistribute the inputs in `moves`, then run `plan`.
+
+    `plan` is None for an operator that runs on the controller. `decomposition` replaces both once one
+    has been recorded.
+    """
+
+    def __init__(
+        self, cls: type[Operator], param: OpParam, specs: Sequence[Spec | None], mesh: DeviceMesh
+    ) -> None:
+        self.given = specs
+        self.operator = operator = create(cls, param, specs, mesh)
+        self.plan: Plan | None = None
+        self.moves: dict[int, Spec] = {}
+        self.decomposition: Any = None
+        self.decompositions: list[Any] = []
+        self.offsets: list[int] | None = None  # of a view operator: see addresses.py
+        self.cause: str | None = operator.describe()  # of the moves, if they are implicit
+        self.partial = any(spec.partial for spec in specs if spec)
+        for index in operator.mutates:
+            if operator.inputs[index].meta.overlaps:
+                raise InputError(
+                    f"{operator.describe()} cannot write to a tensor in which more than one element refers "
+                    "to a single memory location: clone() it first"
+                )
+        if operator.random or operator.data_dependent:
+            operator.check_input()
+            self.communicates = not all(
+                spec.whole for index, spec in enumerate(specs) if spec and index not in operator.ignores
+            )
+            return
+        found = operator.infer()
+        for index, (spec, layout) in enumerate(zip(specs, found.inputs, strict=True)):
+            if spec and layout and layout != spec.layout:
+                self.moves[index] = spec.moved(layout)
+        if any(index in self.moves and operator.inputs[index].meta.may_overlap for index in operator.mutates):
+            raise PlacementError(
+                f"{operator.describe()} would have to redistribute the tensor that it writes, whose elements "
+                "share memory. Write to that tensor's base, or clone() it first."
+            )
+        self.communicates = self._communicates(found)
+        if self.communicates and self.partial and len(operator.rows) < len(operator.declared_rows):
+            declared = match(operator.declared_rows, specs, operator.output_metas, mesh, operator.mutates)
+            if not self._communicates(
+                declared
+            ):  # reducing a sum ahead of a factor is the operator's own step
+                self.communicates, self.cause = False, None
+        # With every input whole, as on one device, the kernel itself gives plain torch's very bits.
+        if self.moves and not all(spec.whole for spec in specs if spec):
+            self.decompositions = OperatorFactory.default().decompositions(cls)
+        self._given_operands = operator.inputs
+        operator.inputs = [
+            Operand(self.moves[k]) if k in self.moves else x for k, x in enumerate(operator.inputs)
+        ]
+        self.plan = Plan(operator)
+        if self.plan.views and sum(spec is not None for spec in specs) > 1:
+            raise PluginError(f"{cls.op_type} returns a view, so it must take exactly one tensor")
+
+    def _communicates(self, found: Match) -> bool:
+        """Whether bringing the inputs to these layouts, and the written ones back, moves any bytes."""
+        for index, (spec, layout) in enumerate(zip(self.given, found.inputs, strict=True)):
+            if spec and layout and layout != spec.layout:
+                moved = spec.moved(layout)
+                back = transfers(moved, spec) if index in self.operator.mutates else ()
+                if any(step.bytes for step in (*transfers(spec, moved), *back)):
+                    return True
+        return False
+
+    def as_given(self) -> Operator:
+        """The operator with the inputs as they came, which is how a decomposition sees it."""
+        operator = object.__new__(type(self.operator))
+        operator.__dict__.update(self.operator.__dict__, inputs=self._given_operands)
+        return operator
+
+    def enforce(self, rt: Runtime) -> None:
+        """Raise if `strict` forbids this call. Inside a decomposition the question waits for each replay."""
+        stands_in = self.plan is None or self.operator.fallback
+        if rt.tape is not None:
+            if self.communicates or stands_in:
+                rt.tape.implicit.append(self)
+        elif (mode := strictness.get()) and (self.communicates or (stands_in and mode == "fallbacks")):
+            raise PlacementError(self._explain())
+
+    def _explain(self) -> str:
+        operator = self.operator
+        if not self.communicates:
+            return f"{operator.describe()} needs the fallback, which dt.strict(fallbacks=False) forbids"
+        lines = [f"{operator.describe()} would have to communicate, which dt.strict() forbids.", "Given:"]
+        lines += [f"  input {index}: {spec}" for index, spec in enumerate(self.given) if spec]
+        lines.append("Legal rows, for each mesh dim:")
+        lines += [f"  {row}" for row in operator.rows] or ["  Replicate() for every input"]
+        lines.append("To make it explicit:")
+        fixes = self.moves or {
+            k: Spec.of(s.meta, s.mesh) for k, s in enumerate(self.given) if s and not s.whole
+        }
+        lines += [
+            f"  input {index}: .redistribute(placements={list(s.placements)})" for index, s in fixes.items()
+        ]
+        return "\n".join(lines)
+
+
+def recipe_for(
+    rt: Runtime, cls: type[Operator], param: OpParam, specs: Sequence[Spec | None], mesh: DeviceMesh
+) -> Recipe:
+    key = (cls, freeze(param), mesh, torch.get_default_dtype(), *specs)
+    try:
+        recipe: Recipe | None = rt.recipes.get(key)
+        if recipe is None:
+            hash(param)  # the recipe keeps it, so it must hold nothing that can change, such as a list
+    except TypeError as error:
+        raise InputError(f"{param} must be hashable: {error}") from None
+    if recipe is None:
+        for spec in filter(None, specs):
+            spec.check_live()
+        rt.executor.check_mesh(mesh)
+        recipe = Recipe(cls, param, specs, mesh)
+        if recipe.plan is not None:
+            rt.executor.adopt(recipe.plan)
+        rt.recipes.remember(key, recipe)
+    return recipe

@@ -1,0 +1,1 @@
+"""`dt.Tensor`: making one, its views and writes, and saving it."""

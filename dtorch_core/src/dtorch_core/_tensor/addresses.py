@@ -1,0 +1,103 @@
+"""Where a tensor would lie in its storage on one device.
+
+No device has that storage, and no Spec holds an offset, since caches would then miss for every slice. The
+few calls that need one add it up along the chain of views.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+import torch
+
+from dtorch_core import _compat
+from dtorch_core._errors import DTorchError
+from dtorch_core._layout.meta import TensorMeta
+from dtorch_core._layout.spec import allocate
+from dtorch_core._runtime.recipes import Recipe
+from dtorch_core._runtime.whole import compute_whole
+from dtorch_core._tensor.refs import Ref
+
+_META = torch.device("meta")
+
+
+def extent(meta: TensorMeta) -> int:
+    """The number of elements from a tensor's first to its last, gaps included."""
+    return meta.numel and 1 + sum((n - 1) * step for n, step in zip(meta.shape, meta.stride, strict=True))
+
+
+def _view_offsets(recipe: Recipe) -> list[int]:
+    """How many bytes after its input each output of a view operator starts."""
+    if recipe.offsets is None:
+        with _compat.plain_torch():
+            inputs = [spec and allocate(spec.meta, _META) for spec in recipe.given]
+        views = compute_whole(recipe.operator, inputs, _META)
+        recipe.offsets = [view.storage_offset() * view.dtype.itemsize for view in views]
+    return recipe.offsets
+
+
+def byte_offset(ref: Ref) -> int:
+    unknown = []
+    while ref.parent is not None and ref.offset is None:
+        unknown.append(ref)
+        ref = ref.parent
+    total = ref.offset or 0
+    for link in reversed(unknown):
+        link.offset = total = total + _view_offsets(link.recipe)[link.position]
+    return total
+
+
+class Window(NamedTuple):
+    """The bytes of a storage that one tensor covers."""
+
+    meta: TensorMeta
+    start: int
+
+    @classmethod
+    def of(cls, ref: Ref) -> Window:
+        return cls(ref.operand.meta, byte_offset(ref))
+
+    @property
+    def stop(self) -> int:
+        return self.start + extent(self.meta) * self.meta.dtype.itemsize
+
+    @property
+    def dense(self) -> bool:
+        return self.meta.compact() is self.meta
+
+    def may_meet(self, other: Window) -> bool:
+        return max(self.start, other.start) < min(self.stop, other.stop)
+
+    def meets(self, other: Window) -> bool:
+        """Whether they share an element. Where both have gaps this takes a flag for each address."""
+        if not self.may_meet(other) or (self.dense and other.dense):
+            return self.may_meet(other)
+        unit = min(self.meta.dtype.itemsize, other.meta.dtype.itemsize)
+        first = min(self.start, other.start)
+
+        def covered(flags: torch.Tensor, window: Window) -> torch.Tensor:
+            width = window.meta.dtype.itemsize // unit
+            stride = [step * width for step in window.meta.stride]
+            return flags.as_strided((*window.meta.shape, width), (*stride, 1), (window.start - first) // unit)
+
+        with _compat.plain_torch():
+            flags = torch.zeros((max(self.stop, other.stop) - first) // unit, dtype=torch.bool, device="cpu")
+            covered(flags, self).fill_(True)
+            return bool(covered(flags, other).any())
+
+
+@dataclass(frozen=True)
+class Address:
+    """What `data_ptr()` gives. Libraries compare two to find a tie. Any use as a number is an error."""
+
+    storage: int
+    offset: int
+
+    def __index__(self) -> NoReturn:
+        raise DTorchError("a distributed tensor has no single memory address: use tensor.full_tensor()")
+
+    def _refuse(self, other: object) -> NoReturn:
+        self.__index__()
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse

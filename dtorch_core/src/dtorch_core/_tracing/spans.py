@@ -1,0 +1,94 @@
+"""When each kernel and collective ran. Nothing here is called unless a trace is open."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from dtorch_core._call_site import describe_site
+from dtorch_core._graph.graph import Node
+from dtorch_core._layout.mesh import Device
+from dtorch_core._operators.operator import Stream
+
+
+class Span(NamedTuple):
+    """A stretch of work, in nanoseconds of `time.perf_counter_ns`.
+
+    It ran on `stream`, or if that is None, on the client's thread named `thread`.
+    """
+
+    name: str
+    stream: Stream | None
+    start: int
+    end: int
+    op_type: str = ""
+    location: str = ""
+    thread: str = ""
+
+
+WAIT = "dtorch::wait"
+
+collectors: list[list[list[Span]]] = []
+"""For each open trace, the lists that its spans arrive in."""
+
+
+def new_list() -> list[Span] | None:
+    """A list whose spans will belong to all the traces that are open now, if any is."""
+    if not collectors:
+        return None
+    spans: list[Span] = []
+    for lists in collectors[:]:
+        lists.append(spans)
+    return spans
+
+
+def note_span(name: str, start: int, op_type: str = "") -> None:
+    """Tell the open traces that this thread has spent the time since `start` on `name`."""
+    if (spans := new_list()) is not None:
+        thread = threading.current_thread().name
+        spans.append(Span(name, None, start, time.perf_counter_ns(), op_type, thread=thread))
+
+
+class Stopwatch:
+    """Times one device's work. A GPU's is timed by events, so its spans come late, from `collect`."""
+
+    def __init__(self, device: Device, torch_device: torch.device) -> None:
+        self._device = device
+        self._torch_device = torch_device
+        self._launched: deque[tuple[list[Span], Span, Any, Any]] = deque()
+
+    def time(self, spans: list[Span], node: Node, function: Callable[..., Any], *arguments: Any) -> Any:
+        operator, on_gpu = node.operator, self._torch_device.type == "cuda"
+        now: Callable[[], Any] = self._event if on_gpu else time.perf_counter_ns
+        start = now()
+        try:
+            return function(*arguments)
+        finally:
+            end, stream = now(), Stream(self._device, node.plan.stream_kind)
+            span = Span(operator.describe(), stream, start, end, operator.op_type, describe_site(node.site))
+            if on_gpu:
+                self._launched.append((spans, span, start, end))
+            else:
+                spans.append(span)
+
+    def _event(self) -> Any:
+        return torch.cuda.current_stream(self._torch_device).record_event(
+            torch.cuda.Event(enable_timing=True)
+        )
+
+    def collect(self) -> None:
+        """With both streams idle: date the events by their distance from one that fires now."""
+        if not self._launched:
+            return
+        anchor = self._event()
+        anchor.synchronize()
+        now = time.perf_counter_ns()
+        while self._launched:
+            spans, span, start, end = self._launched.popleft()
+            begin = now - round(start.elapsed_time(anchor) * 1e6)
+            spans.append(span._replace(start=begin, end=begin + round(start.elapsed_time(end) * 1e6)))

@@ -1,0 +1,42 @@
+"""The machinery for authors of executors, runners, rewrites and parallelisms."""
+
+from dtorch_core._dispatch.stages import one_batch
+from dtorch_core._execution.device import DeviceContext
+from dtorch_core._execution.eager import EagerGraphExecutor
+from dtorch_core._execution.exchange import Exchange, Transport
+from dtorch_core._execution.executor import Batch, Executor
+from dtorch_core._execution.reports import ErrorLog
+from dtorch_core._execution.worker import Worker
+from dtorch_core._graph.fuse import FuseOp
+from dtorch_core._graph.graph import LogicalGraph, Node
+from dtorch_core._graph.program import Program
+from dtorch_core._graph.subgraph import SubGraphOp
+from dtorch_core._interrupts import Monitor, uninterrupted
+from dtorch_core._operators.operand import Handle
+from dtorch_core._operators.plan import Plan
+from dtorch_core._runtime.runtime import scratch_runtime, used_meshes
+from dtorch_core._tracing.spans import note_span
+
+__all__ = [
+    "Batch",
+    "DeviceContext",
+    "EagerGraphExecutor",
+    "ErrorLog",
+    "Exchange",
+    "Executor",
+    "FuseOp",
+    "Handle",
+    "LogicalGraph",
+    "Monitor",
+    "Node",
+    "Plan",
+    "Program",
+    "SubGraphOp",
+    "Transport",
+    "Worker",
+    "note_span",
+    "one_batch",
+    "scratch_runtime",
+    "uninterrupted",
+    "used_meshes",
+]

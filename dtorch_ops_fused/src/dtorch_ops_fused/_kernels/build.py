@@ -1,0 +1,100 @@
+"""The compiler's process. It takes a line of JSON for each kernel, and answers with one.
+
+torch.compile rewinds the global random generator and sets flags that all threads see, so it gets a process of
+its own. It leaves a folder with `kernel.json`.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dtorch_ops_fused import _compat
+from dtorch_ops_fused._kernels.formulas import FORMULAS
+from dtorch_ops_fused._kernels.order import Order, digest_of
+
+_LENGTHS, _DYNAMIC_WIDTH = (2, 3, 131), 1000
+_OPTIONS = {
+    "size_asserts": False,  # they would refuse lengths of 1, which the loops take like any other
+    "alignment_asserts": False,
+    "compile_threads": 1,
+    # A launch configuration that is chosen by timing would change the order of sums from run to run.
+    "triton.autotune_pointwise": False,
+    "dynamic_scale_rblock": False,
+    "split_reductions": False,
+    "deterministic": True,
+}
+
+
+def _samples(order: Order) -> list[Any]:
+    """Inputs whose lengths and strides all differ, so that the compiler assumes nothing about them."""
+    shape, samples = (*_LENGTHS, order.width or _DYNAMIC_WIDTH), []
+    for index, dtype in enumerate(order.inputs):
+        inner = shape[3] + 200 + index
+        middle = inner * shape[2] + 1
+        stride = (middle * shape[1] + 1, middle, inner, 1)
+        sample = torch.empty_strided(
+            shape, stride, dtype=getattr(torch, dtype or "float32"), device=order.device
+        )
+        for dim in range(3 if order.width else 4):
+            _compat.mark_dynamic(sample, dim)
+        samples.append(dtype and sample.normal_())
+    return samples
+
+
+def _describe(argument: Any, samples: list[Any]) -> list[Any]:
+    """Where a launch finds one of the compiled function's arguments: an input, or its length or stride."""
+    for index, sample in enumerate(samples):
+        if argument is sample:
+            return ["tensor", index, 0]
+        if sample is not None and isinstance(argument, int):
+            for kind, values in (("length", sample.shape), ("stride", sample.stride())):
+                if argument in values:
+                    return [kind, index, list(values).index(argument)]
+    raise RuntimeError(f"the compiled function takes {argument!r}, which is not among its inputs")
+
+
+def build(order: Order, folder: Path) -> None:
+    formula, dtype, samples = FORMULAS[order.formula], getattr(torch, order.output), _samples(order)
+    constants = tuple(order.constants)
+
+    def function(*inputs: Any) -> Any:
+        return formula(*[x if x is None else x.float() for x in inputs], *constants).to(dtype).contiguous()
+
+    result, source, arguments = _compat.compile_to_source(function, samples, _OPTIONS)
+    rounding = 8 * max(torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(result, function(*samples), rtol=rounding, atol=rounding)
+    record = {"arguments": [_describe(x, samples) for x in arguments], "source": source}
+    record["digest"] = digest_of(source, record["arguments"])
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        draft = Path(scratch, "draft")
+        draft.mkdir()
+        (draft / "kernel.json").write_text(json.dumps(record))
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not (folder / "kernel.json").exists():  # or another process was quicker, with the same kernel
+                raise
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # so that nothing that the compiler prints passes for an answer
+    for line in sys.stdin:
+        fields, folder = json.loads(line)
+        try:
+            build(Order(*fields), Path(folder))
+            problem = None
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+        print(json.dumps(problem), file=answers)
+
+
+if __name__ == "__main__":
+    main()

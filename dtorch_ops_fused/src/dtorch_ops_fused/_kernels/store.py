@@ -1,0 +1,171 @@
+"""Triton kernels: finding them on disk, having them built, and loading them."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from dtorch_ops_fused import _compat
+from dtorch_ops_fused._kernels.order import Order, digest_of
+
+_DAMAGED = (OSError, ValueError, KeyError, TypeError)  # what an absent or damaged record raises
+_IDLE_SECONDS = 20  # the compiler's process stays this long for the next kernel, which then takes a fraction
+
+
+class Compiled(NamedTuple):
+    """`call` takes a list, filled as `arguments` says: ("tensor", "length" or "stride", input, dim)."""
+
+    call: Callable[[list[Any]], Any]
+    arguments: list[tuple[str, int, int]]
+
+
+def python_command(module: str) -> tuple[list[str], dict[str, str]]:
+    """The command and environment that run a module on this process's packages."""
+    path = os.pathsep.join(filter(os.path.isabs, map(str, sys.path)))
+    return [sys.executable, "-P", "-m", module], os.environ | {"PYTHONPATH": path}
+
+
+class _Builder:
+    """The compiler's process. It ends when its input does, so it cannot outlive this one for long."""
+
+    def __init__(self) -> None:
+        self._log = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
+        command, environment = python_command("dtorch_ops_fused._kernels.build")
+        self._process: Any = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=environment,
+            text=True,
+            start_new_session=True,  # Ctrl-C must not turn a kernel into its composite
+        )
+        self.idle: threading.Timer | None = None
+
+    def build(self, order: Order, folder: Path) -> None:
+        print(json.dumps([order, str(folder)]), file=self._process.stdin, flush=True)
+        answer = self._process.stdout.readline()
+        if not answer:
+            self._log.seek(0)
+            raise RuntimeError(f"the compiler's process died: {self._log.read()[-1000:]}")
+        if problem := json.loads(answer):
+            raise RuntimeError(f"compiling it failed with {problem[:2000]}")
+
+    def close(self) -> None:
+        self._process.kill()
+        with suppress(OSError), self._process, self._log:
+            pass
+
+
+_lock = threading.RLock()
+_builder: _Builder | None = None
+_loaded: dict[tuple[Order, torch.device], Compiled] = {}
+_failed: set[Order] = set()
+
+
+def _dismiss(wait: bool = True) -> None:
+    global _builder
+    if _lock.acquire(blocking=wait):
+        try:
+            ending, _builder = _builder, None
+            if ending is not None:
+                ending.close()
+        finally:
+            _lock.release()
+
+
+def _forget_builder() -> None:
+    global _builder, _lock
+    _builder, _lock = None, threading.RLock()
+
+
+atexit.register(_dismiss, wait=False)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_builder)
+
+
+def _build(order: Order, folder: Path) -> None:
+    global _builder
+    print(f"DTorch is compiling the kernel {order}, once, into {folder.parent}", file=sys.stderr, flush=True)
+    _builder = _builder or _Builder()
+    if _builder.idle:
+        _builder.idle.cancel()
+    try:
+        _builder.build(order, folder)
+    except BaseException:  # after Ctrl-C, its answer would be taken for that of the next kernel
+        _dismiss()
+        raise
+    _builder.idle = threading.Timer(_IDLE_SECONDS, _dismiss)
+    _builder.idle.daemon = True
+    _builder.idle.start()
+
+
+@cache
+def _fingerprint() -> str:
+    """All that a kernel depends on besides its order. Hosts of several kinds may share a home folder."""
+    facts = [sys.version, platform.platform(), torch.__version__, str(Path(torch.__file__).parent)]
+    facts += [Path(__file__).with_name(name).read_text("utf-8") for name in ("formulas.py", "build.py")]
+    facts += [str(torch.cuda.get_device_capability(k)) for k in range(torch.cuda.device_count())]
+    return "\n".join(facts)
+
+
+def _folder(order: Order) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    root = Path(os.environ.get("DTORCH_CACHE_DIR") or Path(home, "dtorch")).absolute()
+    digest = hashlib.sha256(f"{order!r}\n{_fingerprint()}".encode()).hexdigest()
+    return root / "kernels" / f"{order.formula}-{digest[:24]}"
+
+
+def _load(folder: Path) -> Compiled:
+    record = json.loads((folder / "kernel.json").read_text("utf-8"))
+    if record["digest"] != digest_of(record["source"], record["arguments"]):
+        raise ValueError(f"{folder} is damaged")
+    return Compiled(_compat.load_module(record["source"]).call, record["arguments"])
+
+
+def has_failed(order: Order) -> bool:
+    return order in _failed
+
+
+def kernel_for(order: Order, device: torch.device) -> Compiled | None:
+    """Waits while it is built, so that what runs never depends on timing. If that fails, it warns once."""
+    if (order, device) not in _loaded and order not in _failed:
+        with _lock:
+            if (order, device) not in _loaded and order not in _failed:
+                try:
+                    _loaded[order, device] = _fetch(order._replace(device=str(device)))
+                except Exception as error:
+                    _failed.add(order)
+                    warnings.warn(f"DTorch runs {order} as separate torch calls: {error}", stacklevel=2)
+    return _loaded.get((order, device))
+
+
+def _fetch(order: Order) -> Compiled:
+    folder = _folder(order)
+    with suppress(*_DAMAGED):
+        return _load(folder)
+    from filelock import FileLock  # slow to import
+
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with FileLock(folder.with_suffix(".lock")):  # or each worker process would start a compiler for it
+        with suppress(*_DAMAGED):
+            return _load(folder)
+        shutil.rmtree(folder, ignore_errors=True)
+        _build(order, folder)
+        return _load(folder)

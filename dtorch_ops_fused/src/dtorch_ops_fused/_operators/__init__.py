@@ -1,0 +1,1 @@
+"""The fused operators, and the functions that call them."""

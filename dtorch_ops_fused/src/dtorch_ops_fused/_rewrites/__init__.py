@@ -1,0 +1,1 @@
+"""The graph rewrites: fusing composites, and dropping calls whose results nothing reads."""

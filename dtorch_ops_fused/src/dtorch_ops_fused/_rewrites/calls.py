@@ -1,0 +1,43 @@
+"""The ATen call that a plan stands for, whichever pack serves it."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from dtorch_core import extend
+from dtorch_ops_fused import _compat
+
+
+class TorchCall(NamedTuple):
+    """`name` is such as "mul.Tensor". `arguments` are all of them, with the operator's inputs for tensors."""
+
+    name: str
+    op: Any
+    arguments: dict[str, Any]
+    defaults: dict[str, Any]
+
+
+def torch_call(plan: extend.Plan) -> TorchCall | None:
+    """None unless the plan only computes, by an ATen overload."""
+    if TorchCall not in plan.memo:
+        plan.memo[TorchCall] = _find(plan)
+    found: TorchCall | None = plan.memo[TorchCall]
+    return found
+
+
+def _find(plan: extend.Plan) -> TorchCall | None:
+    operator = plan.operator
+    if not operator.torch_ops or not operator.outputs or plan.stream_kind != "compute":
+        return None
+    if plan.written or operator.side_effects or operator.fallback:
+        return None
+    try:
+        call = operator.to_torch(operator.param, operator.inputs)
+    except Exception:  # a pack may have written it for real tensors only
+        return None
+    if call is None or not str(call[0]).startswith("aten."):
+        return None
+    op, args, kwargs = call
+    defaults = _compat.defaults(op)
+    arguments = defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs)
+    return TorchCall(str(op).removeprefix("aten.").removesuffix(".default"), op, arguments, defaults)

@@ -1,0 +1,55 @@
+"""The rewrite that drops calls whose results nothing reads."""
+
+from __future__ import annotations
+
+from itertools import chain
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from dtorch_core import extend
+from dtorch_ops_fused._rewrites.calls import torch_call
+
+# Inference refuses all that these would, so dropping one hides no error. A bad index or a singular matrix
+# shows only when its kernel runs, and so may anything in an operator that is not torch's.
+_HARMLESS = """
+    _softmax _to_copy addmm amax amin baddbmm bmm cat clone convolution layer_norm linear matmul mean mm
+    native_layer_norm rms_norm scaled_dot_product_attention softmax sum gelu silu
+""".split()  # noqa: SIM905
+_DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
+
+
+def _can_drop(plan: extend.Plan) -> bool:
+    if _can_drop not in plan.memo:
+        call = torch_call(plan)
+        name = call.name.partition(".")[0] if call else None
+        if call is None or name == "masked_fill":  # whose value may overflow
+            plan.memo[_can_drop] = False
+        elif name in _DIVISIONS:
+            plan.memo[_can_drop] = plan.operator.outputs[0].dtype.is_floating_point
+        else:
+            plan.memo[_can_drop] = (
+                bool(plan.views) or name in _HARMLESS or torch.Tag.pointwise in call.op.tags
+            )
+    return bool(plan.memo[_can_drop])
+
+
+def drop_dead(graph: extend.LogicalGraph) -> None:
+    """Drop each harmless call whose outputs are freed unread, and those that only such calls read."""
+    entries: list[Any] = graph.entries
+    freed = {entry for entry in entries if type(entry) is extend.Handle}
+    if not freed:
+        return
+    nodes = [entry for entry in entries if type(entry) is not extend.Handle]
+    unread = set(freed)
+    unread.difference_update(chain.from_iterable(map(itemgetter(1), nodes)))
+    if not unread or not any(_can_drop(node[0]) for node in nodes if unread.issuperset(node[2])):
+        return
+    dropped = set[int]()
+    for node in reversed(nodes):
+        if freed.issuperset(node[2]) and _can_drop(node[0]):
+            dropped.update(map(id, (node, *node[2])))
+        else:
+            freed.difference_update(node[1])
+    entries[:] = [entry for entry in entries if id(entry) not in dropped]

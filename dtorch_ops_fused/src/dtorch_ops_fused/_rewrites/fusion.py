@@ -1,0 +1,146 @@
+"""The rewrite that replaces composites with FuseOps.
+
+A composite is fused whether or not its intermediate values are still needed: their calls then stay. So what
+fires depends on the calls alone, and not on when the garbage collector frees something.
+"""
+
+from __future__ import annotations
+
+import sys
+from bisect import bisect_left
+from itertools import count
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from dtorch_core import extend
+from dtorch_ops_fused._rewrites.calls import torch_call
+from dtorch_ops_fused._rewrites.edits import Edit, operands
+from dtorch_ops_fused._rewrites.fuse_op import Fusion
+from dtorch_ops_fused._rewrites.matcher import Finder, Search, fit
+from dtorch_ops_fused._rewrites.patterns import PATTERNS
+from dtorch_ops_fused._rewrites.terms import heads, parts
+
+SPAN = 32  # a composite's calls lie within this many nodes, with no write among them
+_REMEMBERED = 8
+
+_PARTS = parts(*(pattern.root for pattern in PATTERNS))
+_ROOTS = [call for pattern in PATTERNS for call in heads(pattern.root)]
+_DOMINANT = {overload for pattern in PATTERNS for overload in pattern.dominant}
+_OVERLOADS = {call.overload for call in _PARTS + _ROOTS}
+
+
+class _Role(NamedTuple):
+    """What a plan could be in a composite. `mark` is all that the outcome for a batch takes from it."""
+
+    inner: bool
+    last: bool
+    dominant: bool
+    mark: object
+
+
+def _role(plan: extend.Plan) -> _Role:
+    role: _Role | None = plan.memo.get(_Role)
+    if role is None:
+        call, inner, last = torch_call(plan), False, False
+        if call and call.name in _OVERLOADS and plan.operator.outputs[0].dtype.is_floating_point:
+            inner, last = (
+                any(term.overload == call.name and fit(term, plan) for term in terms)
+                for terms in (_PARTS, _ROOTS)
+            )
+        dominant = call is not None and call.name in _DOMINANT and (inner or last)
+        facts = len(plan.inputs), len(plan.outputs), plan.written, plan.long
+        mark = plan if inner or last else sys.intern(str(facts))
+        role = plan.memo[_Role] = _Role(inner, last, dominant, mark)
+    return role
+
+
+class _Beginning(NamedTuple):
+    """Calls that more calls could make a composite of."""
+
+    turns: set[int]
+    patient: bool
+
+
+def _first_fusion(search: Search) -> Fusion | None:
+    fusions = (Fusion(pattern, match) for pattern in PATTERNS for match in search.matches(pattern.root))
+    return next((fusion for fusion in fusions if fusion.is_sound), None)
+
+
+def _beginning(search: Search) -> _Beginning | None:
+    found = {part: match for part in _PARTS if (match := next(search.matches(part), None))}
+    turns = {call.turn for match in found.values() for call in match.calls}
+    return _Beginning(turns, any(part.patient for part in found)) if found else None
+
+
+_fusions, _beginnings = Finder(_first_fusion), Finder(_beginning)
+
+
+def fuse(graph: extend.LogicalGraph) -> None:
+    """Fuse the composites of a batch, and hold back one that its end may have cut."""
+    entries: list[Any] = graph.entries
+    nodes = [entry for entry in entries if type(entry) is not extend.Handle]
+    plans = list(map(itemgetter(0), nodes))
+    roles = {plan: _role(plan) for plan in dict.fromkeys(plans)}
+    dominant = next((plan for plan, role in roles.items() if role.dominant), None)
+    if dominant is None and (graph.complete or not any(role.inner for role in roles.values())):
+        return
+    if dominant is None:
+        if edit := _work_out(graph, nodes, roles):
+            edit.apply(graph, operands(nodes))
+        return
+    # A model's steps differ only in calls that are no part of a composite. Seeing that takes loops in C.
+    stream, marks = operands(nodes), {plan: role.mark for plan, role in roles.items()}
+    frees = [entry if type(entry) is extend.Handle else None for entry in entries]
+    first_seen = dict[Any, int]().setdefault
+    structure = graph.complete, list(map(marks.get, plans)), list(map(first_seen, stream + frees, count()))
+    known = dominant.memo.setdefault(Edit, [])
+    edit = next((edit for earlier, edit in known if earlier == structure), ...)
+    if edit is ...:
+        edit = _work_out(graph, nodes, roles)
+        known[:] = [(structure, edit), *known[: _REMEMBERED - 1]]
+    if edit:
+        edit.apply(graph, stream)
+
+
+def _work_out(graph: extend.LogicalGraph, nodes: list[extend.Node], roles: dict[extend.Plan, _Role]) -> Any:
+    """The Edit for a batch, or None."""
+    promising = any(role.dominant for role in roles.values())
+    first = 0 if promising else max(0, len(nodes) - SPAN)
+    inner = {plan for plan, role in roles.items() if role.inner}
+    made = {y: at for at, node in enumerate(nodes[first:], first) if node[0] in inner for y in node[2]}
+    writes = [-1, *(at for at, node in enumerate(nodes[first:], first) if node[0].written)]
+    held = len(nodes) if graph.complete else _start_of_hold(nodes, made, writes[-1])
+
+    found, claimed = [], set[int]()
+    last = {plan for plan, role in roles.items() if role.last}
+    for at in reversed([at for at, node in enumerate(nodes) if node[0] in last] if promising else []):
+        if at not in claimed:
+            floor = max(at - SPAN, writes[bisect_left(writes, at) - 1] + 1)
+            fusion, handles, seen = _fusions.find(nodes, made, at, floor)
+            if fusion is not None:
+                members = [seen[turn] for turn in fusion.turns]
+                claimed.update(members)
+                if at < held or at < len(nodes) - 4 * SPAN:  # the second ends a chain of overlapping ones
+                    found.append((fusion, handles, seen))
+                else:
+                    held = min([held, *members])
+    return Edit(graph.entries, nodes, found, held) if found or held < len(nodes) else None
+
+
+def _start_of_hold(nodes: list[extend.Node], made: dict[Any, int], last_write: int) -> int:
+    """The first node of any composite that may go on in the next batch.
+
+    A long kernel that is no part of one should start at once. So it ends the wait, except for a patient call.
+    """
+    floor, start, long = max(len(nodes) - SPAN, last_write + 1), len(nodes), 0
+    for at in reversed(range(floor, len(nodes))):
+        if long > 1:
+            break
+        role = _role(nodes[at].plan)
+        beginning, _, seen = _beginnings.find(nodes, made, at, floor) if role.inner else (None, [], [])
+        if beginning is None:
+            ends_one = role.last and _fusions.find(nodes, made, at, floor)[0] is not None
+            long += nodes[at].plan.long and not ends_one
+        elif beginning.patient or not long:
+            start = min(start, *[seen[turn] for turn in beginning.turns])
+    return start

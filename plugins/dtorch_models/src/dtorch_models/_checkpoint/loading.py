@@ -1,0 +1,185 @@
+"""Loading a checkpoint onto a mesh. The controller reads headers, and each device its own slices."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import transformers
+
+import dtorch_core as dt
+from dtorch_models._checkpoint import diffusers_models, transformers_models
+from dtorch_models._checkpoint.deferred import Deferred, NeedsValuesError
+from dtorch_models._checkpoint.files import Checkpoint, is_path, read_json
+from dtorch_models._checkpoint.read_operator import ReadWeightParam
+from dtorch_models._checkpoint.saving import is_diffusers, weights_stem
+from dtorch_models._meshes import dim_names
+from dtorch_models._options import dtype_name
+from dtorch_models._parallelize import distribute_model
+from dtorch_models._pipeline_parallel.placement import check_micro_batches
+from dtorch_models._tensor_parallel.styles import Style
+from dtorch_models._weights import copy_weight
+
+_REFUSED = ("device_map", "device_mesh", "distributed_config", "output_loading_info", "state_dict", "tp_plan")
+_NEED_VALUES = ("adapter_kwargs", "gguf_file", "quantization_config", "transformers_weights")
+
+
+class _Reader:
+    """Places weights by having the devices read them. The bar counts what they have finished."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        tensors = {id(x): x for x in (*model.parameters(), *model.buffers()) if isinstance(x, Deferred)}
+        self.deferred = list(tensors.values())
+        total = sum(x.nbytes for x in tensors.values())
+        self.bar = transformers.logging.tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True)
+        self._pending: deque[tuple[dt.Future[Any], int]] = deque()
+        self._left = total
+
+    def place(
+        self,
+        tensor: torch.Tensor,
+        mesh: dt.DeviceMesh,
+        placements: Sequence[dt.Placement],
+    ) -> dt.Tensor:
+        if not isinstance(tensor, Deferred):
+            return copy_weight(tensor, mesh, placements)
+        weight = dt.empty(tuple(tensor.shape), dtype=tensor.dtype, device_mesh=mesh, placements=placements)
+        self._pending.append((dt.call(ReadWeightParam(tensor.source), weight), tensor.nbytes))
+        while self._pending and self._pending[0][0].done():
+            self._take()
+        return weight
+
+    def _take(self) -> None:
+        future, size = self._pending.popleft()
+        try:
+            future.result()
+        except dt.DTorchError as error:
+            if isinstance(error, dt.WorkerError):  # the meta executor reads nothing, and says only that
+                raise
+        self.bar.update(min(size, self._left))
+        self._left -= min(size, self._left)
+
+    def wait(self) -> None:
+        while self._pending:
+            self._take()
+
+    def close(self) -> None:
+        """After one failure, the others must not surface at some later `dt.synchronize()`."""
+        self.bar.close()
+        for future, _ in self._pending:
+            with suppress(dt.DTorchError):
+                future.result()
+
+
+def _choose_class(checkpoint: Checkpoint, cls: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    path = checkpoint.find("config.json")
+    if path is None and checkpoint.find("model_index.json"):
+        raise dt.InputError(
+            f'{checkpoint} is a diffusers pipeline. Load one of its models, as with subfolder="transformer", '
+            "and pass that to the pipeline's own from_pretrained."
+        )
+    if path is None and not options.keys() & {"config", "gguf_file"}:
+        raise dt.InputError(f"{checkpoint} has no config.json")
+    config = read_json(path) if path else {}
+    if "_class_name" in config and "model_type" not in config:
+        given = cls is not None and is_diffusers(cls)  # and no auto class
+        return cls if given else diffusers_models.choose_class(checkpoint, config), config
+    return transformers_models.choose_class(checkpoint, cls, options), config
+
+
+def _oddity(checkpoint: Checkpoint, cls: Any, config: dict[str, Any], options: dict[str, Any]) -> str | None:
+    """Why the files are not just the model's weights under the usual names, if they are not."""
+    for name in _NEED_VALUES:
+        if options.get(name) or config.get(name):
+            return f"it has a {name}"
+    extra = getattr(getattr(cls, "config_class", None), "extra_files", None)
+    return (
+        "it has an adapter or other extra files" if extra or checkpoint.find("adapter_config.json") else None
+    )
+
+
+def _build(checkpoint: Checkpoint, cls: Any, strict: bool, options: dict[str, Any]) -> Any:
+    wanted = options.get("use_safetensors") is not False
+    sources = checkpoint.sources(weights_stem(cls), index_first=is_diffusers(cls)) if wanted else None
+    if sources is None:
+        raise NeedsValuesError("it has no safetensors files")
+    build = diffusers_models.build_diffusers if is_diffusers(cls) else transformers_models.build_transformers
+    return build(checkpoint, cls, sources, strict, options)
+
+
+def _load_whole(checkpoint: Checkpoint, cls: Any, strict: bool, options: dict[str, Any], odd: bool) -> Any:
+    """With the library's own loader, whose errors name neither a damaged file nor a wrong shape."""
+    fixed = {} if odd else {"ignore_mismatched_sizes": True}  # a packed weight has another shape by design
+    try:
+        model, report = cls.from_pretrained(checkpoint.name, output_loading_info=True, **options | fixed)
+    except Exception:
+        if not odd:
+            checkpoint.check_files(weights_stem(cls))
+        raise
+    mismatched = () if options.get("ignore_mismatched_sizes") else report["mismatched_keys"]
+    checkpoint.check_fit(cls, report["missing_keys"] if strict else (), mismatched)
+    return model
+
+
+def from_pretrained(
+    name_or_path: str | os.PathLike[str],
+    mesh: dt.DeviceMesh,
+    *,
+    model_class: Any = None,
+    strict: bool = True,
+    plan: Mapping[str, Style] | None = None,
+    example_inputs: Any = None,
+    micro_batches: int = 1,
+    **options: Any,
+) -> Any:
+    """Load a transformers or diffusers model from a hub name or folder, distributed as `parallelize` does it.
+
+    `model_class` is by default the class that the config names. With `strict=False`, weights that the
+    checkpoint lacks are newly initialised. The other options, such as `dtype`, go to the model's library.
+    """
+    dim_names(mesh)
+    check_micro_batches(mesh, micro_batches)
+    for name in _REFUSED:
+        if options.get(name):
+            raise dt.InputError(
+                f"from_pretrained does not take {name}: it loads files, and the mesh places them"
+            )
+    if not (model_class is None or hasattr(model_class, "from_pretrained")):
+        raise dt.InputError(f"model_class must be a class of transformers or diffusers, not {model_class!r}")
+    for key in ("dtype", "torch_dtype"):
+        if isinstance(options.get(key), str):
+            options[key] = dtype_name(options[key]) or options[key]
+    name = os.path.expanduser(name_or_path)
+    if os.path.isfile(name):
+        raise dt.InputError(f"{name} is a file: give the folder that holds config.json and the weights")
+    if is_path(name) and not os.path.isdir(name):
+        raise dt.InputError(f"there is no folder {name}")
+    checkpoint = Checkpoint(name, options)
+    cls, config = _choose_class(checkpoint, model_class, options)
+    oddity = _oddity(checkpoint, cls, config, options)
+    try:
+        if oddity:
+            raise NeedsValuesError(oddity)
+        model = _build(checkpoint, cls, strict, options)
+    except NeedsValuesError as reason:
+        model = _load_whole(checkpoint, cls, strict, options, bool(oddity))
+        warnings.warn(
+            f"all of {checkpoint} passed through this process's memory, since {reason}", stacklevel=2
+        )
+
+    reader = _Reader(model)
+    try:
+        distribute_model(
+            model, mesh, reader.place, plan=plan, example_inputs=example_inputs, micro_batches=micro_batches
+        )
+        reader.wait()
+    finally:
+        reader.close()
+    for tensor in reader.deferred:
+        del tensor.source
+    return model

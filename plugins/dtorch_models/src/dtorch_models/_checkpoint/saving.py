@@ -1,0 +1,181 @@
+"""Saving a distributed model in the form that its own library writes."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import dtorch_core as dt
+from dtorch_models._checkpoint.deferred import Deferred
+from dtorch_models._checkpoint.sources import Memo, Source, window
+
+_STREAMED_OPTIONS = {"is_main_process", "max_shard_size", "save_original_format", "state_dict", "variant"}
+
+
+def _derives_from(cls: type, library: str, name: str) -> bool:
+    return any(base.__name__ == name and base.__module__.startswith(library) for base in cls.__mro__)
+
+
+def is_diffusers(cls: type) -> bool:
+    return _derives_from(cls, "diffusers.", "ModelMixin")
+
+
+def weights_stem(cls: type) -> str:
+    return "diffusion_pytorch_model" if is_diffusers(cls) else "model"
+
+
+def _tied(state: Mapping[str, Any]) -> list[list[str]]:
+    """The names of each distinct tensor."""
+    found: dict[Any, list[list[str]]] = {}
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            alike = found.setdefault((value.shape, getattr(value, "device_mesh", None)), [])
+            names = next((names for names in alike if state[names[0]].is_set_to(value)), None)
+            if names is None:
+                alike.append([name])
+            else:
+                names.append(name)
+    return [names for alike in found.values() for names in alike]
+
+
+def full_state_dict(source: nn.Module | Mapping[str, Any]) -> dict[str, Any]:
+    """A module's state dict, or the one given, as plain CPU tensors. Tied weights are one tensor."""
+    state = dict(source.state_dict() if isinstance(source, nn.Module) else source)
+    for names in _tied(state):
+        if isinstance(value := state[names[0]], dt.Tensor):
+            state |= dict.fromkeys(names, value.full_tensor_async().result().cpu())
+    return state
+
+
+@dataclass(frozen=True)
+class _Held(Source):
+    tensor: torch.Tensor
+
+    def fill(self, out: torch.Tensor, starts: Sequence[int], memo: Memo) -> None:
+        part = self.tensor if out.shape == self.shape else self.tensor[window(starts, out.shape)]
+        out.copy_(part.full_tensor() if isinstance(part, dt.Tensor) else part)
+
+
+def _sources(model: Any, state: dict[str, Any], original_format: bool) -> dict[str, Source]:
+    """What the files will hold: transformers keeps a tied weight once, and undoes its conversions."""
+    if not is_diffusers(type(model)):
+        for name in model._keys_to_ignore_on_save or ():
+            state.pop(name, None)
+        for names in _tied(state):
+            aliases = [name for name in names if name in model.all_tied_weights_keys]
+            for name in aliases[len(aliases) == len(names) :]:
+                del state[name]
+    state = {name: Deferred(_Held(tuple(x.shape), x.dtype, x.detach())) for name, x in state.items()}
+    if original_format and not is_diffusers(type(model)):
+        from transformers.core_model_loading import revert_weight_conversion
+
+        state = revert_weight_conversion(model, state)
+    return {
+        name: x.source if isinstance(x, Deferred) else _Held(tuple(x.shape), x.dtype, x)
+        for name, x in state.items()
+    }
+
+
+def _byte_count(size: int | str) -> int:
+    from transformers.utils.hub import convert_file_size_to_int
+
+    try:
+        return int(convert_file_size_to_int(size))
+    except (AttributeError, ValueError):
+        raise dt.InputError(
+            f"max_shard_size must be a number of bytes or such as '5GB', not {size!r}"
+        ) from None
+
+
+class SavePretrained:
+    """Stands in for a model's `save_pretrained`. The weights pass through the controller in small parts."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)  # a cycle would keep a deleted model's memory until a collection
+
+    def __reduce__(self) -> Any:
+        return SavePretrained, (self._model(),)
+
+    def _method(self) -> Any:
+        model: Any = self._model()
+        if model is None:
+            raise dt.InputError("the model was deleted before its save_pretrained was called")
+        return type(model).save_pretrained.__get__(model)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """A diffusers pipeline reads it to choose what to pass."""
+        return inspect.signature(self._method())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        from dtorch_models._checkpoint.transformers_models import no_progress_bar
+        from dtorch_models._checkpoint.writing import staged, write_weights
+
+        method, signature = self._method(), self.__signature__
+        model, cls = method.__self__, type(method.__self__)
+        options = dict(signature.bind(*args, **kwargs).arguments)
+        options |= options.pop("kwargs", {})
+        folder = Path(os.path.expanduser(options.pop(next(iter(signature.parameters)))))
+        defaults = {"safe_serialization": True, "max_shard_size": "50GB"}
+        defaults |= {name: each.default for name, each in signature.parameters.items()}
+        limit = _byte_count(options.get("max_shard_size", defaults["max_shard_size"]))
+        special = [name for name in options.keys() - _STREAMED_OPTIONS if options[name] != defaults.get(name)]
+        special = [name for name in special if name != "save_peft_format"]
+        if special and is_diffusers(cls):
+            raise dt.InputError(
+                f"a distributed diffusers model is saved only as safetensors, without {special[0]}"
+            )
+        if not options.get("is_main_process", True):
+            return
+        given = options.pop("state_dict", None)
+        state = dict(model.state_dict() if given is None else given)
+        adapted = getattr(model, "hf_quantizer", None) or getattr(model, "_hf_peft_config_loaded", False)
+
+        with staged(folder, weights_stem(cls), options.get("variant")) as staging:
+            if is_diffusers(cls):
+                model.save_config(staging)
+            elif special or adapted or not _derives_from(cls, "transformers.", "PreTrainedModel"):
+                method(str(staging), state_dict=full_state_dict(state), **options)
+                return
+            else:
+                with no_progress_bar():
+                    method(str(staging), state_dict={}, **options | {"save_original_format": False})
+                for empty in staging.glob("model*.safetensors"):
+                    empty.unlink()
+            sources = _sources(model, state, options.get("save_original_format", True))
+            write_weights(staging, sources, weights_stem(cls), options.get("variant"), limit)
+
+
+def save_adapters_whole() -> None:
+    """peft writes an adapter's tensors through their addresses. A plain model's pass unchanged."""
+    module: Any = sys.modules.get("peft.peft_model")
+    collect: Any = getattr(module, "get_peft_model_state_dict", None)
+    if collect is None or hasattr(collect, "reads_distributed"):
+        return
+
+    @wraps(collect)
+    def whole(*args: Any, **kwargs: Any) -> Any:
+        state = collect(*args, **kwargs)
+        return full_state_dict(state) if any(isinstance(x, dt.Tensor) for x in state.values()) else state
+
+    vars(whole)["reads_distributed"] = True
+    module.get_peft_model_state_dict = whole
+
+
+def install_saving(model: nn.Module) -> None:
+    """On inner models too, such as a backbone, or a library's model in a module of the user's."""
+    save_adapters_whole()
+    for part in model.modules():
+        method = getattr(type(part), "save_pretrained", None)
+        if method and (is_diffusers(type(part)) or "state_dict" in inspect.signature(method).parameters):
+            vars(part)["save_pretrained"] = SavePretrained(part)

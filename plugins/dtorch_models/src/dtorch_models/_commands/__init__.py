@@ -1,0 +1,1 @@
+"""The commands `dtorch generate` and `dtorch plan`."""

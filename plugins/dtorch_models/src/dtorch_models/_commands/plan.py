@@ -1,0 +1,72 @@
+"""The arguments of `dtorch plan`. They are checked before torch is imported."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dtorch_models import _options
+from dtorch_models._commands.progress import progress
+from dtorch_models._options import Count, parse_bytes, parse_dims, parse_dtype, parse_mesh
+from dtorch_models._sizing.gpus import GPUS
+
+
+def _check_local_config(model: str, subfolder: str) -> None:
+    """What is wrong with a file that cannot be read is told later."""
+    path, config = Path(os.path.expanduser(model)), None
+    with suppress(OSError, ValueError, RecursionError):
+        config = json.loads((path if path.is_file() else path / subfolder / "config.json").read_bytes())
+    if isinstance(config, dict):
+        _options.check_layers(config)
+
+
+@click.command("plan", context_settings={"show_default": True})
+@click.argument("model")
+@click.option("--mesh", callback=parse_mesh, help="Such as tp=8,pp=2.")
+@click.option("--devices", type=Count(_options.MOST_PLANNED_DEVICES), help="Rank the meshes of this many.")
+@click.option("--dims", default="dp,tp,pp", callback=parse_dims, help="The dims that --devices tries.")
+@click.option("--batch", type=Count(_options.MOST_ROWS), default=1)
+@click.option(
+    "--seq", type=Count(_options.MOST_TOKENS), help="By default 2048, or the model's limit if less."
+)
+@click.option(
+    "--work",
+    type=click.Choice(["forward", "prefill", "decode"]),
+    default="forward",
+    help="A plain call, one that keeps only the last logits, or one more token after that.",
+)
+@click.option(
+    "--micro-batches", type=Count(_options.MOST_MICRO_BATCHES), default=1, help="For a mesh with pp."
+)
+@click.option(
+    "--dtype",
+    callback=parse_dtype,
+    help="float32, bfloat16 or float16. By default, or with auto, the config's, or else float32.",
+)
+@click.option("--gpu", type=click.Choice(list(GPUS), case_sensitive=False), default="h100")
+@click.option("--memory", callback=parse_bytes, help="GB a device, in place of the GPU's.")
+@click.option("--host-size", type=Count(), default=8, help="GPUs on each host.")
+@click.option("--network", default="50", callback=parse_bytes, help="GB/s for each GPU between hosts.")
+@click.option("--subfolder", default="", help="Where config.json is, as in a diffusers pipeline.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(
+    mesh: dict[str, int] | None, devices: int | None, dims: tuple[str, ...], as_json: bool, **options: Any
+) -> None:
+    """Size MODEL on a dry run, with no weights and no GPU. It is a hub name, a folder or a config.json."""
+    if (mesh is None) == (devices is None):
+        raise click.UsageError("give either --mesh, as in --mesh tp=8,pp=2, or --devices, as in --devices 16")
+    if options["micro_batches"] > 1 and "pp" not in (mesh or dims):
+        raise click.UsageError("--micro-batches needs a pp dim")
+    _check_local_config(options["model"], options["subfolder"])
+    from dtorch_models._sizing.estimate import Request, Sizer
+    from dtorch_models._sizing.report import as_text
+
+    sizer = Sizer(Request(**options))
+    with progress(sizer.status):
+        report = sizer.size(mesh) if mesh else sizer.rank(devices or 1, dims)
+    click.echo(json.dumps(report, indent=2) if as_json else as_text(report))

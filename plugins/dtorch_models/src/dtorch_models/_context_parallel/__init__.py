@@ -1,0 +1,1 @@
+"""Context parallelism: sharding the sequence over the mesh dims `ulysses` and `ring`."""

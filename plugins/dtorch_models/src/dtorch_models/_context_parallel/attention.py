@@ -1,0 +1,188 @@
+"""Decompositions of attention: over a sequence that `ulysses` and `ring` shard, and inside KV groups.
+
+Each way does its own step and calls the attention again, which is how they compose.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import dtorch_core as dt
+from dtorch_models._context_parallel.holdings import Holdings
+from dtorch_models._context_parallel.operators import (
+    BlockAttentionParam,
+    MergeAttentionParam,
+    RepeatHeadsParam,
+)
+from dtorch_models._meshes import CONTEXT_DIMS
+
+_HEADS, _SEQUENCE = -3, -2
+
+
+def decompose_attention(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
+    names = operator.device_mesh.mesh_dim_names or ()
+    if not all(x.numel() for x in inputs):
+        return None
+    if (copies := _copies_needed(*operator.inputs[:2])) > 1:
+        q, k, v, *masks = inputs
+        return dt.call(operator.param, q, *(dt.call(RepeatHeadsParam(copies), x) for x in (k, v)), *masks)
+    if set(names).isdisjoint(CONTEXT_DIMS):
+        return None
+    return _Attention(operator, inputs, names).decompose()
+
+
+def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
+    """A KV head that several devices read gets the sum of their gradients."""
+    grad, q, k, v, *rest = inputs
+    if not all(x.numel() for x in inputs) or (copies := _copies_needed(*operator.inputs[1:3])) == 1:
+        return None
+    k, v = (dt.call(RepeatHeadsParam(copies), x) for x in (k, v))
+    of_queries, *of_copies = dt.call(operator.param, grad, q, k, v, *rest)
+
+    def summed(x: Any) -> Any:
+        x = x.redistribute(placements=[dt.Replicate() if p.is_shard(1) else p for p in x.placements])
+        return x.transpose(1, 2).unflatten(2, (-1, copies)).sum(3).contiguous().transpose(1, 2)
+
+    return of_queries, *map(summed, of_copies)
+
+
+def _copies_needed(q: dt.Operand, k: dt.Operand) -> int:
+    """Of each KV head, where no device lacks one, for the queries' cut to fall between whole groups."""
+    if k.shape[_HEADS] == 1 or any(p.is_shard(k.ndim + _HEADS) for p in k.placements):
+        return 1
+    group = q.shape[_HEADS] // k.shape[_HEADS]
+    bounds = [index for held in Holdings.of(q).cuts.get(_HEADS, ()) for pair in held for index in pair]
+    return group // math.gcd(group, *bounds)
+
+
+class _Attention:
+    def __init__(self, operator: dt.Operator, inputs: Sequence[Any], names: Sequence[str]) -> None:
+        self.operator, self.names = operator, names
+        self.q, self.k, self.v, *self.masks = inputs
+        self.queries, self.keys = map(Holdings.of, operator.inputs[:2])
+        self.heads, self.length, width = self.q.shape[_HEADS:]
+        self.group = self.heads // self.k.shape[_HEADS]
+        _, args, kwargs = operator.to_torch(operator.param, inputs) or (None, (), {})
+        self.causal = any(
+            value is True for value in (*args, kwargs.get("is_causal"))
+        )  # the only flag in args
+        self.scale = 1 / math.sqrt(width) if kwargs.get("scale") is None else kwargs["scale"]
+
+    def decompose(self) -> Any:
+        of_queries, of_keys = self.queries.mesh_dims(_SEQUENCE), self.keys.mesh_dims(_SEQUENCE)
+        dims = sorted({*of_queries, *of_keys})
+        if not dims or not self._is_regular(dims):
+            return None
+        if any(held.blocks(self.group) is None for held in self.queries.cuts.get(_HEADS, ())):
+            bounds = [index for held in self.queries.cuts[_HEADS] for pair in held for index in pair]
+            return self._with_more_kv_heads(self.group // math.gcd(self.group, *bounds))
+        if not of_keys:
+            return self._around_the_ring()
+        if not (of_queries or self.causal) and self.q.numel() <= self.k.numel():
+            return self._beside_the_keys(of_keys)
+        if of_queries != of_keys:
+            queries, keys = self.queries, self.keys
+            for mesh_dim in dims:
+                if mesh_dim not in of_queries:
+                    queries = queries.split_along(mesh_dim, _SEQUENCE, self.length)
+                if mesh_dim not in of_keys:
+                    keys = keys.split_along(mesh_dim, _SEQUENCE, self.k.shape[_SEQUENCE])
+            return self._again(*self._placed(queries, keys))
+        ulysses = [mesh_dim for mesh_dim in dims if self.names[mesh_dim] == "ulysses"]
+        return self._trading_for_heads(*ulysses) if ulysses else self._around_the_ring(*dims)
+
+    def _is_regular(self, dims: Sequence[int]) -> bool:
+        """Whether `dims` shard nothing but the sequence, and the others nothing but batches and heads."""
+        pairs = enumerate(zip(self.queries.sharded, self.keys.sharded, strict=True))
+        return not any(p.is_partial() for x in self.operator.inputs for p in x.placements) and all(
+            self.names[mesh_dim] in CONTEXT_DIMS and {query, key} <= {None, _SEQUENCE}
+            if mesh_dim in dims
+            else query != -1 and key in (None, query)
+            for mesh_dim, (query, key) in pairs
+        )
+
+    def _again(self, *inputs: Any) -> Any:
+        return dt.call(self.operator.param, *inputs)
+
+    def _keys_for(self, queries: Holdings, keys: Holdings) -> Holdings:
+        """The batches and heads that `queries` need, of the sequence as `keys` cut it."""
+        cut: Any = [held.blocks(self.group) for held in queries.cut(_HEADS, self.heads)]
+        needed = queries.with_cut(_HEADS, cut, queries.mesh_dims(_HEADS))
+        return needed.with_cut(_SEQUENCE, keys.cuts.get(_SEQUENCE, ()), keys.mesh_dims(_SEQUENCE))
+
+    def _placed(self, queries: Holdings, keys: Holdings) -> list[Any]:
+        """All inputs, with the queries and any mask lying as `queries`."""
+        keys = self._keys_for(queries, keys)
+        masks = [_varying(queries, mask).move(mask) for mask in self.masks]
+        return [queries.move(self.q), keys.move(self.k), keys.move(self.v), *masks]
+
+    def _with_more_kv_heads(self, repeats: int) -> Any:
+        k, v = (dt.call(RepeatHeadsParam(repeats), x) for x in (self.k, self.v))
+        return self._again(self.q, k, v, *self.masks)
+
+    def _trading_for_heads(self, mesh_dim: int) -> Any:
+        """Ulysses. KV heads are repeated as far as it takes to leave no device without one."""
+        heads = max(held.size for held in self.queries.cut(_HEADS, self.heads))
+        wanted = min(heads, self.queries.mesh.shape[mesh_dim])
+        repeats = next(
+            n for n in range(1, heads + 1) if not self.group % n and heads // self.group * n >= wanted
+        )
+        if repeats > 1:
+            return self._with_more_kv_heads(repeats)
+        queries = self.queries.whole_along(mesh_dim).split_along(mesh_dim, _HEADS, self.heads, self.group)
+        result = self._again(*self._placed(queries, self.keys.whole_along(mesh_dim)))
+        if isinstance(result, torch.Tensor):
+            return self.queries.move(result)  # type: ignore[arg-type]
+        output, sums = result
+        return self.queries.move(output), self.queries.move(sums.unsqueeze(-1)).squeeze(-1)
+
+    def _around_the_ring(self, mesh_dim: int | None = None) -> Any:
+        """With no mesh dim every device has all the keys, and one step is enough."""
+        q, k, v, *masks = self._placed(self.queries, self.keys)
+        keys, sums = self._keys_for(self.queries, self.keys), ()
+        for _ in range(0 if mesh_dim is None else keys.mesh.shape[mesh_dim] - 1):
+            assert mesh_dim is not None
+            # Asked for first, so that the next block travels while this one is attended to.
+            following = keys.shifted(mesh_dim)
+            blocks = following.move(k), following.move(v)
+            sums = self._attend(self.queries, keys, q, k, v, masks, sums)
+            keys, (k, v) = following, blocks
+        return self._finished(*self._attend(self.queries, keys, q, k, v, masks, sums))
+
+    def _beside_the_keys(self, mesh_dims: Sequence[int]) -> Any:
+        """For a few queries, as in decoding, the keys stay. Each device attends to its own, and all merge."""
+        q, k, v, *masks = self._placed(self.queries, self.keys)
+        count, copies = math.prod(self.keys.mesh.shape[mesh_dim] for mesh_dim in mesh_dims), self.queries
+        for mesh_dim in mesh_dims:
+            copies = copies.split_along(mesh_dim, _SEQUENCE, count * self.length, self.length)
+
+        def copied(x: Any, holdings: Holdings) -> Any:
+            return holdings.move(torch.cat([x] * count, _SEQUENCE))  # type: ignore[arg-type]
+
+        masks = [
+            copied(mask, _varying(copies, mask)) if mask.shape[_SEQUENCE] > 1 else mask for mask in masks
+        ]
+        parts = self._attend(copies, self.keys, copied(q, copies), k, v, masks, ())
+        return self._finished(*dt.call(MergeAttentionParam(count), *map(self.queries.move, parts)))
+
+    def _attend(
+        self, queries: Holdings, keys: Holdings, q: Any, k: Any, v: Any, masks: list[Any], sums: Sequence[Any]
+    ) -> Any:
+        pairs = zip(queries.cut(_SEQUENCE, q.shape[-2]), keys.cut(_SEQUENCE, k.shape[-2]), strict=True)
+        param = BlockAttentionParam(tuple(dict.fromkeys(pairs)), self.causal, self.scale)
+        return dt.call(param, q, k, v, *masks or [None], *sums)
+
+    def _finished(self, output: Any, top: Any, total: Any) -> Any:
+        output = output.to(self.q.dtype)
+        if len(self.operator.output_metas) == 1:
+            return output
+        return output, (top + total.log()).masked_fill(total == 0, 0).squeeze(-1)  # the 0 is torch's own
+
+
+def _varying(queries: Holdings, mask: Any) -> Holdings:
+    """How a mask lies beside these queries: whole on the dims along which it is broadcast."""
+    return queries.keeping(lambda dim: mask.ndim >= -dim and mask.shape[dim] > 1)

@@ -1,0 +1,285 @@
+"""Listing the torch calls that a stack would make, on tensors that have no values."""
+
+from __future__ import annotations
+
+import sys
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import FrameType, MethodType
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import nn
+
+import dtorch_core as dt
+from dtorch_models import _compat
+from dtorch_models._pipeline_parallel.micro_batches import UnsplittableError
+from dtorch_models._pipeline_parallel.state import is_library
+
+RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"})
+FILLS = frozenset(
+    form.format(name) for name in ("empty", "zeros", "ones", "full") for form in ("{}", "new_{}", "{}_like")
+)
+COPIES = frozenset({"alias", "clone", "contiguous", "detach", "lift_fresh"})
+DRAWS = "it draws random numbers, as dropout does, and would draw others"
+_READS = "it reads values, so one row may decide what is done with another"
+# transformers builds masks and routes tokens to experts across the whole batch, yet with each row to itself.
+_VOUCHED = ("transformers.masking_utils", "transformers.integrations.moe")
+_VOUCHED_CHECK = "warn_if_padding_and_no_attention_mask"
+_MOST_COMPARED = 4096  # elements of a plain tensor that is known by its values
+
+
+class _NoParts(Exception):
+    """A call has to be listed as it is."""
+
+
+class Hollow(torch.Tensor):
+    """A tensor with no values. Equal labels in two dry runs mean that the same calls made it.
+
+    `owner` is whose memory it would be in: "argument", "cache", "model", or None if the run made it.
+    """
+
+    label: object
+    owner: str | None
+    used = False  # whether a call has read it
+    __torch_function__ = _compat.disabled_torch_function
+
+    @staticmethod
+    def like(tensor: torch.Tensor, label: object, owner: str | None, device: Any = None) -> Hollow:
+        hollow: Hollow = _compat.make_wrapper(
+            Hollow, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device
+        )
+        hollow.label, hollow.owner = label, owner
+        return hollow
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+        raise UnsplittableError(f"it calls {op} in a way that a dry run cannot follow")
+
+    def _read(self, *_: Any, **__: Any) -> NoReturn:
+        raise UnsplittableError(_READS)
+
+    def _hook(self, *_: Any) -> NoReturn:
+        raise UnsplittableError("a hook on a tensor's gradient would see only some rows")
+
+    tolist = numpy = data_ptr = _read
+    register_hook = retain_grad = _hook
+
+    @property
+    def requires_grad(self) -> bool:
+        return torch.is_grad_enabled() and self.is_floating_point()
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        """There is no backward pass."""
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Hollow({list(self.shape)}, {self.dtype})"
+
+
+class Step(NamedTuple):
+    op: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    inputs: Sequence[Hollow]
+    outputs: Sequence[Hollow]
+
+    @property
+    def name(self) -> str:
+        return str(self.op.overloadpacket.__name__)
+
+
+def twin_of(value: Any, memo: dict[int, Any]) -> Any:
+    """A copy of modules and their containers, with hollow tensors and none of DTorch's own hooks."""
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, torch.Tensor):
+        memo[id(value)] = Hollow.like(value, ("model", id(value)), "model")
+    elif isinstance(value, nn.Module):
+        memo[id(value)] = twin = object.__new__(type(value))
+        vars(twin).update(twin_of(dict(vars(value)), memo))
+    elif type(value) in (dict, OrderedDict):
+        twin = value.copy()
+        for key, item in value.items():
+            if is_own(item):
+                del twin[key]
+            else:
+                twin[key] = twin_of(item, memo)
+        return twin
+    elif type(value) in (list, tuple):
+        return type(value)([twin_of(item, memo) for item in value])
+    elif isinstance(value, MethodType):
+        return MethodType(value.__func__, twin_of(value.__self__, memo))
+    return memo.get(id(value), value)
+
+
+def is_own(value: object) -> bool:
+    """Whether it is a hook or a `forward` of DTorch's, which only moves data."""
+    value = value.func if isinstance(value, partial) else value
+    return (
+        callable(value)
+        and not isinstance(value, nn.Module)
+        and str(getattr(value, "__module__", "")).startswith("dtorch_")
+    )
+
+
+def call_key(value: Any) -> Any:
+    """All of a call's arguments that inference may depend on."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, Mapping):
+        return call_key(list(value.items()))
+    return tuple(map(call_key, value)) if isinstance(value, list | tuple) else repr(value)
+
+
+def tensors_of(value: Any) -> list[Any]:
+    return [leaf for leaf in _compat.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+def meta_result(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if op.overloadpacket.__name__ == "_grouped_mm" and args[0].ndim == 2:  # its meta kernel wants bfloat16
+        return torch.empty(len(args[0]), args[1].shape[-1], dtype=args[0].dtype, device="meta")
+    args, keywords = _compat.tree_map_only((torch.Tensor, torch.device), _on_meta, (args, dict(kwargs)))
+    if any(each.name == "device" and each.kwarg_only for each in _compat.schema(op).arguments):
+        keywords["device"] = "meta"
+    return op(*args, **keywords)
+
+
+def _draws(op: Any, named: Mapping[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags or named.get("train", named.get("training")) is False:
+        return False
+    name = op.overloadpacket.__name__
+    if "attention" in name or "dropout" in name or "dropout" in named:
+        return any(named.get(rate) for rate in ("dropout_p", "dropout", "p"))
+    return True
+
+
+def _is_vouched_for() -> bool:
+    """Whether the call comes from transformers' code that is known to keep rows apart."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if module in _VOUCHED or name == _VOUCHED_CHECK:
+            return True
+        if module == "torch.autograd.function" and not is_library(
+            cls := frame.f_locals.get("cls", nn.Module)
+        ):
+            raise UnsplittableError(f"the backward of {cls.__name__} would see only some rows")
+        frame = frame.f_back
+    return False
+
+
+class DryRun(_compat.DispatchMode):
+    """Answers every torch call with hollow tensors, and lists it in `steps`. Runs may share their `metas`."""
+
+    def __init__(self, metas: dict[Any, Any], mesh: dt.DeviceMesh) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self._metas, self._mesh = metas, mesh
+        self._inside: set[object] = set()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, schema = kwargs or {}, _compat.schema(op)
+        named = dict(zip([each.name for each in schema.arguments], args, strict=False)) | kwargs
+        if _draws(op, named):
+            raise UnsplittableError(DRAWS)
+        if self._comes_apart(op, args, kwargs):
+            with self:
+                return _compat.run_composite(op, args, kwargs)
+        vouched = _is_vouched_for()
+        if torch.Tag.data_dependent_output in op.tags:
+            if vouched:
+                return False  # no shortcut applies, so the general mask is built
+            raise UnsplittableError(_READS)
+        if torch.Tag.inplace_view in op.tags and op.overloadpacket.__name__ != "detach_":
+            raise UnsplittableError(f"it changes a tensor's shape in place, with {op}")
+        aliased = [each for each in schema.arguments if each.alias_info and each.name in named]
+        written = tensors_of([named[each.name] for each in aliased if each.alias_info.is_write])
+        for owner in [self._hollow(x).owner for x in written]:
+            if owner in ("model", "argument"):
+                changed = "its arguments" if owner == "argument" else "its buffers, such as statistics"
+                raise UnsplittableError(f"it changes {changed}")
+        args, kwargs = _compat.tree_map_only(torch.Tensor, self._hollow, (args, kwargs))
+        inputs, name = tensors_of((args, kwargs)), op.overloadpacket.__name__
+        if inputs and not (vouched or aliased or name in COPIES) and "device" not in named:
+            with suppress(_NoParts):
+                return self._by_fallback(op, args, kwargs)
+        if written and len(schema.returns) <= 1:
+            result = written[0] if schema.returns else None
+        else:
+            owner = next((self._hollow(x).owner for x in tensors_of([named[a.name] for a in aliased])), None)
+            result = self._result(op, args, kwargs, inputs, None if name == "lift_fresh" else owner)
+        for x in inputs:
+            x.used = True
+        outputs = tensors_of(result)
+        if name in COPIES:  # they come and go with the strides, which depend on the batch size
+            outputs[0].label = inputs[0].label
+        elif vouched:
+            for y in outputs:
+                y.label = "vouched for"
+        else:
+            self.steps.append(Step(op, args, kwargs, inputs, written or outputs))
+        return result
+
+    def _comes_apart(self, op: Any, args: Any, kwargs: Any) -> bool:
+        """Whether only its parts have placement rules."""
+        if op.overloadpacket.__name__ in RESHAPES | COPIES or not _compat.is_composite(op):
+            return False
+        key = "parts", op, call_key(args), call_key(kwargs)
+        if key not in self._metas:
+            cls = dt.OperatorFactory.default().for_torch(op)
+            shown = _compat.tree_map_only(
+                torch.Tensor, lambda x: dt.Operand.of(dt.TensorMeta.of(x), self._mesh), (args, kwargs)
+            )
+            self._metas[key] = cls is None or cls.from_torch(op, *shown) is None
+        return bool(self._metas[key])
+
+    def _by_fallback(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """A pack may serve an overload by a function that makes other calls, as `stack` is made of `cat`."""
+        factory, start = dt.OperatorFactory.default(), len(self.steps)
+        function = None if factory.for_torch(op) or op in self._inside else factory.fallback(op)
+        if function is None or isinstance(function, type):
+            raise _NoParts
+        self._inside.add(op)
+        try:
+            with self:
+                return function(*args, **kwargs)
+        except Exception:  # it needs distributed tensors
+            del self.steps[start:]
+            raise _NoParts from None
+        finally:
+            self._inside.remove(op)
+
+    def _result(self, op: Any, args: Any, kwargs: Any, inputs: Sequence[Hollow], owner: str | None) -> Any:
+        key = op, call_key(args), call_key(kwargs)
+        if key not in self._metas:
+            try:
+                self._metas[key] = meta_result(op, args, kwargs)
+            except RuntimeError:
+                if torch.Tag.dynamic_output_shape in op.tags:
+                    raise UnsplittableError(_READS) from None
+                raise
+        device = kwargs.get("device") or max(
+            (x.device for x in inputs), key=lambda each: each.type != "cpu", default="cpu"
+        )
+        labels = ((len(self.steps), position) for position in range(sys.maxsize))
+        return _compat.tree_map_only(
+            torch.Tensor, lambda y: Hollow.like(y, next(labels), owner, device), self._metas[key]
+        )
+
+    def _hollow(self, tensor: torch.Tensor) -> Hollow:
+        """A stand-in for a tensor that the run found elsewhere, such as in a global or a literal."""
+        if isinstance(tensor, Hollow):
+            return tensor
+        if type(tensor) is torch.Tensor and tensor.numel() <= _MOST_COMPARED and not tensor.is_meta:
+            return Hollow.like(tensor, ("model", repr(tensor.tolist())), "model")
+        self._metas[id(tensor)] = tensor  # so that its id is not used again
+        return Hollow.like(tensor, ("model", id(tensor)), "model")

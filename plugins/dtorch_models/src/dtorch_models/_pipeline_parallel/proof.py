@@ -1,0 +1,173 @@
+"""Proving, before a stack runs, that micro-batches would give the whole batch's answer."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import dtorch_core as dt
+from dtorch_models import _compat
+from dtorch_models._pipeline_parallel.dry_run import DRAWS, DryRun, Hollow, Step, is_own, twin_of
+from dtorch_models._pipeline_parallel.micro_batches import (
+    Call,
+    MicroBatches,
+    UnsplittableError,
+    fields_of,
+    is_cache,
+    leaves,
+    replace_tensors,
+    tensors_in,
+)
+from dtorch_models._pipeline_parallel.rows import Rows
+from dtorch_models._pipeline_parallel.state import State
+from dtorch_models._tensor_parallel.derive.restoring import RandomStreams
+
+
+class StatefulError(UnsplittableError):
+    """A call changes Python state, which micro-batches would do several times."""
+
+
+class _Leaf(NamedTuple):
+    name: str
+    cached: bool
+    value: Any
+
+
+class _Run(NamedTuple):
+    steps: Sequence[Step]
+    results: Sequence[_Leaf]
+
+
+def check_hooks(modules: Sequence[nn.Module]) -> None:
+    """A hook expects one call, with every row. `modules` lie inside the stack."""
+    if _compat.has_global_forward_hooks() or _compat.has_backward_hooks(None):
+        raise UnsplittableError("a hook on all modules would see only some rows")
+    for module in modules:
+        if (
+            _compat.has_foreign_hooks(module)
+            or _compat.has_backward_hooks(module)
+            or "_diffusers_hook" in vars(module)
+        ):
+            raise UnsplittableError(f"a hook on its {type(module).__name__} would see only some rows")
+
+
+def prove(
+    stack: nn.Module, inner: Callable[..., Any] | None, call: Call, sizes: Sequence[int], mesh: dt.DeviceMesh
+) -> None:
+    """Raise UnsplittableError unless the call may be cut into runs of so many rows. Nothing is computed."""
+    kind, grad = mesh.controller_device.type, torch.is_grad_enabled()
+    autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+    trains = grad and any(x.requires_grad for x in (*stack.parameters(), *tensors_in(call)))
+
+    def work() -> None:
+        with _compat.below_autograd(), torch.set_grad_enabled(grad):
+            device = dt.DeviceMesh(mesh.device_type, [mesh.devices[0].id])
+            _Proof(stack, inner, call, device, autocast).check(sizes, trains)
+
+    # In a thread of its own, no mode or capture of the caller's takes the dry runs for real.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(contextvars.copy_context().run, work).result()
+
+
+class _Proof:
+    def __init__(
+        self,
+        stack: nn.Module,
+        inner: Callable[..., Any] | None,
+        call: Call,
+        mesh: dt.DeviceMesh,
+        autocast: torch.autocast,
+    ) -> None:
+        memo: dict[int, Any] = {}
+        self._twin = twin_of(stack, memo)
+        self._forward = twin_of(None if is_own(inner) else inner, memo) or type(stack).forward.__get__(
+            self._twin
+        )
+        self._call, self._batch, self._mesh, self._autocast = call, call.batch_size(), mesh, autocast
+        self._metas: dict[Any, Any] = {}
+
+    def check(self, sizes: Sequence[int], trains: bool) -> None:
+        whole, known = self._run(self._batch), set[Any]()
+        for size in sorted(set(sizes), reverse=True):
+            part, rows = self._run(size), Rows(self._batch, size, self._mesh, known)
+            try:
+                rows.check(whole.steps, part.steps)
+            except dt.DTorchError as error:
+                raise UnsplittableError(f"placement inference fails ({error})") from None
+            if [leaf.name for leaf in whole.results] != [leaf.name for leaf in part.results]:
+                raise UnsplittableError("what it returns depends on the number of rows")
+            for ours, theirs in zip(whole.results, part.results, strict=True):
+                _check_result(ours, theirs.value, rows, trains)
+
+    def _arguments(self, size: int) -> Call:
+        """The call's first rows, as hollow tensors."""
+        cached = {id(x) for _, leaf in leaves(self._call) if is_cache(leaf) for x in tensors_in(leaf)}
+        made: dict[int, Hollow] = {}
+        numbers = count()
+
+        def hollow(x: torch.Tensor) -> Hollow:
+            if id(x) not in made:
+                made[id(x)] = Hollow.like(
+                    x, ("given", next(numbers)), "cache" if id(x) in cached else "argument"
+                )
+                if id(x) in cached and isinstance(x, dt.Tensor):  # a fixed cache finds its cursor by this
+                    vars(made[id(x)])["device_mesh"] = x.device_mesh
+            return made[id(x)]
+
+        call = replace_tensors(self._call, hollow, caches=True)
+        if size == self._batch:
+            return call  # type: ignore[no-any-return]
+        with DryRun(self._metas, self._mesh):
+            part: Call = MicroBatches(self._batch, [size]).split(call)[0]
+        for source, piece in zip(tensors_in(call), tensors_in(part), strict=True):
+            vars(piece).update(vars(source), used=False)
+        return part
+
+    def _run(self, size: int) -> _Run:
+        call, run = self._arguments(size), DryRun(self._metas, self._mesh)
+        given = leaves(call)
+        state, streams = State(self._twin.modules(), [x for _, x in given if callable(x)]), RandomStreams()
+        try:
+            # A device context turns off the fast paths of torch's attention layers, which have no rules.
+            with self._autocast, torch.device("cpu"), run:
+                result = call.run_with_reports(self._forward)
+        except UnsplittableError:
+            raise
+        except Exception as error:
+            where = "in a dry run" if size == self._batch else "on part of a batch"
+            raise UnsplittableError(f"it fails {where} ({type(error).__name__}: {error})") from None
+        finally:
+            drew, changed = streams.undo(), state.undo()
+        if drew:
+            raise UnsplittableError(DRAWS)
+        if changed:
+            raise StatefulError("a call changes its attributes or other Python state")
+        if [id(x) for _, x in given] != [id(x) for _, x in leaves(call)]:
+            raise UnsplittableError("it changes its arguments")
+        return _Run(run.steps, list(_leaves([result, [x for _, x in given if is_cache(x)]], "the result")))
+
+
+def _leaves(value: Any, name: str, cached: bool = False) -> Iterator[_Leaf]:
+    fields = fields_of(value)
+    if fields is None:
+        yield _Leaf(name, cached, value)
+    for key, item in (fields or {}).items():
+        yield from _leaves(item, key if type(key) is str else name, cached or is_cache(value))
+
+
+def _check_result(leaf: _Leaf, part: Any, rows: Rows, trains: bool) -> None:
+    name, cached, whole = leaf
+    if not (isinstance(whole, Hollow) and isinstance(part, Hollow)):
+        if whole is not part and not (cached and name == "batch_size") and repr(whole) != repr(part):
+            raise UnsplittableError(f"{name} is no tensor, and may depend on the rows")
+    elif rows.is_batch_first(whole, part):
+        if trains and whole.used and whole.is_floating_point() and not cached:
+            raise UnsplittableError(f"a gradient could not pass through {name}, once its parts were joined")
+    elif rows.dim(whole, part) is not None or not (cached and whole.numel() <= 1):
+        raise UnsplittableError(f"{name} has shape {tuple(whole.shape)}, which does not start with the batch")

@@ -1,0 +1,288 @@
+"""The work of `dtorch plan`: the real `parallelize` and forward, under the `meta` executor."""
+
+from __future__ import annotations
+
+import gc
+import inspect
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import click
+import torch
+
+import dtorch_core as dt
+from dtorch_core import extend
+from dtorch_models._meshes import mesh_text
+from dtorch_models._options import LONGEST_RING
+from dtorch_models._parallelize import parallelize
+from dtorch_models._sizing.gpus import GPUS
+from dtorch_models._sizing.model import Blueprint, sized_inputs
+from dtorch_models._sizing.roofline import NEAREST_FIRST, Machine, collective_dims, estimate
+from dtorch_models._sizing.tensors import NoData
+from dtorch_models._tensor_parallel.derive.search import same_model
+
+Report = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    subfolder: str
+    batch: int
+    seq: int | None
+    work: str
+    micro_batches: int
+    dtype: str | None
+    gpu: str
+    memory: float | None
+    host_size: int
+    network: float
+
+
+@dataclass(frozen=True)
+class _PeakParam(dt.OpParam):
+    pass
+
+
+@dt.register
+class _TakePeak(dt.Operator):
+    """As the system pack's `memory_stats` with a reset, since that pack may not be installed."""
+
+    op_type = "models::take_peak"
+    param_type = _PeakParam
+
+    def infer_output_size(self) -> int:
+        return 0
+
+    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
+        return []
+
+    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+        return shard.memory and shard.memory.stats(reset_peak=True).peak_allocated
+
+
+def _take_peaks(mesh: dt.DeviceMesh) -> list[int]:
+    peaks: list[int] = dt.call(_PeakParam(), device_mesh=mesh).result()
+    return peaks
+
+
+def _held_bytes(tensors: Iterable[Any]) -> Counter[int]:
+    """By device number. Layers repeat, so like tensors are worked out once."""
+    kinds: dict[Any, list[dt.Tensor]] = {}
+    for x in {id(x): x for x in tensors if isinstance(x, dt.Tensor)}.values():
+        kinds.setdefault((x.shape, x.dtype, x.device_mesh, x.placements), []).append(x)
+    held = Counter[int]()
+    for first, *others in kinds.values():
+        for device, shape in zip(first.device_mesh.devices, first.local_shapes, strict=True):
+            held[device.id] += math.prod(shape) * first.element_size() * (1 + len(others))
+    return held
+
+
+def _is_cache(value: Any) -> bool:
+    return any("Cache" in cls.__name__ for cls in type(value).__mro__)
+
+
+def _caches(output: Any) -> dict[str, Any]:
+    """A model takes a cache back under the name that it gave it, which varies."""
+    return {name: x for name, x in output.items() if _is_cache(x)} if isinstance(output, Mapping) else {}
+
+
+def _cached(value: Any) -> Iterator[Any]:
+    """The tensors in a transformers cache, whose layers keep them in attributes, lists and dicts."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _cached(item)
+    elif _is_cache(value):
+        yield from _cached(vars(value))
+
+
+def _collectives(trace: dt.Trace) -> list[dict[str, Any]]:
+    rows: dict[Any, dict[str, Any]] = {}
+    for record in trace.collectives:
+        dims = collective_dims(record)
+        row = rows.setdefault(
+            (record.kind, *dims), {"kind": record.kind, "dims": dims, "count": 0, "bytes": 0}
+        )
+        row["count"] += 1
+        row["bytes"] += record.bytes
+    return sorted(rows.values(), key=lambda row: -row["bytes"])
+
+
+def _meshes(count: int, names: Sequence[str]) -> Iterator[dict[str, int]]:
+    """Every way to spread `count` devices over these dims. Those of size 1 are left out."""
+    if count == 1:
+        yield {}
+    elif names:
+        for size in (size for size in range(1, count + 1) if count % size == 0):
+            for rest in _meshes(count // size, names[1:]):
+                yield {names[0]: size, **rest} if size > 1 else rest
+
+
+@contextmanager
+def _explained(doing: str) -> Iterator[None]:
+    """The hub client, configs and models each raise types of their own."""
+    try:
+        yield
+    except click.ClickException:
+        raise
+    except Exception as error:
+        cause = error if isinstance(error, dt.DTorchError) else f"{type(error).__name__}: {error}"
+        raise click.ClickException(f"cannot {doing}: {cause}") from error
+
+
+@contextmanager
+def _no_full_collections() -> Iterator[None]:
+    """Each walks all of torch, transformers and the model. One between dry runs is enough."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
+class Sizer:
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        # This machine's compilers say nothing about the one that is being planned for.
+        warnings.filterwarnings("ignore", "DTorch runs fused operators")
+        gpu = GPUS[request.gpu]
+        gpu = gpu._replace(memory=request.memory or gpu.memory)
+        self._machine = Machine(gpu, request.host_size, request.network)
+        with _explained(f"read the model {request.model!r}"):
+            self._blueprint = Blueprint(request.model, request.subfolder, request.dtype)
+            self._seq = self._blueprint.length(request.seq)
+            model = self._blueprint.build()
+        self._class_name = type(model).__name__
+        self._parameters = sum(weight.numel() for weight in model.parameters())
+        self._bytes = sum(weight.nbytes for weight in model.parameters())
+        takes = inspect.signature(model.forward).parameters
+        if request.work != "forward" and not {"input_ids", "logits_to_keep"} <= takes.keys():
+            raise click.ClickException(
+                f"--work {request.work} needs a decoder of text, not {self._class_name}"
+            )
+        self._spare = [model]
+        self._turn, self._step, self._calls = "", "starting", dt.Trace()
+
+    def status(self) -> str:
+        """What it is doing. Any thread may ask."""
+        calls = len(self._calls.operators)
+        return f"{self._turn}{self._step}{f', {calls:,} calls so far' if calls else ''}"
+
+    def _run(self, model: Any, mesh: dt.DeviceMesh, inputs: dict[str, Any]) -> tuple[dt.Trace, Any]:
+        """The trace of the work that was asked for, and the caches that it leaves."""
+        if self._request.work != "forward":
+            inputs = inputs | {"logits_to_keep": 1, "use_cache": True}
+        if self._request.work == "decode":
+            inputs |= _caches(model(**inputs)) | {"input_ids": inputs["input_ids"][:, -1:].clone()}
+        _take_peaks(mesh)
+        with dt.trace() as trace:
+            self._calls = trace
+            output = model(**inputs)
+        return trace, _caches(output)
+
+    def _run_any(self, model: Any, mesh: dt.DeviceMesh, guesses: Iterable[Any]) -> tuple[Any, dt.Trace, Any]:
+        failures = []
+        for inputs in guesses:
+            try:
+                with (
+                    torch.no_grad(),
+                    NoData(),
+                    _explained(f"dry-run {self._class_name} on {', '.join(inputs)}"),
+                ):
+                    return inputs, *self._run(model, mesh, inputs)
+            except click.ClickException as error:
+                failures.append(error.message)  # its traceback would keep the failed run's tensors
+        raise click.ClickException(next(iter(failures), f"cannot tell what inputs {self._class_name} takes"))
+
+    def size(self, sizes: Mapping[str, int]) -> Report:
+        request, gpu = self._request, self._machine.gpu
+        micro_batches = request.micro_batches if "pp" in sizes else 1
+        self._step, self._calls = f"placing the weights on {mesh_text(sizes)}", dt.Trace()
+        with extend.scratch_runtime("meta"), _no_full_collections(), _explained(f"size {self._class_name}"):
+            model = self._spare.pop() if self._spare else self._blueprint.build()
+            mesh = dt.init_device_mesh("cuda", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+            guesses = list(sized_inputs(model, request.batch, self._seq))
+            parallelize(model, mesh, micro_batches=micro_batches)
+            self._step = f"running on {mesh_text(sizes)}"
+            inputs, trace, past = self._run_any(model, mesh, guesses)
+            self._step, self._calls = f"adding up the figures of {mesh_text(sizes)}", dt.Trace()
+            peaks, weights = _take_peaks(mesh), _held_bytes(model.parameters())
+            cached = _held_bytes(_cached(past))
+            flops, seconds = estimate(trace, sizes, self._machine)
+        devices = [
+            {
+                "device": index,
+                "coordinate": dict(zip(sizes, mesh.coordinates[index], strict=True)),
+                "weight_bytes": weights[index],
+                "kv_cache_bytes": cached[index],
+                "peak_bytes": peak,
+                "fits": peak <= gpu.memory,
+                "flops": flops[index],
+            }
+            for index, peak in enumerate(peaks)
+        ]
+        return {
+            "model": request.model,
+            "class": self._class_name,
+            "parameters": self._parameters,
+            "dtype": str(self._blueprint.dtype).removeprefix("torch."),
+            "work": request.work,
+            "inputs": {name: list(x.shape) for name, x in inputs.items()},
+            "mesh": dict(sizes),
+            "micro_batches": micro_batches,
+            "gpu": gpu.name,
+            "memory_bytes": round(gpu.memory),
+            "fits": max(peaks) <= gpu.memory,
+            "devices": devices,
+            "collectives": _collectives(trace),
+            "fallbacks": dict(Counter(record.name for record in trace.fallbacks)),
+            "flops": trace.flops,
+            "estimated_seconds": seconds,
+        }
+
+    def rank(self, count: int, dims: Sequence[str]) -> Report:
+        """The report of the best mesh, with `ranking`: all that fit, the fastest first.
+
+        If none fits, the report is of the one that comes nearest.
+        """
+        names = [name for name in reversed(NEAREST_FIRST) if name in dims]
+        meshes = [sizes or {names[-1]: 1} for sizes in _meshes(count, names)]
+        meshes = [sizes for sizes in meshes if sizes.get("dp", 1) <= self._request.batch] or meshes
+        most = {"ring": LONGEST_RING, **self._blueprint.widest()}
+        meshes = [sizes for sizes in meshes if all(sizes.get(name, 1) <= n for name, n in most.items())]
+        if not meshes:
+            raise click.ClickException(
+                f"no mesh of {', '.join(names)} gives all {count:,} devices work, since the most is "
+                f"{mesh_text({'dp': self._request.batch} | most)}. Raise --batch, or give --mesh."
+            )
+
+        def least_weights(sizes: Mapping[str, int]) -> float:
+            return float(self._bytes / sizes.get("tp", 1) / sizes.get("pp", 1))
+
+        room = max(self._machine.gpu.memory, min(map(least_weights, meshes)))
+        reports, failures = [], []
+        hopeful = [sizes for sizes in meshes if least_weights(sizes) <= room]
+        with same_model():
+            for number, sizes in enumerate(hopeful, 1):
+                self._turn = f"mesh {number} of {len(hopeful)}: "
+                try:
+                    reports.append(self.size(sizes))
+                except click.ClickException as error:
+                    failures.append((sizes, error.message))
+        if not reports:
+            raise click.ClickException(failures[0][1])
+        for sizes, message in failures:
+            warnings.warn(f"left out the mesh {mesh_text(sizes)}: {message}", stacklevel=2)
+        ranking = sorted(
+            [each for each in reports if each["fits"]], key=lambda each: each["estimated_seconds"]
+        )
+        nearest = min(reports, key=lambda each: max(device["peak_bytes"] for device in each["devices"]))
+        return {**(ranking or [nearest])[0], "ranking": ranking}

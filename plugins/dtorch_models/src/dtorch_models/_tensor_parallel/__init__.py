@@ -1,0 +1,1 @@
+"""Tensor parallelism: how each weight is split over the mesh dim `tp`."""
