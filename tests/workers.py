@@ -102,7 +102,7 @@ def kill_at_random(executor, seed):
 
 
 def memory_growth(executor, warm_up, calls):
-    """Of the controller and each worker. Some calls are new plans, as the growing cache of a model gives."""
+    """Of the controller and each worker. Some calls have new shapes, as with a model's growing cache."""
     dt.init(executor)
     mesh = dt.init_device_mesh("cpu", (2,))
     processes = [psutil.Process(), *map(psutil.Process, pids(mesh))]

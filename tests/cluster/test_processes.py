@@ -110,19 +110,19 @@ def test_shared_memory_is_private_and_given_back(mesh):
     assert sum(each.st_blocks * 512 for each in found) < x.nbytes / 100
 
 
-def test_a_plan_is_sent_once_and_dropped_with_the_controllers(mesh, sent):
+def test_an_inferred_op_is_sent_once_and_dropped_with_the_controllers(mesh, sent):
     x = dt.ones(2, device_mesh=mesh)
     for _ in range(3):
         [x.sin().cos() for _ in range(20)][-1].tolist()
     first, _, last = sent()
-    assert first.plans and not last.plans and not last.locations[1] and not last.settings
+    assert first.inferred_ops and not last.inferred_ops and not last.locations[1] and not last.settings
     assert len(last.entries) < 40 * 40
     runtime().bindings.clear()
     runtime().recipes.clear()
     runtime().eager.recent.clear()
     for _ in range(2):
         dt.ones(3, device_mesh=mesh).tolist()
-    assert {number for run in sent() for number in run.dropped} & first.plans.keys()
+    assert {number for run in sent() for number in run.dropped} & first.inferred_ops.keys()
 
 
 def test_a_capture_replays_with_one_small_message(mesh, sent):
@@ -137,7 +137,7 @@ def test_a_capture_replays_with_one_small_message(mesh, sent):
         assert captured(x).tolist() == step(torch.arange(4.0)).tolist()
     replay = [run for run in sent()[before:] if len(run.entries) > 40]
     assert len(sent()) - before <= 2  # the second may be the read
-    assert not any(run.plans for run in replay)
+    assert not any(run.inferred_ops for run in replay)
     assert sum(len(run.entries) for run in replay) < 200
 
 

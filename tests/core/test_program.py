@@ -56,5 +56,5 @@ def test_a_packs_runner_gets_a_captures_whole_program_once(mesh, monkeypatch):
     (program,) = {
         each.operator.program for each in trace.operators if isinstance(each.operator, extend.SubGraphOp)
     }
-    assert [call.plan.transfer.kind for call in program.calls if call.plan.transfer] == ["all_reduce"]
+    assert [call.inferred.transfer.kind for call in program.calls if call.inferred.transfer] == ["all_reduce"]
     assert offered.count(program) == 2

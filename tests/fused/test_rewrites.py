@@ -87,11 +87,11 @@ def test_a_fuse_op_holds_its_subgraph_and_pickles(mesh, submitted):
         y = eager.rms_norm(x, weight)
     assert ran(trace) == [("rms_norm", "composite")] and submitted == ["rms_norm"]
     assert "spellings.py" in trace.fusions[0].location
-    fuse_op = pickle.loads(pickle.dumps(extend.Plan(trace.fusions[0].operator))).operator
+    fuse_op = pickle.loads(pickle.dumps(extend.InferredOp(trace.fusions[0].operator))).operator
     calls = [node.operator.describe().split(".")[1] for node in fuse_op.subgraph]
     assert calls == ["pow", "mean", "add", "rsqrt", "mul", "mul"]
     assert isinstance(fuse_op, extend.FuseOp) and fuse_op.dominant == fuse_op.operators[1].op_type
-    shard = extend.Plan(fuse_op).shard_info(0, torch.device("cpu"))
+    shard = extend.InferredOp(fuse_op).shard_info(0, torch.device("cpu"))
     assert_same(fuse_op.compute([noise(4, 6)[:2], noise(6)], shard)[0], y.local_tensors()[0])
 
 

@@ -1,4 +1,4 @@
-"""The native runner. A plan's first call runs in Python, so these tests make each call again."""
+"""The native runner. An InferredOp's first call runs in Python, so these tests make each call again."""
 
 import inspect
 import itertools

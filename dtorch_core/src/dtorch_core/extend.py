@@ -12,8 +12,8 @@ from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.program import Program
 from dtorch_core._graph.subgraph import SubGraphOp
 from dtorch_core._interrupts import Monitor, uninterrupted
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Handle
-from dtorch_core._operators.plan import Plan
 from dtorch_core._runtime.runtime import scratch_runtime, used_meshes
 from dtorch_core._tracing.spans import note_span
 
@@ -26,10 +26,10 @@ __all__ = [
     "Executor",
     "FuseOp",
     "Handle",
+    "InferredOp",
     "LogicalGraph",
     "Monitor",
     "Node",
-    "Plan",
     "Program",
     "SubGraphOp",
     "Transport",

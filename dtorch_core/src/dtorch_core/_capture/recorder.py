@@ -18,9 +18,9 @@ from dtorch_core._graph.graph import Node
 from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Partial, Shard
 from dtorch_core._layout.spec import ShardInfo, Spec
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator, OpParam
-from dtorch_core._operators.plan import Plan
 from dtorch_core._operators.signature import PlacementSignature
 from dtorch_core._runtime.recipes import recipe_for
 from dtorch_core._runtime.runtime import Runtime
@@ -102,7 +102,7 @@ class Recorder:
         with rt.lock:
             source = current(rt, tensor._ref, site)
             recipe: Any = recipe_for(rt, _Alias, _AliasParam(), [source.spec], source.spec.mesh)
-            ref = view_ref(tensor._ref, recipe, 0, rt.emit(recipe.plan, [source], site)[0])
+            ref = view_ref(tensor._ref, recipe, 0, rt.emit(recipe.inferred, [source], site)[0])
         self.arguments[ref] = self._label(ref.operand)
         self.rebinds[root_of(ref)] = root_of(ref).rebinds
         return wrap_view(rt, ref, tensor)
@@ -137,16 +137,16 @@ class Recorder:
             raise read_error(site)
 
     def note(self, node: Node, inputs: Sequence[Any], outputs: Sequence[Operand], cause: str | None) -> None:
-        plan: Plan = node.plan
+        inferred: InferredOp = node.inferred
         reads: Any = tuple([None if x is None else self.labels.get(x, -1) for x in inputs])
         if node.payload is not None or -1 in reads:
             self.overhear(outputs)
-            if plan.operator.side_effects:
-                self.refuse(f"the inputs of {plan.operator.describe()} cannot be traced to their source")
+            if inferred.operator.side_effects:
+                self.refuse(f"the inputs of {inferred.operator.describe()} cannot be traced to their source")
             return
         makes: Any = tuple(map(self._label, outputs))
-        self.steps.append(Node(plan, reads, makes, describe_site(node.site), None))
-        if cause and plan.transfer:
+        self.steps.append(Node(inferred, reads, makes, describe_site(node.site), None))
+        if cause and inferred.transfer:
             self.causes[makes[0]] = cause
 
     def overhear(self, outputs: Sequence[Operand]) -> None:

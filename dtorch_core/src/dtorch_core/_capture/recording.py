@@ -17,8 +17,8 @@ from dtorch_core._capture.prelude import Prelude
 from dtorch_core._capture.results import Build, seal
 from dtorch_core._capture.watch import Watch
 from dtorch_core._layout.spec import Spec
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
-from dtorch_core._operators.plan import Plan
 from dtorch_core._runtime.recipes import Recipe
 from dtorch_core._runtime.runtime import Runtime, note_costs
 from dtorch_core._tensor import refs
@@ -50,7 +50,7 @@ def shares_written(arguments: Sequence[Ref], held: Sequence[Ref], written: Seque
 
 @dataclass
 class Recording:
-    """The inputs of `plan` are the distributed arguments, the `held` roots, the `constants`, and the uploads.
+    """The inputs of `inferred` are the distributed arguments, the `held` roots, the `constants`, and the uploads.
 
     `guards` are the spec and the count of rebinds of each held root. The `written` ones come with the output
     that is their new version, and `bumped` are the tensors in them. If one of the `frozen` comes to require a
@@ -59,7 +59,7 @@ class Recording:
 
     rt: Runtime
     name: str
-    plan: Plan | None
+    inferred: InferredOp | None
     causes: dict[int, str]
     held: list[Ref]
     guards: list[tuple[Spec, int, None]]
@@ -77,8 +77,8 @@ class Recording:
     _epoch: object = None  # in which the `guards` last held
 
     def __post_init__(self) -> None:
-        if self.plan is not None:
-            self.rt.executor.adopt(self.plan)
+        if self.inferred is not None:
+            self.rt.executor.adopt(self.inferred)
 
     def holds(self) -> bool:
         """Whether all that it took from outside, other than values, is as it was."""
@@ -94,22 +94,22 @@ class Recording:
 
     def takes(self, tensors: Sequence[Any]) -> bool:
         arguments = [x._ref for x in tensors if type(x) is Tensor]
-        if not arguments or self.plan is None or not self.plan.written:
+        if not arguments or self.inferred is None or not self.inferred.written:
             return True
-        return not shares_written(arguments, self.held, list(self.plan.written))
+        return not shares_written(arguments, self.held, list(self.inferred.written))
 
     def replay(self, tensors: Sequence[Any], site: Site) -> Any:
-        rt, plan = self.rt, self.plan
+        rt, inferred = self.rt, self.inferred
         arguments = [x for x in tensors if type(x) is Tensor]
         uploaded: dict[int, Operand] = {}
         plains = self.prelude.run([x for x in tensors if type(x) is not Tensor], uploaded, site)
         made: list[Ref] = []
-        if plan is not None:
+        if inferred is not None:
             with rt.lock:
                 inputs = [refs.current(rt, x._ref, site) for x in arguments]
                 inputs += [root.operand for root in self.held]
                 inputs += self.constants + [uploaded[label] for label in self.uploads]
-                made = list(map(Ref, self._emit(plan, arguments, inputs, site)))
+                made = list(map(Ref, self._emit(inferred, arguments, inputs, site)))
         results = []
         for kind, source, views in self.outputs:
             if kind == "graph":
@@ -123,19 +123,19 @@ class Recording:
         return self.result(results)
 
     def _emit(
-        self, plan: Plan, arguments: list[Tensor], inputs: list[Operand], site: Site
+        self, inferred: InferredOp, arguments: list[Tensor], inputs: list[Operand], site: Site
     ) -> Sequence[Operand]:
-        rt, operator = self.rt, plan.operator
+        rt, operator = self.rt, inferred.operator
         if open_traces:
             self._note_inside(operator)
-        if not plan.written:
-            return self._disowned(rt.emit(plan, inputs, site))
-        written = {k: x for k, x in enumerate(arguments) if k in plan.written}
+        if not inferred.written:
+            return self._disowned(rt.emit(inferred, inputs, site))
+        written = {k: x for k, x in enumerate(arguments) if k in inferred.written}
         for x in written.values():
             refs.check_writable(x._ref, operator.describe())
-        outputs = self._disowned(rt.emit(plan, inputs, site))
+        outputs = self._disowned(rt.emit(inferred, inputs, site))
         for k, x in written.items():
-            refs.commit(rt, x._ref, outputs[plan.written[k]], site, operator.describe())
+            refs.commit(rt, x._ref, outputs[inferred.written[k]], site, operator.describe())
         for root, position in self.written:  # as `commit` does, for a root
             root.writes += 1
             root.operand = outputs[position]
@@ -143,20 +143,22 @@ class Recording:
         return outputs[: len(operator.outputs)]
 
     @cached_property
-    def _bare_plan(self) -> Any:
-        return copy(self.plan)  # a copy has no kernels
+    def _bare_op(self) -> Any:
+        return copy(self.inferred)  # a copy has no kernels
 
     def _disowned(self, outputs: Sequence[Operand]) -> Sequence[Operand]:
         """Their handles outlive the recording, and must not keep its runners."""
-        plan = self._bare_plan
+        inferred = self._bare_op
         for output in outputs:
-            output.handle.plan = plan
+            output.handle.inferred = inferred
         return outputs
 
     def _note_inside(self, operator: Any) -> None:
         for step in operator.steps:
-            if step.plan.notable:
-                note_costs(step.plan, step.site, self.causes.get(step.outputs[0]) if step.outputs else None)
+            if step.inferred.notable:
+                note_costs(
+                    step.inferred, step.site, self.causes.get(step.outputs[0]) if step.outputs else None
+                )
         note_fusions(operator.subgraph)
 
     def result(self, tensors: list[Any]) -> Any:

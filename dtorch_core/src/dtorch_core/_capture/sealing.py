@@ -21,10 +21,10 @@ from dtorch_core._graph.graph import Node
 from dtorch_core._graph.program import Program, storages, written_storages
 from dtorch_core._graph.subgraph import SubGraphOp, SubGraphParam
 from dtorch_core._layout.spec import Spec
-from dtorch_core._operators.movement import redistribution_plans
+from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.movement import redistribution_ops
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator
-from dtorch_core._operators.plan import Plan
 from dtorch_core._runtime import moves
 from dtorch_core._runtime.recipes import Recipe, freeze
 from dtorch_core._tensor.refs import Ref, root_of
@@ -71,7 +71,7 @@ class Draft(NamedTuple):
     def matches(self, other: Draft) -> bool:
         return (
             _links(self) == _links(other)
-            and all(_alike(a.plan, b.plan) for a, b in zip(self.steps, other.steps, strict=True))
+            and all(_alike(a.inferred, b.inferred) for a, b in zip(self.steps, other.steps, strict=True))
             and _alike([self.constants, self.prelude.steps], [other.constants, other.prelude.steps])
             and all(map(is_, self.prelude.held.values(), other.prelude.held.values()))
             and _alike([self.outputs, self.scalars], [other.outputs, other.scalars])
@@ -91,7 +91,7 @@ def _alike(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_alike, a, b))
     if isinstance(a, dict):
         return _alike(list(a.items()), list(b.items()))
-    if isinstance(a, Plan | Recipe):  # one that a cache has dropped is inferred again
+    if isinstance(a, InferredOp | Recipe):  # one that a cache has dropped is inferred again
         return _inferred(a.operator) == _inferred(b.operator)
     if isinstance(a, torch.Tensor):
         with _compat.plain_torch():
@@ -177,7 +177,7 @@ class Sealer:
                 merged[key] = recorder.new_label(spec)
             if label in owned:
                 links: Any = (merged[key],), (label,)
-                copies.append(Node(redistribution_plans(spec, spec)[0], links[0], links[1], None, None))
+                copies.append(Node(redistribution_ops(spec, spec)[0], links[0], links[1], None, None))
             else:
                 names[label] = merged[key]
         steps = [
@@ -188,9 +188,9 @@ class Sealer:
         ]
         return copies + steps, merged
 
-    def _plan(
+    def _inferred(
         self, steps: list[Any], inputs: list[int], written: dict[int, int]
-    ) -> tuple[Plan, dict[int, str]]:
+    ) -> tuple[InferredOp, dict[int, str]]:
         """Rewrite the graph, and make it one operator. Also return the causes of its collectives."""
         recorder = self._recorder
         specs = [recorder.specs[label] for label in inputs]
@@ -204,17 +204,17 @@ class Sealer:
         labels = {
             handles[call.outputs[0]]: step.outputs[0]
             for call, step in zip(recorded.calls, steps, strict=True)
-            if step.plan.transfer
+            if step.inferred.transfer
         }
         causes = {
             call.outputs[0]: recorder.causes[label]
             for call, node in zip(program.calls, graph.nodes, strict=True)
-            if node.plan.transfer and (label := labels.get(node.outputs[0])) in recorder.causes
+            if node.inferred.transfer and (label := labels.get(node.outputs[0])) in recorder.causes
         }
         param = SubGraphParam(self._name, program, tuple(written), self._compile)
-        plan = Plan(SubGraphOp.of(param, specs))
-        plan.weight = sum(call.plan.weight for call in program.calls)
-        return plan, causes
+        inferred = InferredOp(SubGraphOp.of(param, specs))
+        inferred.weight = sum(call.inferred.weight for call in program.calls)
+        return inferred, causes
 
     def draft(self, template: Template, given: dict[int, int], watch: Watch) -> Draft:
         """`given` has the position of each argument in the result, by its stand-in's id."""
@@ -257,8 +257,8 @@ class Sealer:
     ) -> Recording:
         rt = self._recorder.rt
         steps, inputs, written = draft.steps, draft.inputs, draft.written
-        plan, causes = self._plan(steps, inputs, written) if steps else (None, {})
-        versions = plan.written if plan else {}
+        inferred, causes = self._inferred(steps, inputs, written) if steps else (None, {})
+        versions = inferred.written if inferred else {}
         held = enumerate(draft.held, len(self._recorder.arguments))
         targets = {root: versions[k] for k, root in held if k in versions}
         with rt.lock:
@@ -266,7 +266,7 @@ class Sealer:
         return Recording(
             rt=rt,
             name=self._name,
-            plan=plan,
+            inferred=inferred,
             causes=causes,
             held=draft.held,
             guards=[(root.operand.spec, root.rebinds, None) for root in draft.held],

@@ -50,7 +50,7 @@ class Binding:
 
     function: Callable[..., Any] | None = None
     recipe: Recipe
-    plan: Any = None
+    inferred: Any = None
     positions: list[int | None]
     package: Callable[[list[Any]], Any]
     fresh = view = False
@@ -109,13 +109,13 @@ def bind(
     if controller.needs_controller(recipe, [None if k is None else tensors[k] for k in binding.positions]):
         binding.function = partial(_on_controller, recipe, binding.positions, binding.package)
         return binding
-    binding.plan = plan = recipe.plan
+    binding.inferred = inferred = recipe.inferred
     padding = [None] * (len(inputs) - len(tensors))
     in_order = binding.positions == [*range(len(tensors)), *padding]
     placed = all(isinstance(x, Tensor) for x in tensors) and not recipe.moves and not recipe.partial
-    if plan and in_order and placed and binding.package is _single and len(plan.outputs) == 1:
-        simple = not plan.written and not recipe.operator.fallback
-        binding.view, binding.fresh = simple and bool(plan.views), simple and not plan.views
+    if inferred and in_order and placed and binding.package is _single and len(inferred.outputs) == 1:
+        simple = not inferred.written and not recipe.operator.fallback
+        binding.view, binding.fresh = simple and bool(inferred.views), simple and not inferred.views
     return binding
 
 

@@ -81,7 +81,7 @@ def _call(param: OpParam, device_mesh: DeviceMesh | None, inputs: Any) -> tuple[
     result = compute_whole(
         operator, inputs, next((x.device for x in inputs if x is not None), torch.device("cpu"))
     )
-    if recipe.plan is not None and not operator.outputs:
+    if recipe.inferred is not None and not operator.outputs:
         if not operator.answers:
             return [], operator
         future: Future[Any] = Future(1, list)

@@ -80,7 +80,7 @@ def run_on_controller(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site:
         return [drawn] if isinstance(drawn, torch.Tensor) else list(drawn)
     written = [index for index in operator.mutates if isinstance(tensors[index], Tensor)]
     with rt.lock:
-        if recipe.plan is not None:
+        if recipe.inferred is not None:
             check_plain_write(name, site)
         else:
             recipe.enforce(rt)
@@ -118,4 +118,4 @@ def run_on_controller(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site:
 
 
 def needs_controller(recipe: Recipe, tensors: Sequence[Any]) -> bool:
-    return recipe.plan is None or any(not isinstance(tensors[k], Tensor) for k in recipe.plan.written)
+    return recipe.inferred is None or any(not isinstance(tensors[k], Tensor) for k in recipe.inferred.written)

@@ -13,8 +13,8 @@ from dtorch_core._errors import PluginError
 from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.program import Program
 from dtorch_core._layout.spec import Spec
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
-from dtorch_core._operators.plan import Plan
 from dtorch_core._runtime.moves import copy_to
 from dtorch_core._runtime.recipes import Recipe
 from dtorch_core._runtime.runtime import Runtime
@@ -34,14 +34,14 @@ class Decomposition:
         self._known = {None, *inputs}
 
     def emit(
-        self, plan: Plan, inputs: Sequence[Operand | None], payload: Any, cause: str | None
+        self, inferred: InferredOp, inputs: Sequence[Operand | None], payload: Any, cause: str | None
     ) -> Sequence[Operand]:
         if payload is not None or not self._known.issuperset(inputs):
             raise PluginError(
                 f"the decomposition of {self._name} is recorded once, so it cannot read values, draw random "
                 "numbers, or use tensors other than its inputs and what it computes from them"
             )
-        node, outputs = self._graph.add(plan, inputs, None)
+        node, outputs = self._graph.add(inferred, inputs, None)
         links: Any = tuple(inputs), outputs
         self._nodes.append(node._replace(inputs=links[0], outputs=links[1]))
         self._causes.append(cause)
@@ -60,7 +60,7 @@ class Decomposition:
             recipe.enforce(rt)
         slots, causes = self._program.frame(inputs), iter(self._causes)
         for call, operands in self._program.run(slots):
-            outputs = rt.emit(call.plan, operands, site, cause=next(causes))
+            outputs = rt.emit(call.inferred, operands, site, cause=next(causes))
             slots.update(zip(call.outputs, outputs, strict=True))
             del operands, outputs  # so that the frees come where they would if the decomposition ran
         results = [slots[slot] for slot in self._program.results]

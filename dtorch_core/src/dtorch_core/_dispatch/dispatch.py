@@ -39,10 +39,10 @@ def dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) 
                 rt.bindings.remember(tuple(key), binding)
 
         if binding.fresh:
-            return wrap(rt, Ref(record(rt, binding.plan, tensors, site)))
+            return wrap(rt, Ref(record(rt, binding.inferred, tensors, site)))
         if binding.view:
             base = tensors[0]
-            operand = record(rt, binding.plan, tensors, site)
+            operand = record(rt, binding.inferred, tensors, site)
             return wrap_view(rt, view_ref(base._ref, binding.recipe, 0, operand), base)
         if binding.function is None:
             inputs = [None if k is None else tensors[k] for k in binding.positions]

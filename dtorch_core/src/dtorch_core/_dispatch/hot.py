@@ -10,8 +10,8 @@ from dtorch_core._call_site import Site
 from dtorch_core._dispatch.gradients import keep_plain
 from dtorch_core._graph.graph import Node
 from dtorch_core._operators.factory import dense_meta
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Handle, Operand
-from dtorch_core._operators.plan import Plan
 from dtorch_core._runtime.recipes import freeze
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._tensor.refs import current
@@ -52,28 +52,28 @@ def add_keys(rt: Runtime, values: Any, key: list[Any], tensors: list[Any], site:
             key.append(dense_meta(value))
 
 
-def record(rt: Runtime, plan: Plan, tensors: list[Any], site: Site) -> Operand:
-    """`Runtime.emit` for a plan with one output, on current tensors that are its leading inputs."""
-    special = plan.notable or open_traces or rt.tape or rt.recorders or rt.observer
-    if special or len(tensors) != len(plan.inputs):
-        absent = [None] * (len(plan.inputs) - len(tensors))
-        return rt.emit(plan, [current(rt, tensor._ref, site) for tensor in tensors] + absent, site)[0]
+def record(rt: Runtime, inferred: InferredOp, tensors: list[Any], site: Site) -> Operand:
+    """`Runtime.emit` for an InferredOp with one output, on current tensors that are its leading inputs."""
+    special = inferred.notable or open_traces or rt.tape or rt.recorders or rt.observer
+    if special or len(tensors) != len(inferred.inputs):
+        absent = [None] * (len(inferred.inputs) - len(tensors))
+        return rt.emit(inferred, [current(rt, tensor._ref, site) for tensor in tensors] + absent, site)[0]
     eager = rt.eager
     append = eager.graph.append
     operand: Operand = _new(Operand)
-    operand.spec = plan.outputs[0]
+    operand.spec = inferred.outputs[0]
     operand.handle = handle = Handle(operand, append)
-    handle.plan = plan
+    handle.inferred = inferred
     inputs = []
     for tensor in tensors:
         source = tensor._ref.operand
         inputs.append(source.handle)
-    if plan.shared:
+    if inferred.shared:
         operand._storage, operand.version = source._storage or source.handle, source.version
-    node = _new_tuple(Node, (plan, inputs, (handle,), site, None))
+    node = _new_tuple(Node, (inferred, inputs, (handle,), site, None))
     append(node)
     eager.recent.append(node)
-    eager.room -= plan.weight
+    eager.room -= inferred.weight
     if eager.room <= 0:
         eager.flush(full=True)
     return operand

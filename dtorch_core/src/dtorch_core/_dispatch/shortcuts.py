@@ -16,7 +16,7 @@ from dtorch_core import _compat
 from dtorch_core._call_site import current_site
 from dtorch_core._dispatch.hot import add_keys, record
 from dtorch_core._graph.graph import Node
-from dtorch_core._operators.plan import Plan
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._runtime import runtime as _runtime
 from dtorch_core._tensor.refs import Ref
 from dtorch_core._tensor.tensor import Tensor, wrap
@@ -48,12 +48,12 @@ def _shortcut(method: Callable[..., Any]) -> Callable[..., Any]:
                 if kwargs:
                     key += dict, *kwargs
                     add_keys(rt, kwargs.values(), key, tensors, site)
-                plan = rt.bindings.get(tuple(key))
+                inferred = rt.bindings.get(tuple(key))
             except TypeError:  # an unhashable argument, such as an array, is torch's to judge
-                plan = False
-            if plan:
-                return wrap(rt, Ref(record(rt, plan, tensors, site)))
-            if plan is None and rt.tape is None:
+                inferred = False
+            if inferred:
+                return wrap(rt, Ref(record(rt, inferred, tensors, site)))
+            if inferred is None and rt.tape is None:
                 return _learn(rt, tuple(key), tensors, lambda: method(*args, **kwargs))
         return method(*args, **kwargs)
 
@@ -68,17 +68,17 @@ def _learn(rt: _runtime.Runtime, key: Any, tensors: list[Any], call: Callable[[]
     # With one operand given twice, as in `x * x`, the node would not show which argument went where.
     distinct = len({id(getattr(x, "_ref", x)) for x in tensors}) == len(tensors)
     if eager.flushes == flushes and distinct:
-        rt.bindings.remember(key, len(nodes) == 1 and _plan_of(nodes[0], tensors, result))
+        rt.bindings.remember(key, len(nodes) == 1 and _inferred_of(nodes[0], tensors, result))
     return result
 
 
-def _plan_of(node: Node, tensors: list[Any], result: Any) -> Plan | bool:
-    """The node's plan, if recording it again would do all that the call did."""
-    plan = node.plan
+def _inferred_of(node: Node, tensors: list[Any], result: Any) -> InferredOp | bool:
+    """The node's InferredOp, if recording it again would do all that the call did."""
+    inferred = node.inferred
     if any(type(x) is not Tensor or x._ref.operand.spec.partial for x in (*tensors, result)):
         return False
     linked = [*node.inputs, *node.outputs] == [x._ref.operand.handle for x in (*tensors, result)]
-    return linked and not (plan.shared or plan.notable) and plan
+    return linked and not (inferred.shared or inferred.notable) and inferred
 
 
 def _for_numbers(reflected: Callable[..., Any]) -> Callable[..., Any]:

@@ -23,9 +23,9 @@ from dtorch_core._execution.network import Handover, Network
 from dtorch_core._execution.reference import run_program
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.kernel import Kernel, Lowering
 from dtorch_core._operators.operator import Stream
-from dtorch_core._operators.plan import Plan
 from dtorch_core._plugins import plugins
 from dtorch_core._tracing.spans import Span, Stopwatch
 
@@ -173,7 +173,7 @@ class DeviceContext:
 
     def send(self, node: Node, inputs: list[Any]) -> None:
         """Of a collective: offer this device's shard, or its error, to those that need it."""
-        task = self._task(node.plan) if node.plan.transfer else None
+        task = self._task(node.inferred) if node.inferred.transfer else None
         if type(task) is not Collective or not task.receivers:
             return
         shards = self._fetch(inputs)
@@ -185,28 +185,28 @@ class DeviceContext:
                 self._shifted.append(loan)
                 if len(self._shifted) > _MAX_SHIFTS:
                     self._await(self._shifted.popleft())
-            self.network.channel(self.device, receiver, node.plan.stream_kind).put((parcel, loan))
+            self.network.channel(self.device, receiver, node.inferred.stream_kind).put((parcel, loan))
 
     def finish(self, node: Node, inputs: list[Any], lowering: Lowering | None = None) -> Sequence[Any]:
         """The outputs, or none at all if this device gets none."""
-        task = self._task(node.plan)
+        task = self._task(node.inferred)
         if type(task) is Kernel:
             return self._compute(node, task, inputs, lowering)
         if type(task) is Collective and task.is_target:
             return self._on_stream(node, partial(self._receive, node, task, self._observed(node)))
         return ()
 
-    def _task(self, plan: Plan) -> Kernel | Collective | None:
-        """This device's part of a plan."""
-        task: Kernel | Collective | None = plan.kernels.get(self)
-        if task is None and self.device in plan.devices:
-            task = plan.kernels[self] = self._new_task(plan)
+    def _task(self, inferred: InferredOp) -> Kernel | Collective | None:
+        """This device's part of an InferredOp."""
+        task: Kernel | Collective | None = inferred.kernels.get(self)
+        if task is None and self.device in inferred.devices:
+            task = inferred.kernels[self] = self._new_task(inferred)
         return task
 
-    def _new_task(self, plan: Plan) -> Kernel | Collective:
-        if plan.transfer:
-            return Collective(plan.transfer, self.device, self.torch_device)
-        return Kernel(plan, plan.mesh.devices.index(self.device), self.torch_device, self._memory)
+    def _new_task(self, inferred: InferredOp) -> Kernel | Collective:
+        if inferred.transfer:
+            return Collective(inferred.transfer, self.device, self.torch_device)
+        return Kernel(inferred, inferred.mesh.devices.index(self.device), self.torch_device, self._memory)
 
     def _shards(self) -> list[torch.Tensor]:
         return [shard for shard in self._values.values() if isinstance(shard, torch.Tensor)]
@@ -249,7 +249,7 @@ class DeviceContext:
     def _compute(
         self, node: Node, kernel: Kernel, given: list[Any], lowering: Lowering | None
     ) -> Sequence[Any]:
-        plan, returns = node.plan, bool(node.plan.operator.outputs)
+        inferred, returns = node.inferred, bool(node.inferred.operator.outputs)
         answers = not returns and node.payload is not None
         if answers and not node.inputs:  # it speaks for the whole device, so both streams must have got here
             for handle in self._pending:
@@ -261,11 +261,11 @@ class DeviceContext:
             if answers:
                 node.payload.deliver(kernel.index, error=inputs)
             return [inputs] * len(node.outputs)
-        for source in plan.written:
+        for source in inferred.written:
             self.reclaim(inputs[source])
         parcels: list[Any] = [node.payload[kernel.index]] if returns and node.payload is not None else []
         loan, observed = None, self._observed(node, self.spans)
-        if plan.stream_kind != "compute":
+        if inferred.stream_kind != "compute":
             parcels, loan, lowering = [x if x is None else streams.pack(x) for x in inputs], Handover(), None
             for parcel in filter(None, parcels):
                 self._lend(parcel.tensor, loan)
@@ -290,13 +290,13 @@ class DeviceContext:
 
         outputs = self._on_stream(node, work)
         # Views of the storage must see a write on the other stream.
-        return list(map(self.resolve, outputs)) if plan.written else outputs
+        return list(map(self.resolve, outputs)) if inferred.written else outputs
 
     def _receive(self, node: Node, collective: Collective, observed: Callable[..., Any]) -> Any:
         """Take all parcels and return their loans, even after an error."""
         parcels, loans, outcome = {}, [], None
         for sender in collective.senders:
-            parcel, loan = self.network.receive(sender, self.device, node.plan.stream_kind)
+            parcel, loan = self.network.receive(sender, self.device, node.inferred.stream_kind)
             parcels[sender] = parcel
             if loan is not None:
                 loans.append(loan)
@@ -309,9 +309,11 @@ class DeviceContext:
         return outcome
 
     def _on_stream(self, node: Node, work: Callable[[], Outcome]) -> Sequence[Any]:
-        if self.spans is not None and node.plan.transfer:  # a collective's time includes waiting for peers
+        if (
+            self.spans is not None and node.inferred.transfer
+        ):  # a collective's time includes waiting for peers
             work = partial(self._stopwatch.time, self.spans, node, work)
-        if self._side is None or node.plan.stream_kind == "compute":
+        if self._side is None or node.inferred.stream_kind == "compute":
             outcome = self._counted(work())
             return [outcome] * len(node.outputs) if isinstance(outcome, WorkerError) else outcome
         job, ended, guard = Handover(), Handover(), self._guard(node)
@@ -331,14 +333,16 @@ class DeviceContext:
 
     def _observed(self, node: Node, spans: list[Span] | None = None) -> Callable[[Callable[[], Any]], Any]:
         """Like `_guard`, and shows the call to the observers and to `spans`."""
-        plan, network, guard = node.plan, self.network, self._guard(node)
+        inferred, network, guard = node.inferred, self.network, self._guard(node)
         if spans is None and not network.observed:
             return guard
 
         def call(function: Callable[[], Any]) -> Any:
             if spans is not None:
                 function = partial(self._stopwatch.time, spans, node, function)
-            return guard(network.observe, plan.operator, Stream(self.device, plan.stream_kind), function)
+            return guard(
+                network.observe, inferred.operator, Stream(self.device, inferred.stream_kind), function
+            )
 
         return call
 

@@ -20,7 +20,7 @@ from dtorch_core._execution.future import Future
 from dtorch_core._graph.graph import LogicalGraph
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import Device
-from dtorch_core._operators.movement import barrier_plan
+from dtorch_core._operators.movement import barrier_op
 from dtorch_core._operators.operand import Handle, Operand
 from dtorch_core._plugins import plugins
 from dtorch_core._tracing import spans
@@ -123,7 +123,7 @@ class EagerGraphExecutor:
             taken = LogicalGraph(self.graph.entries[:], complete=not full or self.room == 1)
             count = len(taken.entries)
             self.rewrite(taken)
-            self.drained = not full or bool(self.drained and any(x.plan.long for x in taken.held))
+            self.drained = not full or bool(self.drained and any(x.inferred.long for x in taken.held))
             self._submit(taken.entries, count, taken.held)
 
     def _submit(self, entries: list[Any], count: int, kept: list[Any]) -> None:
@@ -131,7 +131,7 @@ class EagerGraphExecutor:
 
         Only those are touched, since handles may join the graph's end at any moment, from any thread.
         """
-        devices = set[Device]().union(*{entry.plan.devices for entry in entries})
+        devices = set[Device]().union(*{entry.inferred.devices for entry in entries})
         batch = Batch(entries, devices, spans.new_list())
         self.graph.entries[:count] = kept
         if self._closed:
@@ -176,7 +176,7 @@ class EagerGraphExecutor:
             futures = self._barriers = [future for future in self._barriers if not future.done()]
             for device in sorted(self._busy):
                 futures.append(Future(1, list))
-                self.graph.add(barrier_plan(device), (), None, futures[-1])
+                self.graph.add(barrier_op(device), (), None, futures[-1])
             self.flush()
             self._busy.clear()
         for future in futures:

@@ -19,8 +19,8 @@ from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device
 from dtorch_core._layout.meta import TensorMeta, dim_order
 from dtorch_core._layout.ranges import Region, region_shape, take
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.kernel import Kernel, Lowering
-from dtorch_core._operators.plan import Plan
 
 
 class Exchange(NamedTuple):
@@ -62,8 +62,10 @@ class Transport(ABC):
 class Crossing(Collective):
     """A Collective whose peers are elsewhere. Senders cut the pieces, so only those travel."""
 
-    def __init__(self, plan: Plan, device: Device, torch_device: torch.device, transport: Transport) -> None:
-        transfer = plan.transfer
+    def __init__(
+        self, inferred: InferredOp, device: Device, torch_device: torch.device, transport: Transport
+    ) -> None:
+        transfer = inferred.transfer
         assert transfer is not None
         super().__init__(transfer, device, torch_device)
         source = transfer.source
@@ -93,7 +95,7 @@ class Crossing(Collective):
         if self.is_target:
             self._routes = [(senders, None, target) for senders, _, target in self._routes]
         outgoing = [(piece(region), receivers) for region, receivers in sends.items()]
-        exchange = Exchange(plan.stream_kind, sorted(plan.devices), outgoing, receives)
+        exchange = Exchange(inferred.stream_kind, sorted(inferred.devices), outgoing, receives)
         self.swap = transport.prepare(exchange) if crosses else lambda pieces, use: use([])
 
     def cut(self, shard: Any) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
@@ -115,13 +117,13 @@ class RemoteContext(DeviceContext):
         super().__init__(device, torch_device, network, side)
         self._transport = transport
 
-    def _new_task(self, plan: Plan) -> Kernel | Collective:
-        if plan.transfer and len(plan.devices) > 1:
-            return Crossing(plan, self.device, self.torch_device, self._transport)
-        return super()._new_task(plan)
+    def _new_task(self, inferred: InferredOp) -> Kernel | Collective:
+        if inferred.transfer and len(inferred.devices) > 1:
+            return Crossing(inferred, self.device, self.torch_device, self._transport)
+        return super()._new_task(inferred)
 
     def finish(self, node: Node, inputs: list[Any], lowering: Lowering | None = None) -> Sequence[Any]:
-        task = self._task(node.plan)
+        task = self._task(node.inferred)
         if type(task) is not Crossing:
             return super().finish(node, inputs, lowering)
         given: Any = self._fetch(inputs) if task.is_source else [None]
@@ -129,7 +131,7 @@ class RemoteContext(DeviceContext):
         failed = given if isinstance(given, WorkerError) else None
         if task.is_source and not failed:
             parcel = streams.pack(given[0])
-            if node.plan.stream_kind != "compute":
+            if node.inferred.stream_kind != "compute":
                 self._lend(parcel.tensor, loan)
 
         def work() -> Any:

@@ -11,8 +11,8 @@ import torch
 from dtorch_core._errors import WorkerError
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device, DeviceMesh
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Handle
-from dtorch_core._operators.plan import Plan
 from dtorch_core._tracing.spans import Span
 
 
@@ -39,7 +39,7 @@ class Executor(ABC):
     """
 
     batch_weight = 256
-    """A batch is submitted when the weights of its plans add up to this."""
+    """A batch is submitted when the weights of its InferredOps add up to this."""
 
     holds_values = True
     """If false, plain tensors are not copied for upload."""
@@ -54,8 +54,8 @@ class Executor(ABC):
         """What `tensor.device` reports on this mesh: a device that this process can allocate on."""
         return torch.device("cpu")
 
-    def adopt(self, plan: Plan) -> None:  # noqa: B027
-        """Told of the plan of a torch call, a `dt.call` or a capture before it is recorded."""
+    def adopt(self, inferred: InferredOp) -> None:  # noqa: B027
+        """Told of the InferredOp of a torch call, a `dt.call` or a capture before it is recorded."""
 
     def wait_for_room(self) -> None:  # noqa: B027
         """Block while the queue is full. `submit` should not block, since Ctrl-C waits for it."""

@@ -37,7 +37,7 @@ def invocations(entries: Sequence[Any]) -> Iterator[Invocation]:
         if type(entry) is Node and type(operator := entry[0].operator) is SubGraphOp:
             if start < at:
                 yield _of_entries(entries[start:at])
-            runners = entry.plan.kernels if operator.param.compile else None
+            runners = entry.inferred.kernels if operator.param.compile else None
             yield Invocation(operator.program, entry.inputs, entry.outputs, (), runners)
             start = at + 1
     if start < len(entries):

@@ -37,8 +37,8 @@ class Ledger:
         self._shards: WeakKeyDictionary[Spec, Sequence[tuple[_Group, int]]] = WeakKeyDictionary()
 
     def run(self, node: Node) -> None:
-        bases = {position: node.inputs[source] for position, source, _ in node.plan.shared}
-        for position, (handle, spec) in enumerate(zip(node.outputs, node.plan.outputs, strict=True)):
+        bases = {position: node.inputs[source] for position, source, _ in node.inferred.shared}
+        for position, (handle, spec) in enumerate(zip(node.outputs, node.inferred.outputs, strict=True)):
             storage = self._storages.get(bases.get(position))
             if storage is None:
                 storage = _Storage(spec)

@@ -118,13 +118,13 @@ class MetaExecutor(Executor):
 
     def _answer(self, node: Node) -> None:
         """An operator with no tensors at all can run here, and is told of the memory that would be held."""
-        for index, device in enumerate(node.plan.mesh.devices):
+        for index, device in enumerate(node.inferred.mesh.devices):
             try:
                 if node.inputs:
                     raise DTorchError(
                         "tensors have no values under the 'meta' executor: use 'threads' to read one"
                     )
-                shard = node.plan.shard_info(index, torch.device("meta"))
+                shard = node.inferred.shard_info(index, torch.device("meta"))
                 shard = dataclasses.replace(shard, memory=Account(self._ledger, device))
                 node.payload.deliver(index, node.operator.compute((), shard))
             except Exception as error:

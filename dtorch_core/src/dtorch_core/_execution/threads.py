@@ -148,7 +148,11 @@ class ThreadsExecutor(LocalExecutor):
         members = [self._workers[device] for device in devices]
         # Only nodes decide the shares. Which frees a batch holds can depend on timing, and results must not.
         # Nor may a mark or a question on an otherwise idle device take cores from the others.
-        computing = {plan.devices for plan in {node[0] for node in nodes} if plan.outputs or plan.inputs}
+        computing = {
+            inferred.devices
+            for inferred in {node[0] for node in nodes}
+            if inferred.outputs or inferred.inputs
+        }
         busy = sorted(set[Device]().union(*computing))
         arguments = next(self._numbers), list(invocations(batch.entries)), batch.spans
         works = [partial(workers.context.run_batch, *arguments) for workers in members]

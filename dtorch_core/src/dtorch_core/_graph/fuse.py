@@ -49,25 +49,31 @@ class FuseOp(Operator):
         """Fuse `nodes`, which are in program order and read only `inputs` and each other's outputs.
 
         `dominant` is the `op_type` that the whole stands for, by default that of the costliest call.
-        `options` is for a subclass, and must pickle. `extend.Plan(fuse_op)` then serves all like subgraphs.
+        `options` is for a subclass, and must pickle. `extend.InferredOp(fuse_op)` then serves all like subgraphs.
         """
         known: set[Any] = {None, *inputs}
         specs: dict[Handle | None, Any] = {}
-        for plan, reads, made, _, payload in nodes:
-            if plan.written or plan.transfer or plan.operator.side_effects or payload is not None or not made:
+        for inferred, reads, made, _, payload in nodes:
+            if (
+                inferred.written
+                or inferred.transfer
+                or inferred.operator.side_effects
+                or payload is not None
+                or not made
+            ):
                 raise PluginError(
-                    f"{name} cannot fuse {plan.operator.describe()}, which does more than compute"
+                    f"{name} cannot fuse {inferred.operator.describe()}, which does more than compute"
                 )
-            if plan.mesh != nodes[0].plan.mesh or not known.issuperset(reads):
+            if inferred.mesh != nodes[0].inferred.mesh or not known.issuperset(reads):
                 raise PluginError(f"{name} needs calls on one mesh that read only its inputs and each other")
-            specs.update(zip(reads, plan.inputs, strict=True))
+            specs.update(zip(reads, inferred.inputs, strict=True))
             known.update(made)
         if not nodes or len(nodes[-1].outputs) != 1 or any(x not in specs for x in inputs):
             raise PluginError(f"{name} must read all its inputs, and end in a call with one output")
         program = Program.of([node._replace(site=None) for node in nodes], inputs, nodes[-1].outputs)
         if storages(program.calls).get(program.results[0]) in program.inputs:
             raise PluginError(f"{name} cannot return a view of one of its inputs")
-        last = nodes[-1].plan
+        last = nodes[-1].inferred
         dominant = dominant or max([node.operator for node in nodes], key=lambda each: each.cost()).op_type
         stand_ins: list[Any] = [specs[x] for x in inputs]
         fused = cls(FuseParam(name, dominant, program, options), list(map(Operand, stand_ins)), last.mesh)
@@ -109,12 +115,12 @@ class FuseOp(Operator):
     def composite(self, shard: ShardInfo) -> Callable[..., torch.Tensor]:
         """A function of the input shards that gives the very bits of the unfused calls."""
         index, program = self.device_mesh.coordinates.index(shard.coordinate), self.param.program
-        kernels = {plan: Kernel(plan, index, shard.device) for plan in program.plans}
+        kernels = {inferred: Kernel(inferred, index, shard.device) for inferred in program.inferred_ops}
 
         def run(*inputs: Any) -> torch.Tensor:
             slots = program.frame(inputs)
             for call, shards in program.run(slots):
-                slots.update(zip(call.outputs, kernels[call.plan].run(shards), strict=True))
+                slots.update(zip(call.outputs, kernels[call.inferred].run(shards), strict=True))
                 shards.clear()
             result: torch.Tensor = slots[program.results[0]]
             return result

@@ -10,20 +10,20 @@ from dtorch_core._errors import PluginError
 from dtorch_core._operators.operand import Handle, Operand
 
 if TYPE_CHECKING:
+    from dtorch_core._operators.inferred import InferredOp
     from dtorch_core._operators.operator import Operator
-    from dtorch_core._operators.plan import Plan
 
 _new = object.__new__
 
 
 class Node(NamedTuple):
-    """One call of an operator. Calls that infer alike share one `plan`, so a node is only links.
+    """One call of an operator. Calls that infer alike share one `inferred`, so a node is only links.
 
     `payload` is a Future to deliver to if the operator has no output tensor, a Parcel for each device if the
     node uploads a plain tensor, and otherwise None.
     """
 
-    plan: Plan
+    inferred: InferredOp
     inputs: Sequence[Handle | None]
     outputs: Sequence[Handle]
     site: Site
@@ -31,7 +31,7 @@ class Node(NamedTuple):
 
     @property
     def operator(self) -> Operator:
-        return self.plan.operator
+        return self.inferred.operator
 
     @property
     def location(self) -> str:
@@ -69,22 +69,24 @@ class LogicalGraph:
         )
 
     def add(
-        self, plan: Plan, inputs: Sequence[Operand | None], site: Site, payload: Any = None
+        self, inferred: InferredOp, inputs: Sequence[Operand | None], site: Site, payload: Any = None
     ) -> tuple[Node, list[Operand]]:
         """Link one more call into the graph, creating its outputs."""
         outputs, made, append = [], [], self.append
-        for spec in plan.outputs:  # flat, since a captured step has an output for each tensor that it writes
+        for (
+            spec
+        ) in inferred.outputs:  # flat, since a captured step has an output for each tensor that it writes
             output = _new(Operand)
             output.spec = spec
             output.handle = handle = Handle(output, append)
-            handle.plan = plan
+            handle.inferred = inferred
             outputs.append(output)
             made.append(handle)
-        for position, source, writes in plan.shared:
+        for position, source, writes in inferred.shared:
             base: Any = inputs[source]
             output = outputs[position]
             output._storage, output.version = base._storage or base.storage, base.version + writes
-        node = Node(plan, [None if x is None else x.handle for x in inputs], made, site, payload)
+        node = Node(inferred, [None if x is None else x.handle for x in inputs], made, site, payload)
         append(node)
         return node, outputs
 

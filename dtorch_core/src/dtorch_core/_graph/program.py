@@ -14,7 +14,7 @@ from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.operand import Handle, Operand
 
 if TYPE_CHECKING:
-    from dtorch_core._operators.plan import Plan
+    from dtorch_core._operators.inferred import InferredOp
 
 Slot = Any
 """A number, or in a batch's Program the operand's handle."""
@@ -69,12 +69,12 @@ class Program:
         return tuple([step for step in self.steps if type(step) is Node])
 
     @cached_property
-    def plans(self) -> frozenset[Plan]:
+    def inferred_ops(self) -> frozenset[InferredOp]:
         return frozenset([call[0] for call in self.calls])
 
     @cached_property
     def devices(self) -> frozenset[Device]:
-        return frozenset[Device]().union(*{plan.devices for plan in self.plans})
+        return frozenset[Device]().union(*{inferred.devices for inferred in self.inferred_ops})
 
     def frame(self, inputs: Iterable[Any]) -> dict[Slot, Any]:
         """The slots as a run starts."""
@@ -91,11 +91,11 @@ class Program:
     def graph(self, given: Mapping[Slot, Any] | None = None) -> tuple[LogicalGraph, dict[Any, Any]]:
         """The steps as a graph, and the handle of each slot. Slots that are not `given` one get a new one."""
         handles: dict[Any, Any] = {None: None}
-        for plan, reads, makes, _, _ in self.calls:
-            for slot, spec in zip((*reads, *makes), (*plan.inputs, *plan.outputs), strict=True):
+        for inferred, reads, makes, _, _ in self.calls:
+            for slot, spec in zip((*reads, *makes), (*inferred.inputs, *inferred.outputs), strict=True):
                 if slot not in handles:
                     handles[slot] = Handle(Operand(spec))
-                    handles[slot].plan = plan
+                    handles[slot].inferred = inferred
         handles.update(given or {})
         handle = handles.__getitem__
         entries = [
@@ -111,11 +111,11 @@ def storages(calls: Iterable[Step]) -> dict[int, int]:
     """For each view and each new version, the operand that first had its memory."""
     found: dict[int, int] = {}
     for call in calls:
-        for position, source, _ in call.plan.shared:
+        for position, source, _ in call.inferred.shared:
             found[call.outputs[position]] = found.get(call.inputs[source], call.inputs[source])
     return found
 
 
 def written_storages(calls: Sequence[Step]) -> set[int]:
     first = storages(calls)
-    return {first.get(call.inputs[k], call.inputs[k]) for call in calls for k in call.plan.written}
+    return {first.get(call.inputs[k], call.inputs[k]) for call in calls for k in call.inferred.written}

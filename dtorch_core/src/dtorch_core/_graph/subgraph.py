@@ -42,8 +42,10 @@ class SubGraphOp(Operator):
     @classmethod
     def of(cls, param: SubGraphParam, inputs: Sequence[Spec]) -> Self:
         calls, results = param.program.calls, param.program.results
-        made = {k: spec for call in calls for k, spec in zip(call.outputs, call.plan.outputs, strict=True)}
-        meshes = [spec.mesh for spec in inputs] + [call.plan.mesh for call in calls]
+        made = {
+            k: spec for call in calls for k, spec in zip(call.outputs, call.inferred.outputs, strict=True)
+        }
+        meshes = [spec.mesh for spec in inputs] + [call.inferred.mesh for call in calls]
         operator = cls(param, [Operand(spec) for spec in inputs], _union(meshes))
         operator.outputs = [Operand(made[k]) for k in results[: len(results) - len(param.written)]]
         operator.output_metas = [y.meta for y in operator.outputs]
@@ -65,7 +67,7 @@ class SubGraphOp(Operator):
 
     @cached_property
     def side_effects(self) -> bool:
-        return any(plan.operator.side_effects for plan in self.program.plans)
+        return any(inferred.operator.side_effects for inferred in self.program.inferred_ops)
 
     @property
     def subgraph(self) -> LogicalGraph:
@@ -84,8 +86,8 @@ class SubGraphOp(Operator):
         raise PluginError("an executor must run a SubGraphOp from its program, or from operator.expand(node)")
 
     def cost(self) -> Cost:
-        counts = Counter([call.plan for call in self.steps if not call.plan.views])
-        costs = [(count, plan.operator.cost()) for plan, count in counts.items()]
+        counts = Counter([call.inferred for call in self.steps if not call.inferred.views])
+        costs = [(count, inferred.operator.cost()) for inferred, count in counts.items()]
         return Cost(sum(n * cost.flops for n, cost in costs), sum(n * cost.bytes for n, cost in costs))
 
     def describe(self) -> str:

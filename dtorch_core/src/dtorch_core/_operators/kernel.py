@@ -1,4 +1,4 @@
-"""One plan on one device: choosing its kernel, and holding that to what inference declared."""
+"""One InferredOp on one device: choosing its kernel, and holding that to what inference declared."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from dtorch_core._errors import PluginError
 from dtorch_core._layout.meta import TensorMeta, dim_order
 from dtorch_core._layout.spec import allocate
 from dtorch_core._operators.factory import OperatorFactory
-from dtorch_core._operators.plan import Plan
+from dtorch_core._operators.inferred import InferredOp
 
 Function = Callable[[Sequence[Any]], list[torch.Tensor]]
-"""From a device's input shards to the shards of the plan's outputs."""
+"""From a device's input shards to the shards of the InferredOp's outputs."""
 
 Lowering = Callable[[Function, Sequence[Any]], list[torch.Tensor]]
 """Calls the function on the shards, and may note the torch calls that it makes."""
@@ -24,18 +24,18 @@ Lowering = Callable[[Function, Sequence[Any]], list[torch.Tensor]]
 class Kernel:
     """Runs the kernel that a pack offers, or else the operator's `specialize`, or else its `compute`."""
 
-    def __init__(self, plan: Plan, index: int, device: torch.device, memory: Any = None) -> None:
+    def __init__(self, inferred: InferredOp, index: int, device: torch.device, memory: Any = None) -> None:
         self.index = index
-        self._operator = operator = plan.operator
-        self._shard = plan.shard_info(index, device)
-        if not (plan.inputs or plan.outputs):
+        self._operator = operator = inferred.operator
+        self._shard = inferred.shard_info(index, device)
+        if not (inferred.inputs or inferred.outputs):
             self._shard = dataclasses.replace(self._shard, memory=memory)
         self._metas = [y.spec.local_meta(index) for y in operator.outputs]
-        self._shared = {position for position, _, _ in plan.shared}
+        self._shared = {position for position, _, _ in inferred.shared}
         self._unreturned = [
-            source for source, position in plan.written.items() if position >= len(self._metas)
+            source for source, position in inferred.written.items() if position >= len(self._metas)
         ]
-        self._floats = [k for k, x in enumerate(plan.inputs) if x and x.meta.dtype is torch.float32]
+        self._floats = [k for k, x in enumerate(inferred.inputs) if x and x.meta.dtype is torch.float32]
         self._function: Callable[[Sequence[Any]], Any] | None = None
         self.offered = False
 
@@ -65,7 +65,7 @@ class Kernel:
         return self._function
 
     def run(self, inputs: Sequence[Any], lowering: Lowering | None = None) -> list[torch.Tensor]:
-        """The plan's outputs. `lowering` makes the call if the kernel works by torch calls alone."""
+        """The InferredOp's outputs. `lowering` makes the call if the kernel works by torch calls alone."""
         function = self._prepare(inputs)
         if lowering and (self.offered or self._operator.traceable):
             return lowering(lambda shards: self._conform(shards, function(shards)), inputs)

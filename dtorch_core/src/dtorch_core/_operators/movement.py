@@ -14,9 +14,9 @@ from dtorch_core._layout.mesh import Device, DeviceMesh
 from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import ShardInfo, Spec, allocate
 from dtorch_core._layout.transfer import Transfer, transfers
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, OpParam, StreamKind
-from dtorch_core._operators.plan import Plan
 
 # A smaller collective ends sooner than another thread could be woken to run it.
 _OVERLAP_BYTES = 256 * 1024
@@ -29,18 +29,18 @@ class _Movement(Operator):
         return self.output_metas
 
     @classmethod
-    def plan(
+    def inferred(
         cls,
         inputs: Sequence[Spec],
         outputs: Sequence[Spec],
         param: Any = None,
         stream: StreamKind = "compute",
-    ) -> Plan:
+    ) -> InferredOp:
         operator = cls(param, [Operand(spec) for spec in inputs], (outputs or inputs)[0].mesh)
         operator.outputs = [Operand(spec) for spec in outputs]
         operator.output_metas = [spec.meta for spec in outputs]
         operator.assign_info = OperatorAssignInfo.on(operator.device_mesh, stream)
-        return Plan(operator, param if isinstance(param, Transfer) else None)
+        return InferredOp(operator, param if isinstance(param, Transfer) else None)
 
 
 class Redistribute(_Movement):
@@ -49,7 +49,7 @@ class Redistribute(_Movement):
     op_type = "dtorch::redistribute"
 
     def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
-        raise PluginError("an executor must run a redistribution from plan.transfer")
+        raise PluginError("an executor must run a redistribution from InferredOp.transfer")
 
     def describe(self) -> str:
         return f"{self.op_type} ({self.param.kind})"
@@ -139,40 +139,42 @@ class Barrier(_Movement):
 
 
 @lru_cache(maxsize=2048)
-def barrier_plan(device: Device) -> Plan:
+def barrier_op(device: Device) -> InferredOp:
     with plain_torch():
         operator = Barrier(None, (), DeviceMesh(device.type, [device.id]))
     operator.assign_info = OperatorAssignInfo.on(operator.device_mesh)
-    return Plan(operator)
+    return InferredOp(operator)
 
 
 @lru_cache(maxsize=2048)
-def redistribution_plans(source: Spec, target: Spec) -> tuple[Plan, ...]:
+def redistribution_ops(source: Spec, target: Spec) -> tuple[InferredOp, ...]:
     def stream(step: Transfer) -> StreamKind:
         return "communicate" if step.bytes >= _OVERLAP_BYTES * step.target.mesh.size() else "compute"
 
-    return tuple(Redistribute.plan([s.source], [s.target], s, stream(s)) for s in transfers(source, target))
+    return tuple(
+        Redistribute.inferred([s.source], [s.target], s, stream(s)) for s in transfers(source, target)
+    )
 
 
 @lru_cache(maxsize=2048)
-def write_plan(kind: type[Assign], target: Spec, source: Spec) -> Plan:
-    return kind.plan([target, source], [target])
+def write_op(kind: type[Assign], target: Spec, source: Spec) -> InferredOp:
+    return kind.inferred([target, source], [target])
 
 
 @lru_cache(maxsize=2048)
-def upload_plan(spec: Spec) -> Plan:
+def upload_op(spec: Spec) -> InferredOp:
     shared = len({spec.region(index) for index in range(spec.mesh.size())}) < spec.mesh.size()
-    return Upload.plan([], [spec], shared)
+    return Upload.inferred([], [spec], shared)
 
 
 @lru_cache(maxsize=2048)
-def read_plan(spec: Spec, replicas: bool) -> Plan:
-    return Read.plan([spec], [], replicas)
+def read_op(spec: Spec, replicas: bool) -> InferredOp:
+    return Read.inferred([spec], [], replicas)
 
 
-def fill_plan(spec: Spec, value: complex | None) -> Plan:
+def fill_op(spec: Spec, value: complex | None) -> InferredOp:
     if value is not None:
         torch.empty((), dtype=spec.meta.dtype, device="cpu").fill_(
             value
         )  # so that an overflow raises at the call
-    return Fill.plan([], [spec], value)
+    return Fill.inferred([], [spec], value)

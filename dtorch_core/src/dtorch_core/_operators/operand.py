@@ -17,7 +17,7 @@ from dtorch_core._layout.spec import Spec
 
 if TYPE_CHECKING:
     from dtorch_core._graph.graph import Node
-    from dtorch_core._operators.plan import Plan
+    from dtorch_core._operators.inferred import InferredOp
 
 
 class Handle(weakref.ref["Operand"]):
@@ -26,11 +26,11 @@ class Handle(weakref.ref["Operand"]):
     Its callback, which puts it in the graph to be freed, is a C function: a `__del__` would swallow Ctrl-C.
     """
 
-    __slots__ = ("bell", "plan")
+    __slots__ = ("bell", "inferred")
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
-    plan: Plan  # the one that made it, which knows its devices
+    inferred: InferredOp  # the one that made it, which knows its devices
     bell: object
 
 

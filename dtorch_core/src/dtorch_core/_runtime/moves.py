@@ -14,9 +14,9 @@ from dtorch_core._execution import streams
 from dtorch_core._execution.future import Future
 from dtorch_core._layout.ranges import Region, put, take
 from dtorch_core._layout.spec import Spec, allocate
-from dtorch_core._operators.movement import Upload, read_plan, redistribution_plans, upload_plan
+from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.movement import Upload, read_op, redistribution_ops, upload_op
 from dtorch_core._operators.operand import Operand
-from dtorch_core._operators.plan import Plan
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._tracing.trace import note_collective
 
@@ -25,8 +25,8 @@ def copy_to(rt: Runtime, operand: Operand, spec: Spec, site: Site, cause: str | 
     """A new operand, with memory of its own, that has the same value and the given spec."""
     if operand.reduced is not None and not spec.partial:
         operand = operand.reduced
-    for plan in redistribution_plans(operand.spec, spec):
-        (operand,) = rt.emit(plan, (operand,), site, cause=cause)
+    for inferred in redistribution_ops(operand.spec, spec):
+        (operand,) = rt.emit(inferred, (operand,), site, cause=cause)
     return operand
 
 
@@ -72,7 +72,7 @@ def upload(rt: Runtime, tensor: torch.Tensor, spec: Spec, site: Site) -> Operand
                     pieces[region] = _snapshot(take(tensor, region), spec, index)
                 payload.append(pieces[region])
         rt.eager.uploaded += spec.meta.nbytes
-    (operand,) = rt.emit(upload_plan(spec), (), site, payload)
+    (operand,) = rt.emit(upload_op(spec), (), site, payload)
     if rt.recorders and (recorder := rt.recorder()):
         recorder.note_upload(tensor, operand)
     return operand
@@ -82,7 +82,7 @@ def upload_shards(rt: Runtime, shards: Sequence[torch.Tensor], spec: Spec, site:
     with _compat.plain_torch():
         payload = [_snapshot(shard, spec, k) for k, shard in enumerate(shards) if rt.executor.holds_values]
     rt.eager.uploaded += sum(parcel.tensor.nbytes for parcel in payload)
-    (operand,) = rt.emit(Upload.plan([], [spec], False), (), site, payload)
+    (operand,) = rt.emit(Upload.inferred([], [spec], False), (), site, payload)
     return operand
 
 
@@ -97,13 +97,13 @@ def note_shards(kind: str, spec: Spec, cause: str | None, site: Site) -> None:
 
 
 def ask(
-    rt: Runtime, plan: Plan, inputs: Sequence[Any], site: Site, finish: Any
+    rt: Runtime, inferred: InferredOp, inputs: Sequence[Any], site: Site, finish: Any
 ) -> tuple[Future[Any], Sequence[Operand]]:
     """Record an operator with no output tensor, and start it. `finish` gets the devices' answers."""
-    future: Future[Any] = Future(plan.mesh.size(), finish)
+    future: Future[Any] = Future(inferred.mesh.size(), finish)
     if not inputs:  # it asks about the device, whose shards are all in its store only between Programs
         rt.eager.flush()
-    outputs = rt.emit(plan, inputs, site, future)
+    outputs = rt.emit(inferred, inputs, site, future)
     rt.eager.flush()
     return future, outputs
 
@@ -123,7 +123,7 @@ def read(rt: Runtime, operand: Operand, site: Site, cause: str | None = None) ->
                     put(whole, spec.region(index), streams.unpack(streams.Parcel(shard, None)))
         return whole
 
-    future, _ = ask(rt, read_plan(spec, False), (operand,), site, assemble)
+    future, _ = ask(rt, read_op(spec, False), (operand,), site, assemble)
     note_shards("gather", spec, cause, site)
     return future
 
@@ -134,4 +134,4 @@ def read_shards(rt: Runtime, operand: Operand, site: Site) -> Future[list[torch.
             return [streams.unpack(streams.Parcel(shard, None)).clone() for shard in shards]
 
     operand.spec.check_live()
-    return ask(rt, read_plan(operand.spec, True), (operand,), site, copy)[0]
+    return ask(rt, read_op(operand.spec, True), (operand,), site, copy)[0]

@@ -15,10 +15,10 @@ from dtorch_core._layout.placement import Placement, placement_key
 from dtorch_core._layout.spec import Spec
 from dtorch_core._layout.transfer import transfers
 from dtorch_core._operators.factory import OperatorFactory, create
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.matching import Match, match
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator, OpParam
-from dtorch_core._operators.plan import Plan
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._tracing.trace import strictness
 
@@ -46,9 +46,9 @@ def freeze(value: Any) -> Any:
 
 
 class Recipe:
-    """How to serve a call: redistribute the inputs in `moves`, then run `plan`.
+    """How to serve a call: redistribute the inputs in `moves`, then run `inferred`.
 
-    `plan` is None for an operator that runs on the controller. `decomposition` replaces both once one
+    `inferred` is None for an operator that runs on the controller. `decomposition` replaces both once one
     has been recorded.
     """
 
@@ -57,7 +57,7 @@ class Recipe:
     ) -> None:
         self.given = specs
         self.operator = operator = create(cls, param, specs, mesh)
-        self.plan: Plan | None = None
+        self.inferred: InferredOp | None = None
         self.moves: dict[int, Spec] = {}
         self.decomposition: Any = None
         self.decompositions: list[Any] = []
@@ -99,8 +99,8 @@ class Recipe:
         operator.inputs = [
             Operand(self.moves[k]) if k in self.moves else x for k, x in enumerate(operator.inputs)
         ]
-        self.plan = Plan(operator)
-        if self.plan.views and sum(spec is not None for spec in specs) > 1:
+        self.inferred = InferredOp(operator)
+        if self.inferred.views and sum(spec is not None for spec in specs) > 1:
             raise PluginError(f"{cls.op_type} returns a view, so it must take exactly one tensor")
 
     def _communicates(self, found: Match) -> bool:
@@ -121,7 +121,7 @@ class Recipe:
 
     def enforce(self, rt: Runtime) -> None:
         """Raise if `strict` forbids this call. Inside a decomposition the question waits for each replay."""
-        stands_in = self.plan is None or self.operator.fallback
+        stands_in = self.inferred is None or self.operator.fallback
         if rt.tape is not None:
             if self.communicates or stands_in:
                 rt.tape.implicit.append(self)
@@ -161,7 +161,7 @@ def recipe_for(
             spec.check_live()
         rt.executor.check_mesh(mesh)
         recipe = Recipe(cls, param, specs, mesh)
-        if recipe.plan is not None:
-            rt.executor.adopt(recipe.plan)
+        if recipe.inferred is not None:
+            rt.executor.adopt(recipe.inferred)
         rt.recipes.remember(key, recipe)
     return recipe

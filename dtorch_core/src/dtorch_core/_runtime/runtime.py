@@ -21,8 +21,8 @@ from dtorch_core._execution.executor import Executor
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.spec import retire_specs
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
-from dtorch_core._operators.plan import Plan
 from dtorch_core._plugins import plugins
 from dtorch_core._runtime import exiting
 from dtorch_core._tracing.trace import (
@@ -70,7 +70,7 @@ class Runtime:
 
     def emit(
         self,
-        plan: Plan,
+        inferred: InferredOp,
         inputs: Sequence[Operand | None],
         site: Site,
         payload: Any = None,
@@ -79,30 +79,30 @@ class Runtime:
         """Record one node and return its outputs. The caller holds `lock`."""
         eager = self.eager
         if self.tape is not None:
-            return self.tape.emit(plan, inputs, payload, cause)  # type: ignore[no-any-return]
+            return self.tape.emit(inferred, inputs, payload, cause)  # type: ignore[no-any-return]
         if self.recorders and (recorder := self.recorder()):
             recorder.check(payload, site)
-        if plan.before_call:
-            plan.before_call(plan, eager.flush)
-        node, outputs = eager.graph.add(plan, inputs, site, payload)
+        if inferred.before_call:
+            inferred.before_call(inferred, eager.flush)
+        node, outputs = eager.graph.add(inferred, inputs, site, payload)
         for thread, recorder in self.recorders.items():
             if thread == threading.get_ident():
                 recorder.note(node, inputs, outputs, cause)
             else:
                 recorder.overhear(outputs)
-        if plan.transfer or (outputs and not inputs):
-            self.meshes[plan.mesh] = None
-        if open_traces or plan.notable:
+        if inferred.transfer or (outputs and not inputs):
+            self.meshes[inferred.mesh] = None
+        if open_traces or inferred.notable:
             if open_traces:
-                note_operator(plan.operator, site)
-            note_costs(plan, site, cause)
+                note_operator(inferred.operator, site)
+            note_costs(inferred, site, cause)
             for output in outputs:
                 if output.spec.large:
                     eager.watch(output)
         if self.observer:
             self.observer(node=node)
-        eager.room -= plan.weight
-        if eager.room <= 0 or (eager.drained and plan.long and not eager.holds):
+        eager.room -= inferred.weight
+        if eager.room <= 0 or (eager.drained and inferred.long and not eager.holds):
             eager.flush(full=True)
         return outputs
 
@@ -125,13 +125,13 @@ class Runtime:
         return bool(self.mutex._is_owned())  # type: ignore[attr-defined]
 
 
-def note_costs(plan: Plan, site: Site, cause: str | None) -> None:
-    if plan.transfer and plan.transfer.bytes:
-        moved = plan.transfer
-        note_collective(moved.kind, moved.bytes, moved.mesh_dims, cause, site, plan.operator)
-    elif plan.operator.fallback:
+def note_costs(inferred: InferredOp, site: Site, cause: str | None) -> None:
+    if inferred.transfer and inferred.transfer.bytes:
+        moved = inferred.transfer
+        note_collective(moved.kind, moved.bytes, moved.mesh_dims, cause, site, inferred.operator)
+    elif inferred.operator.fallback:
         note_fallback(
-            plan.operator.describe(), "it has no placement rule, so every device computes all of it", site
+            inferred.operator.describe(), "it has no placement rule, so every device computes all of it", site
         )
 
 

@@ -16,8 +16,8 @@ from dtorch_core._layout.placement import Placement, Shard
 from dtorch_core._layout.ranges import consecutive
 from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.factory import dense_meta
-from dtorch_core._operators.movement import Arange, fill_plan
-from dtorch_core._operators.plan import Plan
+from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.movement import Arange, fill_op
 from dtorch_core._runtime import moves
 from dtorch_core._runtime.runtime import runtime
 from dtorch_core._tensor.refs import Ref
@@ -139,13 +139,13 @@ def _fill(
     if not isinstance(size, Sequence) or any(type(n) is not int or n < 0 for n in size):
         raise InputError(f"a size is a sequence of integers from 0 up, not {size!r}")
     spec = _spec(TensorMeta.contiguous(size, dtype or torch.get_default_dtype()), mesh, placements)
-    return _emit(fill_plan(spec, value), grad)
+    return _emit(fill_op(spec, value), grad)
 
 
-def _emit(plan: Plan, grad: bool) -> Tensor:
+def _emit(inferred: InferredOp, grad: bool) -> Tensor:
     rt = runtime()
     with rt.lock:
-        tensor = wrap(rt, Ref(rt.emit(plan, (), current_site())[0]))
+        tensor = wrap(rt, Ref(rt.emit(inferred, (), current_site())[0]))
     tensor.requires_grad = grad
     return tensor
 
@@ -222,8 +222,8 @@ def arange(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, 
         if values and _counts_exactly(values, dtype):
             spec = _spec(TensorMeta.contiguous([len(values)], dtype), device_mesh, placements)
             if not spec.partial:
-                plan = Arange.plan([], [spec], (values.start, values.step))
-                return _emit(plan, kwargs.get("requires_grad", False))
+                inferred = Arange.inferred([], [spec], (values.start, values.step))
+                return _emit(inferred, kwargs.get("requires_grad", False))
     return _scattered("arange")(*args, device_mesh=device_mesh, placements=placements, **kwargs)
 
 

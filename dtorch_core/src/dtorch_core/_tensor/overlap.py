@@ -42,7 +42,10 @@ def check(recipe: Recipe, tensors: Sequence[Any]) -> list[int]:
         target, source = Window.of(a), Window.of(b)
         if other in recipe.operator.mutates:
             apart = (
-                recipe.plan is None or {written, other} & set(recipe.moves) or is_copied(a) or is_copied(b)
+                recipe.inferred is None
+                or {written, other} & set(recipe.moves)
+                or is_copied(a)
+                or is_copied(b)
             )
             if apart and target.meets(source):
                 raise InputError(

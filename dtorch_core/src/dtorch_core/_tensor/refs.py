@@ -12,7 +12,7 @@ from typing import Any
 from dtorch_core._call_site import Site
 from dtorch_core._errors import PlacementError
 from dtorch_core._layout.transfer import transfers
-from dtorch_core._operators.movement import Assign, Touch, write_plan
+from dtorch_core._operators.movement import Assign, Touch, write_op
 from dtorch_core._operators.operand import Operand
 from dtorch_core._runtime.moves import convert, reduce
 from dtorch_core._runtime.recipes import Recipe, recipe_for
@@ -123,7 +123,7 @@ def current(rt: Runtime, ref: Ref, site: Site) -> Operand:
 
 
 def _touch(rt: Runtime, operand: Operand, written: Operand, site: Site) -> Operand:
-    return rt.emit(write_plan(Touch, operand.spec, written.spec), (operand, written), site)[0]
+    return rt.emit(write_op(Touch, operand.spec, written.spec), (operand, written), site)[0]
 
 
 def _make_again(rt: Runtime, ref: Ref, site: Site) -> None:
@@ -141,8 +141,8 @@ def _make_again(rt: Runtime, ref: Ref, site: Site) -> None:
             source = copy = convert(
                 rt, source, spec, site, f"refreshing a view made by {recipe.operator.describe()}"
             )
-        assert recipe.plan is not None
-        operand = rt.emit(recipe.plan, [source if spec else None for spec in specs], site)[link.position]
+        assert recipe.inferred is not None
+        operand = rt.emit(recipe.inferred, [source if spec else None for spec in specs], site)[link.position]
         link.operand, link.copy, link.recipe, link.seen = operand, copy, recipe, link.root.writes
         link.above = link.parent if link.parent.copy is not None else link.parent.above
 
@@ -183,7 +183,7 @@ def assign(rt: Runtime, target: Operand, value: Operand, site: Site, cause: str)
     """Overwrite `target` with `value`, from any layout, and return its new version."""
     spec = value.spec.moved(target.spec.layout)
     value = convert(rt, value, spec, site, cause)
-    return rt.emit(write_plan(Assign, target.spec, spec), (target, value), site)[0]
+    return rt.emit(write_op(Assign, target.spec, spec), (target, value), site)[0]
 
 
 def commit(rt: Runtime, ref: Ref, written: Operand, site: Site, cause: str) -> None:

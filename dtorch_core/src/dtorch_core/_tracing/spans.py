@@ -69,7 +69,7 @@ class Stopwatch:
         try:
             return function(*arguments)
         finally:
-            end, stream = now(), Stream(self._device, node.plan.stream_kind)
+            end, stream = now(), Stream(self._device, node.inferred.stream_kind)
             span = Span(operator.describe(), stream, start, end, operator.op_type, describe_site(node.site))
             if on_gpu:
                 self._launched.append((spans, span, start, end))

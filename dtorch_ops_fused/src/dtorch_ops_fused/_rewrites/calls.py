@@ -1,4 +1,4 @@
-"""The ATen call that a plan stands for, whichever pack serves it."""
+"""The ATen call that an InferredOp stands for, whichever pack serves it."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ class TorchCall(NamedTuple):
     defaults: dict[str, Any]
 
 
-def torch_call(plan: extend.Plan) -> TorchCall | None:
-    """None unless the plan only computes, by an ATen overload."""
-    if TorchCall not in plan.memo:
-        plan.memo[TorchCall] = _find(plan)
-    found: TorchCall | None = plan.memo[TorchCall]
+def torch_call(inferred: extend.InferredOp) -> TorchCall | None:
+    """None unless the InferredOp only computes, by an ATen overload."""
+    if TorchCall not in inferred.memo:
+        inferred.memo[TorchCall] = _find(inferred)
+    found: TorchCall | None = inferred.memo[TorchCall]
     return found
 
 
-def _find(plan: extend.Plan) -> TorchCall | None:
-    operator = plan.operator
-    if not operator.torch_ops or not operator.outputs or plan.stream_kind != "compute":
+def _find(inferred: extend.InferredOp) -> TorchCall | None:
+    operator = inferred.operator
+    if not operator.torch_ops or not operator.outputs or inferred.stream_kind != "compute":
         return None
-    if plan.written or operator.side_effects or operator.fallback:
+    if inferred.written or operator.side_effects or operator.fallback:
         return None
     try:
         call = operator.to_torch(operator.param, operator.inputs)

@@ -20,19 +20,19 @@ _HARMLESS = """
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder")
 
 
-def _can_drop(plan: extend.Plan) -> bool:
-    if _can_drop not in plan.memo:
-        call = torch_call(plan)
+def _can_drop(inferred: extend.InferredOp) -> bool:
+    if _can_drop not in inferred.memo:
+        call = torch_call(inferred)
         name = call.name.partition(".")[0] if call else None
         if call is None or name == "masked_fill":  # whose value may overflow
-            plan.memo[_can_drop] = False
+            inferred.memo[_can_drop] = False
         elif name in _DIVISIONS:
-            plan.memo[_can_drop] = plan.operator.outputs[0].dtype.is_floating_point
+            inferred.memo[_can_drop] = inferred.operator.outputs[0].dtype.is_floating_point
         else:
-            plan.memo[_can_drop] = (
-                bool(plan.views) or name in _HARMLESS or torch.Tag.pointwise in call.op.tags
+            inferred.memo[_can_drop] = (
+                bool(inferred.views) or name in _HARMLESS or torch.Tag.pointwise in call.op.tags
             )
-    return bool(plan.memo[_can_drop])
+    return bool(inferred.memo[_can_drop])
 
 
 def drop_dead(graph: extend.LogicalGraph) -> None:

@@ -26,7 +26,7 @@ class Edit:
         frees = {entry: place for place, entry in enumerate(entries) if type(entry) is extend.Handle}
         stream = operands(nodes)
         uses, index = Counter(stream), dict(zip(stream, range(len(stream)), strict=True))
-        self._fused: list[tuple[int, extend.Plan, list[int]]] = []
+        self._fused: list[tuple[int, extend.InferredOp, list[int]]] = []
         order: list[Any] = list(range(len(entries)))
         delayed = []
         for fusion, handles, seen in found:
@@ -34,13 +34,13 @@ class Edit:
             needed = [
                 k for k, reads in fusion.inner if uses[handles[k]] > reads + 1 or handles[k] not in frees
             ]
-            plan, slots, dropped = fusion.replacement(tuple(needed))
+            inferred, slots, dropped = fusion.replacement(tuple(needed))
             for turn in dropped:
                 order[places[seen[turn]]] = None
                 for output in nodes[seen[turn]].outputs:
                     order[frees[output]] = None
             place, inputs = places[seen[0]], [handles[slot] for slot in slots]
-            self._fused.append((place, plan, [index[handle] for handle in inputs]))
+            self._fused.append((place, inferred, [index[handle] for handle in inputs]))
             for handle in inputs:
                 if frees.get(handle, place) < place:  # it is now read later than it was
                     order[frees[handle]] = None
@@ -53,9 +53,11 @@ class Edit:
     def apply(self, graph: extend.LogicalGraph, stream: list[Any]) -> None:
         """`stream` is what `operands` gives for the graph's nodes."""
         entries: list[Any] = graph.entries
-        for place, plan, inputs in self._fused:
+        for place, inferred, inputs in self._fused:
             _, _, outputs, site, _ = entries[place]
-            entries[place] = _new_tuple(extend.Node, (plan, [stream[k] for k in inputs], outputs, site, None))
+            entries[place] = _new_tuple(
+                extend.Node, (inferred, [stream[k] for k in inputs], outputs, site, None)
+            )
         entries[:] = [entries[place] for place in self._order]
         if self._cut is not None:
             graph.hold(self._cut)

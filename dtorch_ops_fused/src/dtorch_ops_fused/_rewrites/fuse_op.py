@@ -52,20 +52,20 @@ class KernelFuseOp(extend.FuseOp):
 
 
 def _name(found: Found) -> str:
-    call = torch_call(found.plan)
+    call = torch_call(found.inferred)
     return call.name if call else ""
 
 
 class Replacement(NamedTuple):
-    """A plan, the slots of its inputs, and the nodes before the last that are no longer needed."""
+    """An InferredOp, the slots of its inputs, and the nodes before the last that are no longer needed."""
 
-    plan: extend.Plan
+    inferred: extend.InferredOp
     slots: Sequence[int]
     dropped: Sequence[int]
 
 
 class Fusion:
-    """A match of a pattern on certain plans.
+    """A match of a pattern on certain InferredOps.
 
     `inner` has, for each output of a call before the last, its slot and how often the match reads it.
     """
@@ -78,11 +78,11 @@ class Fusion:
         )
         self.inner = [(slot, reads[slot]) for call in before for slot in call.outputs]
         self.turns = [call.turn for call in before]
-        self._result = last.plan.operator.outputs[0]
+        self._result = last.inferred.operator.outputs[0]
         self._operands: dict[Any, dt.Operand] = {
             match.sources[slot]: operand
             for call in match.calls
-            for slot, operand in zip(call.inputs, call.plan.operator.inputs, strict=True)
+            for slot, operand in zip(call.inputs, call.inferred.operator.inputs, strict=True)
             if operand is not None
         }
         self._constants = tuple([match.bound[name] for name in pattern.constants])
@@ -116,8 +116,8 @@ class Fusion:
     def _rounds_alike(self) -> bool:
         """Whether the formula, in float32 throughout, stays within the rounding of the result's dtype."""
         for call in self._match.calls:
-            y, name = call.plan.operator.outputs[0], _name(call)
-            exact = call.plan.views or name in ("neg", "cat")
+            y, name = call.inferred.operator.outputs[0], _name(call)
+            exact = call.inferred.views or name in ("neg", "cat")
             if not exact and y.dtype not in (torch.float32, self._result.dtype):
                 return False
             if name == "mean.dim" and y.dtype == torch.float16:  # its squares overflow early
@@ -158,7 +158,7 @@ class Fusion:
             read = (sources.get(slot) for call in fused for slot in call.inputs)
             inputs = list(dict.fromkeys(source for source in read if source not in inside))
         node: Any = extend.Node  # wired by names and slots in place of handles
-        nodes = [node(c.plan, list(map(sources.get, c.inputs)), c.outputs, None, None) for c in fused]
-        dominant = next(call for call in calls if _name(call) in pattern.dominant).plan.operator.op_type
-        plan = extend.Plan(cls.of(pattern.name, nodes, inputs, dominant, options))
-        return Replacement(plan, [bound.get(k, k) for k in inputs], [call.turn for call in dropped])
+        nodes = [node(c.inferred, list(map(sources.get, c.inputs)), c.outputs, None, None) for c in fused]
+        dominant = next(call for call in calls if _name(call) in pattern.dominant).inferred.operator.op_type
+        inferred = extend.InferredOp(cls.of(pattern.name, nodes, inputs, dominant, options))
+        return Replacement(inferred, [bound.get(k, k) for k in inputs], [call.turn for call in dropped])

@@ -30,7 +30,7 @@ _OVERLOADS = {call.overload for call in _PARTS + _ROOTS}
 
 
 class _Role(NamedTuple):
-    """What a plan could be in a composite. `mark` is all that the outcome for a batch takes from it."""
+    """What an InferredOp could be in a composite. `mark` is all that the outcome for a batch takes from it."""
 
     inner: bool
     last: bool
@@ -38,19 +38,19 @@ class _Role(NamedTuple):
     mark: object
 
 
-def _role(plan: extend.Plan) -> _Role:
-    role: _Role | None = plan.memo.get(_Role)
+def _role(inferred: extend.InferredOp) -> _Role:
+    role: _Role | None = inferred.memo.get(_Role)
     if role is None:
-        call, inner, last = torch_call(plan), False, False
-        if call and call.name in _OVERLOADS and plan.operator.outputs[0].dtype.is_floating_point:
+        call, inner, last = torch_call(inferred), False, False
+        if call and call.name in _OVERLOADS and inferred.operator.outputs[0].dtype.is_floating_point:
             inner, last = (
-                any(term.overload == call.name and fit(term, plan) for term in terms)
+                any(term.overload == call.name and fit(term, inferred) for term in terms)
                 for terms in (_PARTS, _ROOTS)
             )
         dominant = call is not None and call.name in _DOMINANT and (inner or last)
-        facts = len(plan.inputs), len(plan.outputs), plan.written, plan.long
-        mark = plan if inner or last else sys.intern(str(facts))
-        role = plan.memo[_Role] = _Role(inner, last, dominant, mark)
+        facts = len(inferred.inputs), len(inferred.outputs), inferred.written, inferred.long
+        mark = inferred if inner or last else sys.intern(str(facts))
+        role = inferred.memo[_Role] = _Role(inner, last, dominant, mark)
     return role
 
 
@@ -79,9 +79,9 @@ def fuse(graph: extend.LogicalGraph) -> None:
     """Fuse the composites of a batch, and hold back one that its end may have cut."""
     entries: list[Any] = graph.entries
     nodes = [entry for entry in entries if type(entry) is not extend.Handle]
-    plans = list(map(itemgetter(0), nodes))
-    roles = {plan: _role(plan) for plan in dict.fromkeys(plans)}
-    dominant = next((plan for plan, role in roles.items() if role.dominant), None)
+    inferred_ops = list(map(itemgetter(0), nodes))
+    roles = {inferred: _role(inferred) for inferred in dict.fromkeys(inferred_ops)}
+    dominant = next((inferred for inferred, role in roles.items() if role.dominant), None)
     if dominant is None and (graph.complete or not any(role.inner for role in roles.values())):
         return
     if dominant is None:
@@ -89,10 +89,14 @@ def fuse(graph: extend.LogicalGraph) -> None:
             edit.apply(graph, operands(nodes))
         return
     # A model's steps differ only in calls that are no part of a composite. Seeing that takes loops in C.
-    stream, marks = operands(nodes), {plan: role.mark for plan, role in roles.items()}
+    stream, marks = operands(nodes), {inferred: role.mark for inferred, role in roles.items()}
     frees = [entry if type(entry) is extend.Handle else None for entry in entries]
     first_seen = dict[Any, int]().setdefault
-    structure = graph.complete, list(map(marks.get, plans)), list(map(first_seen, stream + frees, count()))
+    structure = (
+        graph.complete,
+        list(map(marks.get, inferred_ops)),
+        list(map(first_seen, stream + frees, count())),
+    )
     known = dominant.memo.setdefault(Edit, [])
     edit = next((edit for earlier, edit in known if earlier == structure), ...)
     if edit is ...:
@@ -102,17 +106,19 @@ def fuse(graph: extend.LogicalGraph) -> None:
         edit.apply(graph, stream)
 
 
-def _work_out(graph: extend.LogicalGraph, nodes: list[extend.Node], roles: dict[extend.Plan, _Role]) -> Any:
+def _work_out(
+    graph: extend.LogicalGraph, nodes: list[extend.Node], roles: dict[extend.InferredOp, _Role]
+) -> Any:
     """The Edit for a batch, or None."""
     promising = any(role.dominant for role in roles.values())
     first = 0 if promising else max(0, len(nodes) - SPAN)
-    inner = {plan for plan, role in roles.items() if role.inner}
+    inner = {inferred for inferred, role in roles.items() if role.inner}
     made = {y: at for at, node in enumerate(nodes[first:], first) if node[0] in inner for y in node[2]}
     writes = [-1, *(at for at, node in enumerate(nodes[first:], first) if node[0].written)]
     held = len(nodes) if graph.complete else _start_of_hold(nodes, made, writes[-1])
 
     found, claimed = [], set[int]()
-    last = {plan for plan, role in roles.items() if role.last}
+    last = {inferred for inferred, role in roles.items() if role.last}
     for at in reversed([at for at, node in enumerate(nodes) if node[0] in last] if promising else []):
         if at not in claimed:
             floor = max(at - SPAN, writes[bisect_left(writes, at) - 1] + 1)
@@ -136,11 +142,11 @@ def _start_of_hold(nodes: list[extend.Node], made: dict[Any, int], last_write: i
     for at in reversed(range(floor, len(nodes))):
         if long > 1:
             break
-        role = _role(nodes[at].plan)
+        role = _role(nodes[at].inferred)
         beginning, _, seen = _beginnings.find(nodes, made, at, floor) if role.inner else (None, [], [])
         if beginning is None:
             ends_one = role.last and _fusions.find(nodes, made, at, floor)[0] is not None
-            long += nodes[at].plan.long and not ends_one
+            long += nodes[at].inferred.long and not ends_one
         elif beginning.patient or not long:
             start = min(start, *[seen[turn] for turn in beginning.turns])
     return start

@@ -1,7 +1,7 @@
 """Matching terms against the calls that lead up to a node.
 
-A search is slow, but it learns of the graph only by asking which plan made an operand, and whether two
-operands are the same. Its questions stay on the node's plan as a decision tree, so a repeat is a few lookups.
+A search is slow, but it learns of the graph only by asking which InferredOp made an operand, and whether two
+operands are the same. Its questions stay on the node's InferredOp as a decision tree, so a repeat is a few lookups.
 
 Operands are known by their slot: the place in a list that gets the inputs and outputs of each node found.
 """
@@ -17,14 +17,14 @@ from dtorch_core import extend
 from dtorch_ops_fused._rewrites.calls import torch_call
 from dtorch_ops_fused._rewrites.terms import Call, Either, Input, Number, Term, heads
 
-_MAX_ANSWERS = 32  # the plans of a growing cache never come back
+_MAX_ANSWERS = 32  # the InferredOps of a growing cache never come back
 
 
 class Found(NamedTuple):
     """A node that the search has seen: which in turn, and the slots of its operands."""
 
     turn: int
-    plan: extend.Plan
+    inferred: extend.InferredOp
     inputs: range
     outputs: range
 
@@ -47,9 +47,9 @@ class Fit(NamedTuple):
     numbers: dict[str, float]
 
 
-def fit(term: Call, plan: extend.Plan) -> Fit | None:
+def fit(term: Call, inferred: extend.InferredOp) -> Fit | None:
     """Match all but the tensors."""
-    call, tensors, numbers = torch_call(plan), list[tuple[Any, Any]](), {}
+    call, tensors, numbers = torch_call(inferred), list[tuple[Any, Any]](), {}
     if call is None or call.name != term.overload:
         return None
     for name, value in call.arguments.items():
@@ -64,7 +64,7 @@ def fit(term: Call, plan: extend.Plan) -> Fit | None:
             if type(value) not in (int, float) or not math.isfinite(value):
                 return None
             numbers[wanted.name] = value
-        elif not (wanted(value, plan.operator) if callable(wanted) else value == wanted):
+        elif not (wanted(value, inferred.operator) if callable(wanted) else value == wanted):
             return None
     return Fit(tensors, numbers) if all(isinstance(x, dt.Operand | None) for _, x in tensors) else None
 
@@ -85,7 +85,7 @@ class Search:
         self._handles += [*node.inputs, *node.outputs]
         middle = start + len(node.inputs)
         self._seen.append(
-            Found(len(self._seen), node.plan, range(start, middle), range(middle, len(self._handles)))
+            Found(len(self._seen), node.inferred, range(start, middle), range(middle, len(self._handles)))
         )
         return self._seen[-1]
 
@@ -96,9 +96,9 @@ class Search:
         """A node that is reached along two ways is known by the first."""
         if slot not in self._producers:
             at = self._made.get(self._handles[slot], -1)
-            self.questions[slot, None] = self._nodes[at].plan if at >= self._floor else None
+            self.questions[slot, None] = self._nodes[at].inferred if at >= self._floor else None
             found = self._see(self._nodes[at]) if at >= self._floor else None
-            alike = [each for each in self._seen[1:] if found and each.plan is found.plan]
+            alike = [each for each in self._seen[1:] if found and each.inferred is found.inferred]
             self._producers[slot] = next(
                 (x for x in alike if self._same(x.outputs[0], alike[-1].outputs[0])), None
             )
@@ -110,7 +110,7 @@ class Search:
             yield from self._call(call, self.root, Match((), {}, {}))
 
     def _call(self, term: Call, found: Found, state: Match) -> Iterator[Match]:
-        fitted = fit(term, found.plan)
+        fitted = fit(term, found.inferred)
         if fitted is None:
             return
         tensors, state = fitted.tensors, state._replace(bound={**state.bound, **fitted.numbers})
@@ -122,7 +122,7 @@ class Search:
             yield state
             return
         (term, operand), *rest = tensors
-        slot = operand and reader.inputs[reader.plan.operator.inputs.index(operand)]
+        slot = operand and reader.inputs[reader.inferred.operator.inputs.index(operand)]
         for further in self._tensor(term, operand, slot, state):
             yield from self._all(rest, reader, further)
 
@@ -154,8 +154,8 @@ class Finder:
         self, nodes: Sequence[extend.Node], made: Mapping[Any, int], at: int, floor: int
     ) -> tuple[Any, list[Any], list[int]]:
         """The conclusion for a node, the operand in each slot, and the index of each node seen."""
-        plan, inputs, outputs, _, _ = nodes[at]
-        step, handles, seen = plan.memo.get(self, ...), [*inputs, *outputs], [at]
+        inferred, inputs, outputs, _, _ = nodes[at]
+        step, handles, seen = inferred.memo.get(self, ...), [*inputs, *outputs], [at]
         while type(step) is tuple:
             slot, other, answers = step
             if other is not None:
@@ -171,7 +171,7 @@ class Finder:
         if step is not ...:
             return step, handles, seen
         search = Search(nodes, made, at, floor)
-        conclusion, branches, key = self._conclude(search), plan.memo, self
+        conclusion, branches, key = self._conclude(search), inferred.memo, self
         for question, answer in search.questions.items():
             branches, key = branches.setdefault(key, (*question, {}))[2], answer
             if len(branches) > _MAX_ANSWERS:

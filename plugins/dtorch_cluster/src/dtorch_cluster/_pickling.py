@@ -1,4 +1,4 @@
-"""Pickling what passes between a controller and its workers: plans, and values with tensors in them."""
+"""Pickling what passes between a controller and its workers: InferredOps, and values with tensors in them."""
 
 from __future__ import annotations
 
@@ -89,12 +89,12 @@ class _Unsent(dt.Operator):
     title = reason = ""
 
     @classmethod
-    def plan(cls, original: dt.Operator, reason: str = "") -> extend.Plan:
+    def inferred(cls, original: dt.Operator, reason: str = "") -> extend.InferredOp:
         unsent = cls(dt.OpParam(), original.inputs, original.device_mesh)
         for name in ("outputs", "output_metas", "assign_info", "mutates", "aliases"):
             setattr(unsent, name, getattr(original, name))
         unsent.title, unsent.reason = original.describe(), reason
-        return extend.Plan(unsent)
+        return extend.InferredOp(unsent)
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         return self.output_metas
@@ -107,47 +107,53 @@ class _Unsent(dt.Operator):
 
 
 class _PlanPickler(_Pickler):
-    """Each plan, even inside another, is a pickle of its own, so that one that fails spoils no other."""
+    """Each InferredOp, even inside another, is a pickle of its own, so that one that fails spoils no other."""
 
-    def __init__(self, plans: Plans, top: extend.Plan | None = None) -> None:
+    def __init__(self, inferred_ops: InferredOps, top: extend.InferredOp | None = None) -> None:
         super().__init__()
-        self._plans, self._top = plans, top
+        self._inferred_ops, self._top = inferred_ops, top
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not extend.Plan or value is self._top or type(value.operator) is _Unsent:
+        if type(value) is not extend.InferredOp or value is self._top or type(value.operator) is _Unsent:
             return super().reducer_override(value)
-        return self._plans.reduced(value)
+        return self._inferred_ops.reduced(value)
 
 
 _epochs = itertools.count(1)
 _mirror = Mirror()
 
 
-class Plans:
-    """Pickles plans. One that runs the program's own code goes with the variables that it had at its call.
+class InferredOps:
+    """Pickles InferredOps. One that runs the program's own code goes with the variables that it had at its call.
 
-    When one of them is assigned, the calls so far are submitted, and `forget` is told of each such plan.
+    When one of them is assigned, the calls so far are submitted, and `forget` is told of each such InferredOp.
     """
 
-    def __init__(self, forget: Callable[[extend.Plan], None]) -> None:
+    def __init__(self, forget: Callable[[extend.InferredOp], None]) -> None:
         self._forget = forget
         self._epoch = next(_epochs)
         self._variables: dict[tuple[object, ...], Variables] = {}
         self._opaque: dict[tuple[object, str], object] = {}
-        self._reduced: weakref.WeakKeyDictionary[extend.Plan, tuple[Any, ...]] = weakref.WeakKeyDictionary()
-        self._watched: weakref.WeakSet[extend.Plan] = weakref.WeakSet()
+        self._reduced: weakref.WeakKeyDictionary[extend.InferredOp, tuple[Any, ...]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._watched: weakref.WeakSet[extend.InferredOp] = weakref.WeakSet()
 
-    def dump(self, plan: extend.Plan) -> bytes:
-        """What `pickle.loads` turns into the plan, or else into one that fails and says why."""
-        return _PlanPickler(self).dumps(plan)
+    def dump(self, inferred: extend.InferredOp) -> bytes:
+        """What `pickle.loads` turns into the InferredOp, or else into one that fails and says why."""
+        return _PlanPickler(self).dumps(inferred)
 
-    def watch(self, plan: extend.Plan) -> None:
-        if plan not in self._watched and (found := list(_foreign_code(plan))):
-            self._watched.add(plan)
-            own = [(None if each is plan else each, code) for each, code in found]  # or a cycle would keep it
-            plan.before_call, plan.notable = partial(self._before_call, own), True
+    def watch(self, inferred: extend.InferredOp) -> None:
+        if inferred not in self._watched and (found := list(_foreign_code(inferred))):
+            self._watched.add(inferred)
+            own = [
+                (None if each is inferred else each, code) for each, code in found
+            ]  # or a cycle would keep it
+            inferred.before_call, inferred.notable = partial(self._before_call, own), True
 
-    def _before_call(self, found: Sequence[Any], plan: extend.Plan, flush: Callable[[], None]) -> None:
+    def _before_call(
+        self, found: Sequence[Any], inferred: extend.InferredOp, flush: Callable[[], None]
+    ) -> None:
         for inner, code in found:
             variables = self._variables.get(code)
             # New code may share variables with any other.
@@ -161,17 +167,17 @@ class Plans:
                 self._reduced.clear()
                 for each in list(self._watched):
                     self._forget(each)
-                return self._before_call(found, plan, flush)
-            if (inner or plan) not in self._reduced:
-                self._reduced[inner or plan] = self.reduced(inner or plan)
+                return self._before_call(found, inferred, flush)
+            if (inner or inferred) not in self._reduced:
+                self._reduced[inner or inferred] = self.reduced(inner or inferred)
 
-    def reduced(self, plan: extend.Plan) -> tuple[Any, ...]:
-        if plan in self._reduced:
-            return self._reduced[plan]
-        operator = plan.operator
+    def reduced(self, inferred: extend.InferredOp) -> tuple[Any, ...]:
+        if inferred in self._reduced:
+            return self._reduced[inferred]
+        operator = inferred.operator
         try:
             whole, needs, code = (
-                _PlanPickler(self, plan).dumps(plan),
+                _PlanPickler(self, inferred).dumps(inferred),
                 _library_op(operator),
                 _code_of(operator),
             )
@@ -184,8 +190,8 @@ class Plans:
             assigned = _dumps((self._epoch, self._variables[code].assignments))
         except Exception as error:
             reason = f"it cannot be sent to a worker process: {type(error).__name__}: {error}"
-            return pickle.loads, (_dumps(_Unsent.plan(operator, reason)),)
-        return _load_foreign, (needs, assigned, whole, _Unsent.plan(operator))
+            return pickle.loads, (_dumps(_Unsent.inferred(operator, reason)),)
+        return _load_foreign, (needs, assigned, whole, _Unsent.inferred(operator))
 
 
 def _dumps(value: object) -> bytes:
@@ -200,13 +206,13 @@ def _code_of(operator: dt.Operator) -> tuple[object, ...]:
     return tuple([each for each in code if not is_library_code(each)])
 
 
-def _foreign_code(plan: extend.Plan) -> Iterator[tuple[extend.Plan, tuple[object, ...]]]:
-    program = getattr(plan.operator.param, "program", None)
-    for inner in program.plans if isinstance(program, extend.Program) else ():
+def _foreign_code(inferred: extend.InferredOp) -> Iterator[tuple[extend.InferredOp, tuple[object, ...]]]:
+    program = getattr(inferred.operator.param, "program", None)
+    for inner in program.inferred_ops if isinstance(program, extend.Program) else ():
         yield from _foreign_code(inner)
     with suppress(Exception):  # pickling it fails too, and says why
-        if code := _code_of(plan.operator):
-            yield plan, code
+        if code := _code_of(inferred.operator):
+            yield inferred, code
 
 
 def _library_op(operator: dt.Operator) -> tuple[Any, ...] | None:

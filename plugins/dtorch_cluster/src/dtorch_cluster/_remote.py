@@ -103,8 +103,8 @@ class RemoteExecutor(extend.Executor):
                 if not self.failure:
                     self.start(device)
 
-    def adopt(self, plan: extend.Plan) -> None:
-        self._encoder.pickler.watch(plan)
+    def adopt(self, inferred: extend.InferredOp) -> None:
+        self._encoder.pickler.watch(inferred)
 
     def wait_for_room(self) -> None:
         def has_room() -> bool:
@@ -131,14 +131,18 @@ class RemoteExecutor(extend.Executor):
                 if isinstance(node.payload, dt.Future) and self.failure:
                     node.payload.abort(self.failure)
                 elif isinstance(node.payload, dt.Future):
-                    for device in node.plan.mesh.devices:
+                    for device in node.inferred.mesh.devices:
                         self.peers[device].futures[token] = node.payload
             return not self.failure
 
     def _send_runs(self, batch: extend.Batch, encoded: Encoded) -> None:
         number, settings, uploads = next(self._numbers), _settings.read(), self._uploads(encoded)
         # Only nodes count. Which frees a batch holds can depend on timing, and results must not.
-        groups = {plan.devices for plan in encoded.plans.values() if plan.inputs or plan.outputs}
+        groups = {
+            inferred.devices
+            for inferred in encoded.inferred_ops.values()
+            if inferred.inputs or inferred.outputs
+        }
         busy, pickles = sorted(frozenset[dt.Device]().union(*groups)), dict[int, bytes]()
         if busy:
             self.batch_weight = min(
@@ -159,7 +163,7 @@ class RemoteExecutor(extend.Executor):
         for token, node in encoded.payloads.items():
             if not isinstance(node.payload, dt.Future):
                 for index, piece in enumerate(extend.Worker.pieces(node.payload)):
-                    own = uploads.setdefault(node.plan.mesh.devices[index], {})
+                    own = uploads.setdefault(node.inferred.mesh.devices[index], {})
                     own[token] = dump_value((index, piece), self.spill)
         return uploads
 

@@ -1,4 +1,4 @@
-"""Batches as messages. A worker is sent each plan and each line of the program once, then only numbers."""
+"""Batches as messages. A worker is sent each InferredOp and each line of the program once, then only numbers."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import dtorch_core as dt
-from dtorch_cluster._pickling import Plans
+from dtorch_cluster._pickling import InferredOps
 from dtorch_core import extend
 
 MAX_QUEUED_BATCHES = 8
@@ -26,7 +26,7 @@ class Run(NamedTuple):
     uploads: dict[int, bytes]
     traced: bool
     share: tuple[int, int] | None
-    plans: dict[int, bytes]
+    inferred_ops: dict[int, bytes]
     dropped: list[int]
     locations: tuple[int, list[str]]
     settings: tuple[Any, ...] | None
@@ -36,7 +36,7 @@ class Run(NamedTuple):
 class _Knowledge:
     """What one worker has been sent."""
 
-    plans: set[int] = field(default_factory=set)
+    inferred_ops: set[int] = field(default_factory=set)
     dropped: list[int] = field(default_factory=list)
     locations: int = 0
     settings: tuple[Any, ...] | None = None
@@ -46,7 +46,7 @@ class Encoded(NamedTuple):
     """`payloads` are the nodes that have one, by the number that stands for it."""
 
     entries: bytes
-    plans: dict[int, extend.Plan]
+    inferred_ops: dict[int, extend.InferredOp]
     payloads: dict[int, extend.Node]
 
 
@@ -56,10 +56,12 @@ class Encoder:
     def __init__(self) -> None:
         self._known: defaultdict[dt.Device, _Knowledge] = defaultdict(_Knowledge)
         self._key = object()
-        self.pickler = Plans(self._forget)
+        self.pickler = InferredOps(self._forget)
         self._count = itertools.count(1)
         self._handles: dict[Any, Any] = defaultdict(self._count.__next__, {None: None})
-        self._plans: dict[Any, int] = {}  # by weak reference: workers keep a plan as long as the controller
+        self._inferred_ops: dict[
+            Any, int
+        ] = {}  # by weak reference: workers keep an InferredOp as long as the controller
         self._dead: deque[Any] = deque()
         self._dropped: set[int] = set()
         self._places: dict[str, int] = defaultdict(itertools.count().__next__)
@@ -68,37 +70,39 @@ class Encoder:
         self._prune()
         key, places, handle, free = self._key, self._places, self._handles.__getitem__, self._handles.pop
         entries: list[Any] = []
-        plans, payloads = {}, {}
+        inferred_ops, payloads = {}, {}
         for entry in batch.entries:
             if type(entry) is not extend.Node:
                 entries.append(free(entry, 0))
                 continue
-            plan, inputs, outputs, _, payload = entry
-            number = plan.kernels.get(key) or self._add(plan)
-            plans[number] = plan
+            inferred, inputs, outputs, _, payload = entry
+            number = inferred.kernels.get(key) or self._add(inferred)
+            inferred_ops[number] = inferred
             if payload is not None:
                 payload = next(self._count)
                 payloads[payload] = entry
             where = places[entry.location]
             entries.append((number, [*map(handle, inputs)], [*map(handle, outputs)], where, payload))
-        return Encoded(pickle.dumps(entries), plans, payloads)
+        return Encoded(pickle.dumps(entries), inferred_ops, payloads)
 
-    def _forget(self, plan: extend.Plan) -> None:
+    def _forget(self, inferred: extend.InferredOp) -> None:
         """Its next call sends it again, under a new number."""
-        if plan.kernels.pop(self._key, None) is not None:
-            self._dropped.add(self._plans.pop(weakref.ref(plan)))
+        if inferred.kernels.pop(self._key, None) is not None:
+            self._dropped.add(self._inferred_ops.pop(weakref.ref(inferred)))
 
-    def _add(self, plan: extend.Plan) -> int:
-        self._plans[weakref.ref(plan, self._dead.append)] = plan.kernels[self._key] = next(self._count)
-        number: int = plan.kernels[self._key]
+    def _add(self, inferred: extend.InferredOp) -> int:
+        self._inferred_ops[weakref.ref(inferred, self._dead.append)] = inferred.kernels[self._key] = next(
+            self._count
+        )
+        number: int = inferred.kernels[self._key]
         return number
 
     def _prune(self) -> None:
-        dead = {self._plans.pop(self._dead.popleft()) for _ in range(len(self._dead))}
+        dead = {self._inferred_ops.pop(self._dead.popleft()) for _ in range(len(self._dead))}
         dead, self._dropped = dead | self._dropped, set()
         for known in self._known.values() if dead else ():
-            known.dropped += known.plans & dead
-            known.plans -= dead
+            known.dropped += known.inferred_ops & dead
+            known.inferred_ops -= dead
         if len(self._places) > _MOST_LOCATIONS:
             for known in self._known.values():
                 known.locations = 0
@@ -108,16 +112,16 @@ class Encoder:
         self, device: dt.Device, encoded: Encoded, settings: tuple[Any, ...], pickles: dict[int, bytes]
     ) -> tuple[Any, ...]:
         """The last four fields of a Run, which must then be sent. Workers share the `pickles` of a batch."""
-        known, plans = self._known[device], {}
-        if not known.plans.issuperset(encoded.plans):
-            for number in encoded.plans.keys() - known.plans:
-                plans[number] = pickles[number] = pickles.get(number) or self.pickler.dump(
-                    encoded.plans[number]
+        known, inferred_ops = self._known[device], {}
+        if not known.inferred_ops.issuperset(encoded.inferred_ops):
+            for number in encoded.inferred_ops.keys() - known.inferred_ops:
+                inferred_ops[number] = pickles[number] = pickles.get(number) or self.pickler.dump(
+                    encoded.inferred_ops[number]
                 )
-            known.plans.update(plans)
+            known.inferred_ops.update(inferred_ops)
         places = list(self._places)[known.locations :] if known.locations < len(self._places) else []
         news = (
-            plans,
+            inferred_ops,
             known.dropped,
             (known.locations, places),
             None if settings == known.settings else settings,
@@ -130,21 +134,22 @@ class Decoder:
     """A worker's side."""
 
     def __init__(self) -> None:
-        self._plans: dict[int, extend.Plan] = {}
+        self._inferred_ops: dict[int, extend.InferredOp] = {}
         self._places: list[str] = []
 
     def decode(self, run: Run, payload: Callable[[int], Any]) -> list[Any]:
         """Entries for `extend.Worker.run`."""
-        plans, places, new = self._plans, self._places, tuple.__new__
+        inferred_ops, places, new = self._inferred_ops, self._places, tuple.__new__
         for number in run.dropped:
-            plans.pop(number, None)
-        plans.update({number: pickle.loads(data) for number, data in run.plans.items()})
+            inferred_ops.pop(number, None)
+        inferred_ops.update({number: pickle.loads(data) for number, data in run.inferred_ops.items()})
         places[run.locations[0] :] = run.locations[1]
         return [
             each
             if type(each) is int
             else new(
-                extend.Node, (plans[each[0]], each[1], each[2], places[each[3]], each[4] and payload(each[4]))
+                extend.Node,
+                (inferred_ops[each[0]], each[1], each[2], places[each[3]], each[4] and payload(each[4])),
             )
             for each in pickle.loads(run.entries)
         ]

@@ -18,19 +18,19 @@ _REDUCED = (torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.i
 _Box = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
-def is_native(plan: extend.Plan) -> bool:
+def is_native(inferred: extend.InferredOp) -> bool:
     """Whether the runner does this collective itself. The answer is the same on all its devices.
 
     A send between meshes is left to the core, which lets the sender go on however far behind the receiver is.
     """
-    transfer, mesh = plan.transfer, plan.mesh
+    transfer, mesh = inferred.transfer, inferred.mesh
     if transfer is None or not transfer.same_mesh or mesh.device_type != "cpu" or mesh.size() > _MOST_DEVICES:
         return False
-    if is_native not in plan.memo:
+    if is_native not in inferred.memo:
         routes = [route for phase in transfer.phases for k in range(mesh.size()) for route in phase.routes(k)]
         blocks = all(len(ranges) == 1 for route in routes for ranges in (*route.source, *route.target))
-        plan.memo[is_native] = blocks and (not transfer.reduced or transfer.source.meta.dtype in _REDUCED)
-    return bool(plan.memo[is_native])
+        inferred.memo[is_native] = blocks and (not transfer.reduced or transfer.source.meta.dtype in _REDUCED)
+    return bool(inferred.memo[is_native])
 
 
 class Mailboxes:
@@ -41,22 +41,22 @@ class Mailboxes:
         self._sending = cache(partial(context.network.mailbox, own))
         self._receiving = cache(partial(context.network.mailbox, receiver=own))
 
-    def reach(self, plan: extend.Plan) -> bool:
-        """Whether the plan's devices share memory."""
-        return all(self._sending(peer) is not None for peer in plan.devices - {self._own})
+    def reach(self, inferred: extend.InferredOp) -> bool:
+        """Whether the InferredOp's devices share memory."""
+        return all(self._sending(peer) is not None for peer in inferred.devices - {self._own})
 
-    def mark_absent(self, plan: extend.Plan) -> None:
+    def mark_absent(self, inferred: extend.InferredOp) -> None:
         """Set `absent` in mailbox.cpp, wherever a peer could wait for this device."""
-        for peer in plan.devices - {self._own}:
+        for peer in inferred.devices - {self._own}:
             for mailbox in filter(None, (self._sending(peer), self._receiving(peer))):
                 mailbox[0] = 1
 
-    def phases(self, plan: extend.Plan) -> list[tuple[Any, ...]]:
-        """The fields of a Phase in collectives.h, for each phase of the plan's transfer."""
-        assert plan.transfer is not None
-        devices, phases = plan.mesh.devices, []
+    def phases(self, inferred: extend.InferredOp) -> list[tuple[Any, ...]]:
+        """The fields of a Phase in collectives.h, for each phase of the InferredOp's transfer."""
+        assert inferred.transfer is not None
+        devices, phases = inferred.mesh.devices, []
         own = devices.index(self._own)
-        for transfer in plan.transfer.phases:
+        for transfer in inferred.transfer.phases:
             meta, stride = transfer.target.local_meta(own), transfer.target.meta.stride
             box = partial(_box, tuple(sorted(range(meta.ndim), key=lambda dim: -stride[dim])))
             outgoing: dict[_Box, list[memoryview | None]] = {}

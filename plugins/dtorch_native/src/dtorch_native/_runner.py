@@ -1,4 +1,4 @@
-"""The runner for CPU devices. This side decides what is done for each plan, and csrc/runner.h does it."""
+"""The runner for CPU devices. This side decides what is done for each InferredOp, and csrc/runner.h does it."""
 
 from __future__ import annotations
 
@@ -43,26 +43,30 @@ def runner(
 
 def _tell_peers(program: extend.Program, device: extend.DeviceContext, mailboxes: Mailboxes) -> None:
     """A peer in another process may have loaded the module after all, and must not wait for this one."""
-    for plan in filter(is_native, program.plans):
-        if device.device in plan.devices and mailboxes.reach(plan):
-            mailboxes.mark_absent(plan)
+    for inferred in filter(is_native, program.inferred_ops):
+        if device.device in inferred.devices and mailboxes.reach(inferred):
+            mailboxes.mark_absent(inferred)
 
 
 def _operation(
-    module: ModuleType, device: extend.DeviceContext, mailboxes: Mailboxes, plan: extend.Plan
+    module: ModuleType, device: extend.DeviceContext, mailboxes: Mailboxes, inferred: extend.InferredOp
 ) -> object:
-    operation = plan.kernels.get(mailboxes)
+    operation = inferred.kernels.get(mailboxes)
     if operation is None:
-        operator, phases = plan.operator, []
-        if device.device not in plan.devices:
+        operator, phases = inferred.operator, []
+        if device.device not in inferred.devices:
             kind = _Kind.ELSEWHERE
-        elif is_native(plan) and mailboxes.reach(plan):
-            kind, phases = _Kind.COLLECTIVE, mailboxes.phases(plan)
-        elif plan.transfer or plan.stream_kind != "compute" or (operator.answers and not operator.outputs):
+        elif is_native(inferred) and mailboxes.reach(inferred):
+            kind, phases = _Kind.COLLECTIVE, mailboxes.phases(inferred)
+        elif (
+            inferred.transfer
+            or inferred.stream_kind != "compute"
+            or (operator.answers and not operator.outputs)
+        ):
             kind = _Kind.PYTHON
         else:
             kind = _Kind.KERNEL
-        operation = plan.kernels[mailboxes] = module.operation(kind, list(plan.written), phases)
+        operation = inferred.kernels[mailboxes] = module.operation(kind, list(inferred.written), phases)
     return operation
 
 

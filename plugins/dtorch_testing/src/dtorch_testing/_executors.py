@@ -141,7 +141,7 @@ def _sums_fold_from_the_left_in_float32(check: ExecutorCheck) -> None:
     for count, length, dtype in product((2, 3), _LENGTHS, (torch.float32, torch.bfloat16)):
         parts = [_random(length, seed=seed, dtype=dtype) for seed in range(count)]
         wanted = reduce(torch.add, [part.float() for part in parts]).to(dtype)
-        for _ in range(3):  # later runs of a plan may take a shorter way
+        for _ in range(3):  # later runs of an InferredOp may take a shorter way
             pending = dt.from_local_tensors(parts, check.mesh(count), [Partial()])
             for replica in pending.redistribute(placements=[Replicate()]).local_tensors():
                 _same(replica, wanted, f"a sum of {count} parts")

@@ -14,7 +14,7 @@
 
 namespace dtorch {
 
-// What a device does for one plan.
+// What a device does for one InferredOp.
 struct Operation {
     static constexpr const char* kName = "dtorch_native.operation";
     static constexpr int kMostLowerings = 4;
@@ -35,7 +35,7 @@ struct Operation {
     }
 };
 
-// A dt.Program with each plan looked up. `operands` has each step's inputs, then its outputs.
+// A Program with each InferredOp looked up. `operands` has each step's inputs, then its outputs.
 struct Listing {
     static constexpr const char* kName = "dtorch_native.listing";
     struct Step {
@@ -374,7 +374,7 @@ inline Object make_operation(PyObject*, c10::ArrayRef<PyObject*> arguments) {
     return capsule(std::move(operation));
 }
 
-// listing(program, operation_of), where operation_of(plan) gives what `operation` made for it.
+// listing(program, operation_of), where operation_of(inferred) gives what `operation` made for it.
 inline Object make_listing(PyObject*, c10::ArrayRef<PyObject*> arguments) {
     const Object program = Object::borrow(arguments.at(0)), steps = program.attribute("steps");
     Listing listing{{}, {}, {}, {}, 0, {steps}};

@@ -17,15 +17,15 @@ _FLOPS_PER_WEIGHT = 1024 * 1024
 _LONG = 256
 
 
-class Plan:
+class InferredOp:
     """An operator with the specs that it runs on.
 
     `outputs` are the operator's, then a new version of each mutated input that it does not return.
     `weight` is a device's work, in units of about one tiny call.
     """
 
-    # An executor may set this, with `notable`. It gets the plan, and a function that submits earlier calls.
-    before_call: Callable[[Plan, Callable[[], None]], None] | None = None
+    # An executor may set this, with `notable`. It gets the InferredOp, and a function that submits earlier calls.
+    before_call: Callable[[InferredOp, Callable[[], None]], None] | None = None
 
     def __init__(self, operator: Operator, transfer: Transfer | None = None) -> None:
         self.operator = operator
