@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import dtorch_core as dt
-from dtorch_ops_standard._counter import CounterDrawParam
+from dtorch_ops_standard._elementwise.counter_rng import CounterDrawParam
 from same_answer import agree, ar
 
 

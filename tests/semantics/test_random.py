@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import dtorch_core as dt
-from dtorch_ops_standard._counter import splitmix
+from dtorch_ops_standard._elementwise.counter_rng import splitmix
 from same_answer import LAYOUTS, S, agree, ar, placer, whole
 
 # None of these needs the values of x.

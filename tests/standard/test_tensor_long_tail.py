@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import dtorch_core as dt
 from dtorch_ops_standard import _compat
-from dtorch_ops_standard._decompositions import DECOMPOSED
+from dtorch_ops_standard._fallback.decompositions import DECOMPOSED
 from same_answer import LAYOUTS, R, S, agree, ar, placer, whole
 
 aten = torch.ops.aten

@@ -4,42 +4,42 @@ from collections.abc import Callable
 from typing import Any
 
 import dtorch_core as dt
-from dtorch_ops_standard._attention import Attention, AttentionBackward
-from dtorch_ops_standard._batch_norm import BatchNorm, BatchNormBackward
-from dtorch_ops_standard._batched import Fourier, Linalg, Structured
-from dtorch_ops_standard._class_losses import NllLoss, NllLossBackward
-from dtorch_ops_standard._contractions import Linear, Matmul
-from dtorch_ops_standard._convolution import Convolution, ConvolutionBackward
-from dtorch_ops_standard._copies import Constant, Copy
-from dtorch_ops_standard._counter import CounterDraw
-from dtorch_ops_standard._einsum import Einsum, Outer
-from dtorch_ops_standard._embedding_backward import EmbeddingBackward
-from dtorch_ops_standard._encoder import EncoderLayer, MultiheadAttention
-from dtorch_ops_standard._experts import GroupedMatmul
-from dtorch_ops_standard._fallback import fallback_for
-from dtorch_ops_standard._group_norm import GroupNorm, GroupNormBackward
-from dtorch_ops_standard._indexing import Index, IndexPut, IndexWrite
-from dtorch_ops_standard._lookups import Embedding, IsIn
-from dtorch_ops_standard._losses import Loss, LossBackward
-from dtorch_ops_standard._nn_functions import nn_function
-from dtorch_ops_standard._norms import LayerNormBackward, Norm
-from dtorch_ops_standard._optimizers import FusedStep
-from dtorch_ops_standard._padding import ConstantPad
-from dtorch_ops_standard._planes import Planes, PlanesBackward
-from dtorch_ops_standard._pointwise import Frexp, LogSigmoid, Pointwise
-from dtorch_ops_standard._random import Sample
-from dtorch_ops_standard._rearranging import Flip, Repeat, Roll, Triangle
-from dtorch_ops_standard._reductions import ArgExtreme, FirstMatch, Reduce
-from dtorch_ops_standard._scans import Scan, SegmentScan
-from dtorch_ops_standard._scattering import Gather, MaskedScatter, Scatter
-from dtorch_ops_standard._segments import SegmentTotals
-from dtorch_ops_standard._slicing import Cat, Select, Slice
-from dtorch_ops_standard._softmax import Softmax, SoftmaxBackward
-from dtorch_ops_standard._sorting import Search, Sort, TopK
-from dtorch_ops_standard._statistics import AMinMax, Fold, Moments, OrderStatistic
-from dtorch_ops_standard._strided import AsStrided
-from dtorch_ops_standard._views import Expand, Permute, Reshape, Restride
-from dtorch_ops_standard._windows import WindowBackward, WindowScatter
+from dtorch_ops_standard._common.segments import SegmentTotals
+from dtorch_ops_standard._elementwise.copies import Constant, Copy
+from dtorch_ops_standard._elementwise.counter_rng import CounterDraw
+from dtorch_ops_standard._elementwise.pointwise import Frexp, LogSigmoid, Pointwise
+from dtorch_ops_standard._elementwise.sampling import Sample
+from dtorch_ops_standard._fallback.fallback import fallback_for
+from dtorch_ops_standard._fallback.nn_functions import nn_function
+from dtorch_ops_standard._indexing.embedding_backward import EmbeddingBackward
+from dtorch_ops_standard._indexing.gather_scatter import Gather, MaskedScatter, Scatter
+from dtorch_ops_standard._indexing.index import Index, IndexPut, IndexWrite
+from dtorch_ops_standard._indexing.lookups import Embedding, IsIn
+from dtorch_ops_standard._linalg.batched import Fourier, Linalg, Structured
+from dtorch_ops_standard._linalg.einsum import Einsum, Outer
+from dtorch_ops_standard._linalg.grouped_matmul import GroupedMatmul
+from dtorch_ops_standard._linalg.matmul import Linear, Matmul
+from dtorch_ops_standard._nn.attention import Attention, AttentionBackward
+from dtorch_ops_standard._nn.batch_norm import BatchNorm, BatchNormBackward
+from dtorch_ops_standard._nn.convolution import Convolution, ConvolutionBackward
+from dtorch_ops_standard._nn.group_norm import GroupNorm, GroupNormBackward
+from dtorch_ops_standard._nn.layer_norm import LayerNormBackward, Norm
+from dtorch_ops_standard._nn.losses import Loss, LossBackward
+from dtorch_ops_standard._nn.nll_loss import NllLoss, NllLossBackward
+from dtorch_ops_standard._nn.optimizers import FusedStep
+from dtorch_ops_standard._nn.pooling import Planes, PlanesBackward
+from dtorch_ops_standard._nn.softmax import Softmax, SoftmaxBackward
+from dtorch_ops_standard._nn.transformer import EncoderLayer, MultiheadAttention
+from dtorch_ops_standard._reductions.reduce import ArgExtreme, FirstMatch, Reduce
+from dtorch_ops_standard._reductions.scans import Scan, SegmentScan
+from dtorch_ops_standard._reductions.sorting import Search, Sort, TopK
+from dtorch_ops_standard._reductions.statistics import AMinMax, Fold, Moments, OrderStatistic
+from dtorch_ops_standard._reshaping.as_strided import AsStrided
+from dtorch_ops_standard._reshaping.padding import ConstantPad
+from dtorch_ops_standard._reshaping.rearranging import Flip, Repeat, Roll, Triangle
+from dtorch_ops_standard._reshaping.slice_scatter import WindowBackward, WindowScatter
+from dtorch_ops_standard._reshaping.slicing import Cat, Select, Slice
+from dtorch_ops_standard._reshaping.views import Expand, Permute, Reshape, Restride
 
 __all__ = ["dtorch_fallback", "dtorch_operators"]
 

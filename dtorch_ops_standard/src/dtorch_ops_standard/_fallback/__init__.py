@@ -1,0 +1,1 @@
+"""What serves a torch overload for which no operator has sharding rules."""

@@ -1,0 +1,1 @@
+"""Reads and writes by tensors of indices or by masks, and embeddings."""

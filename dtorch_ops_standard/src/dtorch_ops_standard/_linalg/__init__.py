@@ -1,0 +1,1 @@
+"""Matrix products, `einsum`, `torch.linalg` and `torch.fft`."""

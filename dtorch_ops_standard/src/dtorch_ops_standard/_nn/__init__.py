@@ -1,0 +1,1 @@
+"""Layers, losses and optimiser steps of `torch.nn` and `torch.optim`."""

@@ -1,0 +1,1 @@
+"""Reductions, statistics, cumulative operators and sorting."""

@@ -1,0 +1,1 @@
+"""Views, slices, concatenation, padding and other operators that only rearrange elements."""
