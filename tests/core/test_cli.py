@@ -41,12 +41,39 @@ def broken(tmp_path):
     return tmp_path
 
 
-def test_help_lists_every_command_and_imports_no_torch():
+def help_lines(**variables):
+    """What `dtorch --help` says of each command. It must import no torch."""
     script = f"import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); {MAIN}"
-    out = subprocess.check_output([sys.executable, "-c", script, "--help"], text=True)
-    listed = {line.split()[0] for line in out.partition("Commands:\n")[2].splitlines()}
-    assert {"check", "new-pack", "ops", "plugins"} <= listed
-    assert out.endswith("False\n")
+    env = os.environ | {"COLUMNS": "120", **variables}
+    out = subprocess.check_output([sys.executable, "-c", script, "--help"], env=env, text=True)
+    *lines, imported_torch = out.partition("Commands:\n")[2].splitlines()
+    assert imported_torch == "False"
+    return {name: text.strip() for name, _, text in (line.strip().partition(" ") for line in lines)}
+
+
+def test_help_gives_each_command_the_first_sentence_of_its_own_help(dtorch):
+    lines = help_lines()
+    assert {"check", "generate", "new-pack", "ops", "plan", "plugins"} <= lines.keys()
+    assert len(set(lines.values())) == len(lines)
+    for name, line in lines.items():
+        assert line.endswith(".") and line in " ".join(dtorch(name, "--help")[1].split())
+
+
+def test_help_runs_no_code_of_a_pack_and_falls_back_on_its_summary(tmp_path):
+    files = {
+        "acme-1.0.dist-info/METADATA": "Name: acme\nVersion: 1.0\nSummary: Tools of Acme\n",
+        "acme-1.0.dist-info/entry_points.txt": "[dtorch.commands]\nserve = acme.tools.cli:serve\n"
+        "bare = acme.tools.cli:bare\nabsent = acme.absent.cli:serve\ngarbled = acme.garbled:serve\n",
+        "acme/__init__.py": "import torch",
+        "acme/tools/cli.py": 'import torch\ndef serve(): "Serve a model. More."\ndef bare(): pass',
+        "acme/garbled.py": "def serve(",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    lines = help_lines(PYTHONPATH=str(tmp_path))
+    assert lines["serve"] == "Serve a model."
+    assert lines["bare"] == lines["absent"] == lines["garbled"] == "Tools of Acme"
 
 
 def test_plugins_shows_what_loaded_failed_and_was_disabled(broken):

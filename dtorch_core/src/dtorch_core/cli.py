@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import json
 import sys
 import textwrap
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import click
@@ -22,6 +27,26 @@ _json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.
 
 def _command_points() -> dict[str, importlib_metadata.EntryPoint]:
     return {point.name: point for point in importlib_metadata.entry_points(group="dtorch.commands")}
+
+
+def _docstring(point: importlib_metadata.EntryPoint) -> str | None:
+    """The docstring of an entry point's function, read from its source, since an import could load torch."""
+    with suppress(ImportError, OSError, SyntaxError, ValueError):
+        package, *submodules = point.module.split(".")
+        spec = find_spec(package)
+        for name in submodules:
+            spec = spec and PathFinder.find_spec(name, spec.submodule_search_locations or [])
+        if spec and spec.origin:
+            for node in ast.parse(Path(spec.origin).read_bytes()).body:
+                if isinstance(node, ast.FunctionDef) and node.name == point.attr:
+                    return ast.get_docstring(node)
+    return None
+
+
+def _help_text(point: importlib_metadata.EntryPoint) -> str | None:
+    """What `dtorch --help` says of a pack's command: its docstring, or else its distribution's summary."""
+    metadata = point.dist and point.dist.metadata
+    return _docstring(point) or (metadata.get("Summary") if metadata else None)
 
 
 class _Commands(click.Group):
@@ -44,21 +69,18 @@ class _Commands(click.Group):
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        # Loading a command for its help could import anything, so its distribution's summary stands in.
-        rows = {
-            name: (p.dist and p.dist.metadata and p.dist.metadata.get("Summary")) or ""
-            for name, p in _command_points().items()
-        }
-        rows |= {name: command.get_short_help_str(80) for name, command in self.commands.items()}
+        stand_ins = {name: click.Command(name, help=_help_text(p)) for name, p in _command_points().items()}
+        commands = sorted({**stand_ins, **self.commands}.items())
         with formatter.section("Commands"):
-            formatter.write_dl(sorted(rows.items()))
+            formatter.write_dl([(name, command.get_short_help_str(200)) for name, command in commands])
 
 
 @click.group(
     cls=_Commands,
-    # Every command's choices are then taken in any letter case.
     context_settings={
         "help_option_names": ["-h", "--help"],
+        "max_content_width": 110,
+        # Every command's choices are then taken in any letter case.
         "token_normalize_func": lambda word: word.strip().lower(),
     },
 )
