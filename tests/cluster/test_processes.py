@@ -118,7 +118,7 @@ def test_an_inferred_op_is_sent_once_and_dropped_with_the_controllers(mesh, sent
     assert first.inferred_ops and not last.inferred_ops and not last.locations[1] and not last.settings
     assert len(last.entries) < 40 * 40
     runtime().bindings.clear()
-    runtime().recipes.clear()
+    runtime().strategies.clear()
     runtime().eager.recent.clear()
     for _ in range(2):
         dt.ones(3, device_mesh=mesh).tolist()

@@ -1,6 +1,6 @@
 import pytest
 
-from dtorch_core._tensor import refs
+from dtorch_core._tensor import aliasing
 from random_programs import run_programs
 
 
@@ -12,6 +12,6 @@ def test_random_programs_match_plain_torch(executor, seed):
 
 
 def test_the_programs_find_a_lost_write(monkeypatch):
-    monkeypatch.setattr(refs, "assign", lambda rt, target, *rest: target)
+    monkeypatch.setattr(aliasing, "assign", lambda rt, target, *rest: target)
     with pytest.raises(AssertionError, match="not\n"):
         run_programs("inline", 200, shrink=False)

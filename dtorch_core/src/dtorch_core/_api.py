@@ -2,7 +2,6 @@
 
 from dtorch_core._capture.captured import capture
 from dtorch_core._dispatch.call import call, register
-from dtorch_core._dispatch.in_place import set_data
 from dtorch_core._errors import (
     CaptureError,
     DeviceError,
@@ -16,10 +15,10 @@ from dtorch_core._errors import (
 from dtorch_core._execution.future import Future
 from dtorch_core._execution.memory import DeviceMemory, MemoryStats
 from dtorch_core._layout.mesh import Device, DeviceMesh, init_device_mesh
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Partial, Placement, Replicate, Shard
 from dtorch_core._layout.ranges import Ranges
 from dtorch_core._layout.spec import ShardInfo
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.factory import OperatorFactory
 from dtorch_core._operators.library import LibraryOperator
 from dtorch_core._operators.operand import Operand
@@ -40,6 +39,7 @@ from dtorch_core._tensor.creation import (
     randn,
     zeros,
 )
+from dtorch_core._tensor.set_data import set_data
 from dtorch_core._tensor.tensor import Tensor
 from dtorch_core._tracing.spans import Span
 from dtorch_core._tracing.trace import Trace, note_fallback, strict, trace

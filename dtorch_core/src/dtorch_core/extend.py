@@ -1,16 +1,17 @@
 """The machinery for authors of executors, runners, rewrites and parallelisms."""
 
-from dtorch_core._dispatch.stages import one_batch
+from dtorch_core._capture.python_state import PythonState
+from dtorch_core._dispatch.pipeline_stages import one_batch
 from dtorch_core._execution.device import DeviceContext
 from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.exchange import Exchange, Transport
 from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.reports import ErrorLog
 from dtorch_core._execution.worker import Worker
-from dtorch_core._graph.fuse import FuseOp
+from dtorch_core._graph.fuse_op import FuseOp
 from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.program import Program
-from dtorch_core._graph.subgraph import SubGraphOp
+from dtorch_core._graph.subgraph_op import SubGraphOp
 from dtorch_core._interrupts import Monitor, uninterrupted
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Handle
@@ -31,6 +32,7 @@ __all__ = [
     "Monitor",
     "Node",
     "Program",
+    "PythonState",
     "SubGraphOp",
     "Transport",
     "Worker",

@@ -11,13 +11,14 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._capture.prelude import plain_key
-from dtorch_core._runtime.recipes import freeze
+from dtorch_core._runtime.strategy import freeze
 from dtorch_core._tensor.tensor import Tensor, rebind
 from dtorch_core._tracing.trace import strictness
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _TENSORS = frozenset({Tensor, torch.Tensor, torch.nn.Parameter})
 _LEAVES = _SCALARS | _TENSORS
+_DEPTH = 6  # of values within values, below which they count by identity
 _OWN_ATTRIBUTES = ("_ref", _compat.PARAMETER_FLAG)
 
 
@@ -68,13 +69,28 @@ class Call:
             if type(value) not in _TENSORS:
                 self.obstacle = "it is called with a subclass of Tensor, or a conjugate or negative view"
             return value._spec if isinstance(value, Tensor) else plain_key(value), value.requires_grad
+        return self._value_key(value, _DEPTH)
+
+    def _value_key(self, value: Any, depth: int) -> object:
+        """A hashable value counts by its contents, since its own `==` may join 2 and 2.0, or skip a field."""
         kind: Any = type(value)
-        if kind in _SCALARS or (kind.__eq__ is not object.__eq__ and _is_hashable(value)):
-            return kind, value if hasattr(kind, "__dataclass_fields__") else freeze(value)
+        if kind in _SCALARS:
+            return kind, freeze(value)
         if kind.__module__ == "numpy" and hasattr(kind, "tobytes"):  # numpy's arrays change with no trace
             return kind, value.shape, value.dtype, value.tobytes()
-        self.objects.append(value)
-        return kind
+        if not depth or kind.__eq__ is object.__eq__ or torch.is_tensor(value) or not _is_hashable(value):
+            self.objects.append(value)
+            return kind
+        if kind.__module__.startswith("dtorch_core."):
+            return kind, freeze(value)
+        state = object.__getstate__(value)  # its attributes, or those and its slots
+        tables: Any = state if isinstance(state, tuple) else [state]
+        parts = [x for table in tables if table for item in table.items() for x in item]
+        if isinstance(value, tuple | frozenset):
+            parts += value
+        elif _compat.builtin_base(kind) is not object:
+            return kind, freeze(value), *[self._value_key(x, depth - 1) for x in parts]
+        return kind, *[self._value_key(x, depth - 1) for x in parts]
 
     def with_tensors(self, tensors: list[Any]) -> tuple[Any, Any]:
         values = [tensors[self.positions[id(x)]] if isinstance(x, torch.Tensor) else x for x in self.values]

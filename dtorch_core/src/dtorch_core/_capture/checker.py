@@ -11,6 +11,7 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site, describe_site
+from dtorch_core._capture.autograd_flags import AutogradFlags
 from dtorch_core._capture.prelude import plain_key, read_error, tensors_in
 from dtorch_core._capture.recorder import Recorder
 from dtorch_core._capture.snapshot import same
@@ -29,6 +30,7 @@ _GRAD_ACCESS = {_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__}
 _DATA: Any = torch.Tensor.data
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
 _FLAGS = {_REQUIRES_GRAD.__get__, _compat.VERSION.__get__}
+_HISTORY = {getattr(torch.Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
 _SETS_FLAG = {_REQUIRES_GRAD.__set__, torch.Tensor.requires_grad_}
 
 Readings = list[tuple[Callable[[], object], object]]
@@ -40,14 +42,18 @@ def still_hold(readings: Readings) -> bool:
 
 
 class CallChecker(_compat.FunctionMode):
-    """`arguments` has each by its stand-in's id.
+    """`arguments` pairs each stand-in with the tensor that it stands for.
 
-    It notes whether any tensor in use requires a gradient, and the random `generators` that calls are given.
+    It keeps autograd out of each call, and leaves the grad mode as the function would find it. It notes whether any tensor in use requires a gradient, and the random `generators` that calls are given.
     """
 
-    def __init__(self, recorder: Recorder, arguments: dict[int, Any]) -> None:
+    def __init__(self, recorder: Recorder, arguments: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
         super().__init__()
-        self._recorder, self._arguments = recorder, arguments
+        self._recorder, self._arguments = recorder, {id(stand_in): x for stand_in, x in arguments}
+        self._flags = AutogradFlags()
+        for stand_in, x in arguments:
+            if x.requires_grad:
+                self._flags.track(stand_in)
         self.needs_grad = False
         self.generators: list[torch.Generator] = []
         self._readings: dict[tuple[int, Any], tuple[torch.Tensor, object]] = {}
@@ -63,16 +69,17 @@ class CallChecker(_compat.FunctionMode):
         kwargs = kwargs or {}
         if function in _GRAD_ACCESS:
             return self._gradient(function, *args)
+        if function in _HISTORY and self._flags.tracks(args[0]):
+            return self._history(function, args[0])
         if type(function) is FunctionType or _compat.dispatch_modes() > 1 or not _ORDINARY.issuperset(types):
             self._check(function, args, kwargs)
-            return function(*args, **kwargs)
-        return unobserved(
-            self._checked_call, function, args, kwargs
-        )  # only torch and the core run beneath it
+            return self._flags.call(function, args, kwargs)
+        # Only torch and the core run beneath it.
+        return unobserved(self._checked_call, function, args, kwargs)
 
     def _checked_call(self, function: Any, args: Any, kwargs: Any) -> Any:
         self._check(function, args, kwargs)
-        return function(*args, **kwargs)
+        return self._flags.call(function, args, kwargs)
 
     def _check(self, function: Any, args: Any, kwargs: Any) -> None:
         recorder = self._recorder
@@ -108,6 +115,18 @@ class CallChecker(_compat.FunctionMode):
             self._recorder.refuse("it replaces a tensor's .grad. Write into it, with zero_ for example")
             return access(tensor, *value)
         return self._read(access, tensor)
+
+    def _history(self, read: Any, tensor: torch.Tensor) -> object:
+        """Answer for a tensor that would require a gradient, but has no flag or history here."""
+        if read == _REQUIRES_GRAD.__get__:
+            return True
+        if id(tensor) not in self._arguments:
+            raise CaptureError(
+                f"a tensor's gradient history is read at {describe_site(current_site())}, inside dt.capture, "
+                "which records none. Call the function uncaptured, or under torch.no_grad()."
+            )
+        self._recorder.refuse("it reads an argument's gradient history")
+        return read(self._arguments[id(tensor)])
 
     def _read(self, read: Any, tensor: torch.Tensor) -> object:
         value = read(tensor)

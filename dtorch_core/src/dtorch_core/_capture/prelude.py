@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dtorch_core import _compat
 from dtorch_core._call_site import Site, current_site, describe_site
+from dtorch_core._capture.weak_map import WeakMap
 from dtorch_core._dispatch.arguments import map_tensors, written_tensors
 from dtorch_core._errors import CaptureError
 from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.operand import Operand
-from dtorch_core._runtime import moves
+from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import runtime
 from dtorch_core._tensor.tensor import Tensor
 
@@ -117,7 +116,7 @@ class Prelude:
                 if op is None:
                     rt = runtime()
                     with rt.lock:
-                        uploaded[args[2]] = moves.upload(rt, tensors[args[0]], args[1], site)
+                        uploaded[args[2]] = data_movement.upload(rt, tensors[args[0]], args[1], site)
                     continue
                 if places is None:
                     args, kwargs = _fill(args, tensors), {k: _fill(v, tensors) for k, v in kwargs.items()}
@@ -145,13 +144,13 @@ class PlainRecorder(_compat.DispatchMode):
     def __init__(self, internal: Callable[[], bool], refuse: Callable[[str], None]) -> None:
         super().__init__()
         self._internal, self._refuse = internal, refuse
-        self._slots: Any = WeakIdKeyDictionary()
+        self._slots: WeakMap[torch.Tensor, _Slot] = WeakMap()
         self._families: list[int] = []
         self._varying: set[int] = set()
         self._outside: set[int] = set()
         self.held: dict[int, torch.Tensor] = {}
         self._scratch: set[int] = set()
-        self._made: WeakSet[Any] = WeakSet()
+        self._made: WeakMap[torch.UntypedStorage, None] = WeakMap()
         self._steps: list[Step] = []
         self._writes = Counter[int]()  # by family
 
@@ -172,8 +171,7 @@ class PlainRecorder(_compat.DispatchMode):
             if _storage(tensor) is not None and _storage(tensor) in self._made:
                 self._refuse("a plain tensor was made in a way that torch does not report")
             self.held[self.enter(tensor)] = tensor
-        slot: _Slot = self._slots[tensor]
-        return slot
+        return self._slots[tensor]
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return tensor in self._slots
@@ -218,7 +216,7 @@ class PlainRecorder(_compat.DispatchMode):
             if not any(y is x for x in inputs):
                 slot = self._add(y, shared.get(_storage(y)))
                 if _storage(y) is not None and shared.setdefault(_storage(y), slot) == slot:
-                    self._made.add(_storage(y))
+                    self._made[_storage(y)] = None
                 if self._internal():
                     self._scratch.add(slot)
             makes.append(self._slots[y])

@@ -6,25 +6,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import Site, describe_site
 from dtorch_core._capture.prelude import PlainRecorder, read_error
+from dtorch_core._capture.weak_map import WeakMap
 from dtorch_core._execution.future import Future
 from dtorch_core._graph.graph import Node
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Partial, Shard
 from dtorch_core._layout.spec import ShardInfo, Spec
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator, OpParam
 from dtorch_core._operators.signature import PlacementSignature
-from dtorch_core._runtime.recipes import recipe_for
 from dtorch_core._runtime.runtime import Runtime
-from dtorch_core._tensor.refs import Ref, current, root_of, view_ref
+from dtorch_core._runtime.strategy import strategy_for
+from dtorch_core._tensor.aliasing import Ref, current, root_of, view_ref
 from dtorch_core._tensor.tensor import Tensor, wrap_view
 
 
@@ -67,17 +67,17 @@ class Recorder:
         self.steps: list[Any] = []
         self.causes: dict[int, str] = {}  # of implicit collectives, by their output
         self.specs: dict[int, Spec] = {}
-        self.labels: WeakKeyDictionary[Operand, int] = WeakKeyDictionary()
+        self.labels: WeakMap[Operand, int] = WeakMap()
         self.arguments: dict[Ref, int] = {}
         self.held: dict[Ref, int] = {}
         self.rebinds: dict[Ref, int] = {}
         self.uploads: dict[int, Any] = {}  # a key that equal ones share
         self.constants: dict[Any, torch.Tensor] = {}  # by that key
-        self.refreshed: WeakSet[Ref] = WeakSet()  # views from outside
+        self.refreshed: WeakMap[Ref, None] = WeakMap()  # views from outside
         self.refusal: str | None = None
         self.overheard = False  # whether another thread made calls meanwhile
         self.plain = PlainRecorder(rt.is_busy, self.refuse)
-        self._foreign: WeakSet[Operand] = WeakSet()
+        self._foreign: WeakMap[Operand, None] = WeakMap()
         self._next = count()
 
     def refuse(self, reason: str) -> None:
@@ -101,8 +101,8 @@ class Recorder:
         rt = self.rt
         with rt.lock:
             source = current(rt, tensor._ref, site)
-            recipe: Any = recipe_for(rt, _Alias, _AliasParam(), [source.spec], source.spec.mesh)
-            ref = view_ref(tensor._ref, recipe, 0, rt.emit(recipe.inferred, [source], site)[0])
+            strategy: Any = strategy_for(rt, _Alias, _AliasParam(), [source.spec], source.spec.mesh)
+            ref = view_ref(tensor._ref, strategy, 0, rt.emit(strategy.inferred, [source], site)[0])
         self.arguments[ref] = self._label(ref.operand)
         self.rebinds[root_of(ref)] = root_of(ref).rebinds
         return wrap_view(rt, ref, tensor)
@@ -122,7 +122,7 @@ class Recorder:
                 ref.recordings += 1
             ref.operand.reduced = None  # a later value may have no reduced copy
             self.held[ref], self.rebinds[ref] = self._label(ref.operand), ref.rebinds
-        self.refreshed.update(views)
+        self.refreshed.update(dict.fromkeys(views))
         if any(view.copy is not None and view.seen == view.root.writes for view in views):
             self.refuse("it reaches a view of an argument's memory that needed a redistribution")
             return
@@ -151,7 +151,7 @@ class Recorder:
 
     def overhear(self, outputs: Sequence[Operand]) -> None:
         self.overheard = True
-        self._foreign.update(outputs)
+        self._foreign.update(dict.fromkeys(outputs))
 
     def made(self, tensor: torch.Tensor) -> bool:
         """Whether the recorded call made the tensor's memory."""

@@ -19,10 +19,10 @@ from dtorch_core._capture.watch import Watch
 from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
-from dtorch_core._runtime.recipes import Recipe
 from dtorch_core._runtime.runtime import Runtime, note_costs
-from dtorch_core._tensor import refs
-from dtorch_core._tensor.refs import Ref
+from dtorch_core._runtime.strategy import CallStrategy
+from dtorch_core._tensor import aliasing
+from dtorch_core._tensor.aliasing import Ref
 from dtorch_core._tensor.tensor import Tensor, wrap, wrap_view
 from dtorch_core._tracing.trace import note_fusions, open_traces
 
@@ -36,12 +36,12 @@ class Output(NamedTuple):
 
     kind: Literal["same", "given", "plain", "argument", "held", "graph"]
     source: Any
-    views: Sequence[tuple[Recipe, int]] = ()
+    views: Sequence[tuple[CallStrategy, int]] = ()
 
 
 def shares_written(arguments: Sequence[Ref], held: Sequence[Ref], written: Sequence[int]) -> bool:
     """Whether an input that is written lies in the storage of another. The graph takes them to be apart."""
-    roots = [*map(refs.root_of, arguments)]
+    roots = [*map(aliasing.root_of, arguments)]
     if len(set(roots)) == len(roots) and set(roots).isdisjoint(held):
         return False
     roots += held
@@ -86,7 +86,7 @@ class Recording:
             return False
         if self.frozen and _compat.any_requires_grad(*self.frozen):
             return False
-        if (epoch := refs.Epoch.current) is not self._epoch:
+        if (epoch := aliasing.Epoch.current) is not self._epoch:
             if [(root.operand.spec, root.rebinds, root.parent) for root in self.held] != self.guards:
                 return False
             self._epoch = epoch
@@ -106,7 +106,7 @@ class Recording:
         made: list[Ref] = []
         if inferred is not None:
             with rt.lock:
-                inputs = [refs.current(rt, x._ref, site) for x in arguments]
+                inputs = [aliasing.current(rt, x._ref, site) for x in arguments]
                 inputs += [root.operand for root in self.held]
                 inputs += self.constants + [uploaded[label] for label in self.uploads]
                 made = list(map(Ref, self._emit(inferred, arguments, inputs, site)))
@@ -132,10 +132,10 @@ class Recording:
             return self._disowned(rt.emit(inferred, inputs, site))
         written = {k: x for k, x in enumerate(arguments) if k in inferred.written}
         for x in written.values():
-            refs.check_writable(x._ref, operator.describe())
+            aliasing.check_writable(x._ref, operator.describe())
         outputs = self._disowned(rt.emit(inferred, inputs, site))
         for k, x in written.items():
-            refs.commit(rt, x._ref, outputs[inferred.written[k]], site, operator.describe())
+            aliasing.commit(rt, x._ref, outputs[inferred.written[k]], site, operator.describe())
         for root, position in self.written:  # as `commit` does, for a root
             root.writes += 1
             root.operand = outputs[position]
@@ -155,7 +155,7 @@ class Recording:
 
     def _note_inside(self, operator: Any) -> None:
         for step in operator.steps:
-            if step.inferred.notable:
+            if step.inferred.slow_path:
                 note_costs(
                     step.inferred, step.site, self.causes.get(step.outputs[0]) if step.outputs else None
                 )
@@ -169,9 +169,9 @@ class Recording:
         return self.build(tensors)
 
 
-def _viewed(ref: Ref, views: Sequence[tuple[Recipe, int]]) -> Ref:
+def _viewed(ref: Ref, views: Sequence[tuple[CallStrategy, int]]) -> Ref:
     """Views start out outdated, so each is made only if it is used."""
-    for recipe, position in views:
-        ref = refs.view_ref(ref, recipe, position, recipe.operator.outputs[position])
+    for strategy, position in views:
+        ref = aliasing.view_ref(ref, strategy, position, strategy.operator.outputs[position])
         ref.seen = -1
     return ref

@@ -19,15 +19,15 @@ from dtorch_core._capture.snapshot import same
 from dtorch_core._capture.watch import Watch
 from dtorch_core._graph.graph import Node
 from dtorch_core._graph.program import Program, storages, written_storages
-from dtorch_core._graph.subgraph import SubGraphOp, SubGraphParam
+from dtorch_core._graph.subgraph_op import SubGraphOp, SubGraphParam
 from dtorch_core._layout.spec import Spec
+from dtorch_core._operators.builtin import redistribution_ops
 from dtorch_core._operators.inferred import InferredOp
-from dtorch_core._operators.movement import redistribution_ops
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator
-from dtorch_core._runtime import moves
-from dtorch_core._runtime.recipes import Recipe, freeze
-from dtorch_core._tensor.refs import Ref, root_of
+from dtorch_core._runtime import data_movement
+from dtorch_core._runtime.strategy import CallStrategy, freeze
+from dtorch_core._tensor.aliasing import Ref, root_of
 from dtorch_core._tensor.tensor import Tensor
 
 _UNTRACED = "it uses a tensor from another thread or from from_local_tensors, or writes to a pending sum"
@@ -91,7 +91,7 @@ def _alike(a: Any, b: Any) -> bool:
         return len(a) == len(b) and all(map(_alike, a, b))
     if isinstance(a, dict):
         return _alike(list(a.items()), list(b.items()))
-    if isinstance(a, InferredOp | Recipe):  # one that a cache has dropped is inferred again
+    if isinstance(a, InferredOp | CallStrategy):  # one that a cache has dropped is inferred again
         return _inferred(a.operator) == _inferred(b.operator)
     if isinstance(a, torch.Tensor):
         with _compat.plain_torch():
@@ -128,7 +128,7 @@ class Sealer:
             raise Unrepeatable("it returns a subclass of Tensor, or a conjugate or negative view")
         base, views = tensor._ref, list[Any]()
         while base.parent is not None and base not in recorder.arguments:
-            views.insert(0, (base.recipe, base.position))
+            views.insert(0, (base.strategy, base.position))
             base = base.parent
         if base in recorder.arguments:
             return Output("argument", list(recorder.arguments).index(base), views)
@@ -262,7 +262,7 @@ class Sealer:
         held = enumerate(draft.held, len(self._recorder.arguments))
         targets = {root: versions[k] for k, root in held if k in versions}
         with rt.lock:
-            constants = [moves.upload(rt, value, spec, None) for value, spec in draft.constants]
+            constants = [data_movement.upload(rt, value, spec, None) for value, spec in draft.constants]
         return Recording(
             rt=rt,
             name=self._name,

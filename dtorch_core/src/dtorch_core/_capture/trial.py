@@ -11,6 +11,7 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import Site
+from dtorch_core._capture.autograd_flags import AutogradFlags
 from dtorch_core._capture.bytecode import names_in
 from dtorch_core._capture.call import Call, Copies, settings
 from dtorch_core._capture.checker import CallChecker, Readings, still_hold
@@ -64,10 +65,10 @@ class Trial:
         call, recorder = self._call, Recorder(self._rt)
         stand_ins = [recorder.stand_in(x, site) for x in call.tensors]
         copies = Copies(call, stand_ins)
-        checker = CallChecker(recorder, dict(zip(map(id, stand_ins), call.tensors, strict=True)))
-        usage = Usage([wrapper, CallChecker.__torch_function__.__code__])
+        checker = CallChecker(recorder, list(zip(stand_ins, call.tensors, strict=True)))
+        usage = Usage([wrapper, CallChecker.__torch_function__.__code__, AutogradFlags.call.__code__])
         history = [(x, _compat.version(x)) for x in call.tensors if x.grad_fn and torch.is_grad_enabled()]
-        with self._rt.recording(recorder), torch.no_grad(), recorder.plain, checker, _compat.compiling():
+        with self._rt.recording(recorder), recorder.plain, checker, _compat.compiling():
             switches = settings()
             result = usage.run(self._function, copies.args, copies.kwargs)
             if settings() != switches:

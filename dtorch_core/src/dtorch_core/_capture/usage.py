@@ -61,10 +61,17 @@ class Usage:
     """What ran, other than in the core and in whatever the core called.
 
     `codes` pairs each piece of code with its globals. The core's `wrappers` only pass a call on, so what
-    they call counts.
+    they call counts. Nothing counts beneath the `hidden` code. `check` is shown each frame that counts, and
+    each C function that one calls, beforehand.
     """
 
-    def __init__(self, wrappers: Collection[CodeType]) -> None:
+    def __init__(
+        self,
+        wrappers: Collection[CodeType],
+        hidden: Collection[CodeType] = (),
+        check: Callable[[FrameType, BuiltinFunctionType | None], None] | None = None,
+    ) -> None:
+        self._hidden, self._check = set(map(id, hidden)), check
         self.codes: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         self._wrappers = set(map(id, wrappers))
         self._builtins: dict[object, BuiltinFunctionType] = {}
@@ -91,6 +98,7 @@ class Usage:
 
     def _observer(self) -> Callable[[FrameType, str, Any], None]:
         codes, builtins, wrappers = self.codes, self._builtins, self._wrappers
+        hiding, check = self._hidden, self._check
         hidden: FrameType | None = None  # nothing counts until it returns
 
         def observe(frame: FrameType, event: str, called: Any) -> None:
@@ -100,8 +108,10 @@ class Usage:
                     hidden = None
             elif event == "call":
                 code = frame.f_code
-                if not code.co_filename.startswith(_UNOBSERVED):
+                if not code.co_filename.startswith(_UNOBSERVED) and id(code) not in hiding:
                     codes[id(code), id(frame.f_globals)] = code, frame.f_globals
+                    if check:
+                        check(frame, None)
                 elif id(code) not in wrappers:
                     hidden = frame
                     if code is _WRITE_COUNT and frame.f_back and is_users(frame.f_back.f_globals):
@@ -112,6 +122,8 @@ class Usage:
                 key = id(owner if alone else type(owner)), called.__name__, called.__module__
                 if key not in builtins:
                     builtins[key] = called
+                if check:
+                    check(frame, called)
 
         return observe
 

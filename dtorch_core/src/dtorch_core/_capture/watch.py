@@ -43,7 +43,7 @@ _ENDS = ATOMS | _DESCRIPTORS | {CodeType, Field, FrameType, object}
 _WITHOUT_FIELDS = PURE_MODULES | {"pybind11_builtins"}  # whose C structs hold nothing that code could read
 
 Codes = Mapping[tuple[int, int], tuple[CodeType, dict[str, Any]]]
-_Enter = Callable[[Any], Iterable[Any]]
+Enter = Callable[[Any], Iterable[Any]]
 
 
 class Transparent:
@@ -62,7 +62,7 @@ def has_own_state(value: Any) -> bool:
     return type(getattr(value, "__dict__", None)) is dict and not isinstance(value, type | ModuleType)
 
 
-def _or_absent(read: Callable[[Any], object], holder: object) -> object:
+def or_absent(read: Callable[[Any], object], holder: object) -> object:
     try:
         return read(holder)
     except Exception:  # an empty slot or cell, a closed buffer, or whatever an extension's getter raises
@@ -108,7 +108,7 @@ class Watch:
         self._idle_fields = _compat.IDLE_MODULE_FIELDS.difference(*(names_in(x).attributes for x in others))
         self._computed: set[int] = set()  # the modules that code may index by a name which it computes
         self._users_compute = False
-        self._ways: dict[type, list[_Enter]] = {}
+        self._ways: dict[type, list[Enter]] = {}
         self._walk([*roots, *self._enter_globals()])
         self.change = Snapshot(self._tables, self._sequences, self._readers, self._instances).change
 
@@ -128,7 +128,7 @@ class Watch:
                 self.refusal = f"it reaches over {_MOST_OBJECTS:,} Python objects, too many to guard"
                 return
 
-    def _ways_into(self, kind: type) -> list[_Enter]:
+    def _ways_into(self, kind: type) -> list[Enter]:
         """Each starts to watch one aspect of an instance, and returns the objects that this leads to."""
         package = str(kind.__module__).partition(".")[0]
         if issubclass(kind, Transparent):
@@ -153,7 +153,7 @@ class Watch:
                     ways.append(partial(self._read_field, slot.__get__, f"{kind.__name__}.{key}"))
         return ways
 
-    def _ways_into_builtin(self, base: type) -> list[_Enter]:
+    def _ways_into_builtin(self, base: type) -> list[Enter]:
         if base in _ENDS:
             return []
         if issubclass(base, dict):
@@ -162,7 +162,7 @@ class Watch:
             return [self._enter_sequence]
         if issubclass(base, tuple | frozenset):
             return [base.__iter__]
-        special: dict[type, _Enter] = {
+        special: dict[type, Enter] = {
             FunctionType: self._enter_function,
             BuiltinFunctionType: lambda x: [] if type(x.__self__) is ModuleType else [x.__self__],
             CellType: partial(self._read_field, lambda cell: cell.cell_contents, "a variable of a closure"),
@@ -176,7 +176,7 @@ class Watch:
             return [special[base]]
         if issubclass(base, np.ndarray | np.generic):
             return [self._enter_array]
-        ways: list[_Enter] = [self._enter_opaque]
+        ways: list[Enter] = [self._enter_opaque]
         name = f"the state of a {base.__name__}"
         if base.__module__.startswith("numpy.random"):
             name = "the state of numpy's random numbers"
@@ -195,12 +195,12 @@ class Watch:
         return [*ways, partial(self._read, partial(_compat.fields_of, base), name)]
 
     def _read(self, read: Callable[[Any], object], name: str, holder: object) -> list[Any]:
-        self._readers.append(Reader(partial(_or_absent, read, holder), name))
-        return [_or_absent(read, holder)]
+        self._readers.append(Reader(partial(or_absent, read, holder), name))
+        return [or_absent(read, holder)]
 
     def _read_field(self, read: Callable[[Any], object], name: str, holder: object) -> list[Any]:
-        self._readers.append(Reader(partial(_or_absent, read, holder), name, holder))
-        return [_or_absent(read, holder)]
+        self._readers.append(Reader(partial(or_absent, read, holder), name, holder))
+        return [or_absent(read, holder)]
 
     def _watch_keys(self, table: dict[str, Any], keys: Collection[str], owner: str) -> list[Any]:
         self._tables.append(Table(table, keys, owner))
@@ -309,7 +309,7 @@ class Watch:
         return ()
 
     def _enter_proxy(self, proxy: Any) -> Iterable[Any]:
-        return [_or_absent(lambda x: x.__repr__.__self__, proxy)]
+        return [or_absent(lambda x: x.__repr__.__self__, proxy)]
 
     def _enter_array(self, array: Any) -> Iterable[Any]:
         self._read(_array_state, "a numpy array", array)

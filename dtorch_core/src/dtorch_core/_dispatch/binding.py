@@ -1,4 +1,4 @@
-"""Finding what serves a torch call. This runs once for each distinct call; dispatch.py caches the answer."""
+"""Finding what serves a torch call. This runs once for each distinct call; torch_dispatch.py caches the answer."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site
-from dtorch_core._dispatch import controller, flagged, stages, storage
+from dtorch_core._dispatch import conjugate_views, pipeline_stages, storage_calls, unsharded_call
 from dtorch_core._dispatch.arguments import map_tensors, written_tensors
 from dtorch_core._errors import PluginError
 from dtorch_core._operators.factory import OperatorFactory, common_mesh, spec_of
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator
 from dtorch_core._plugins import plugins
-from dtorch_core._runtime.recipes import Recipe, recipe_for
 from dtorch_core._runtime.runtime import Runtime, runtime
+from dtorch_core._runtime.strategy import CallStrategy, strategy_for
 from dtorch_core._tensor import overlap
 from dtorch_core._tensor.tensor import Tensor, wrap_view
 
@@ -35,21 +35,21 @@ BUILT_IN: dict[Any, Callable[..., Any]] = {
     _aten.alias.default: _detach,
     _compat.LOCAL_SCALAR_DENSE: lambda tensor: tensor._read().item(),
     _compat.CAN_SHARE_DATA: lambda a, b: isinstance(a, Tensor) and isinstance(b, Tensor),
-    **storage.CALLS,
-    **flagged.FLIPS,
+    **storage_calls.CALLS,
+    **conjugate_views.FLIPS,
 }
 
 
 class Binding:
-    """Either a `function` of the call's own arguments, or a `recipe`.
+    """Either a `function` of the call's own arguments, or a `strategy`.
 
-    `positions` says which of the call's tensors, counted in order, is each input of the recipe. `fresh` and
-    `view` mark the two commonest cases, which dispatch.py serves itself: the tensors in order, distributed
+    `positions` says which of the call's tensors, counted in order, is each input of the strategy. `fresh` and
+    `view` mark the two commonest cases, which torch_dispatch.py serves itself: the tensors in order, distributed
     and well placed, giving one new tensor or one view.
     """
 
     function: Callable[..., Any] | None = None
-    recipe: Recipe
+    strategy: CallStrategy
     inferred: Any = None
     positions: list[int | None]
     package: Callable[[list[Any]], Any]
@@ -64,13 +64,15 @@ def bind(
     rt: Runtime, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Any]
 ) -> Binding:
     binding = Binding(op)
-    mixed = stages.spans_stages(tensors)
+    mixed = pipeline_stages.spans_stages(tensors)
     mesh = next(x.device_mesh for x in tensors if isinstance(x, Tensor)) if mixed else common_mesh(tensors)
     assert mesh is not None
     operands = [Operand(spec) for spec in (spec_of(tensor, mesh) for tensor in tensors) if spec]
     binding.function = BUILT_IN.get(op)
-    if op is not _compat.CAN_SHARE_DATA and any(isinstance(x, flagged.FlaggedTensor) for x in tensors):
-        binding.function = partial(flagged.serve, op)
+    if op is not _compat.CAN_SHARE_DATA and any(
+        isinstance(x, conjugate_views.FlaggedTensor) for x in tensors
+    ):
+        binding.function = partial(conjugate_views.serve, op)
     if binding.function is None and _writes_plain(op, args, kwargs):
         binding.function = partial(_write_plain, op)
     if binding.function is not None:
@@ -93,7 +95,9 @@ def bind(
     if call is None:
         raise PluginError(f"neither an operator nor the fallback takes this call of {op}")
     if mixed:
-        binding.function = partial(stages.run_on_stage, op, stages.meeting_stage(op, args, kwargs, tensors))
+        binding.function = partial(
+            pipeline_stages.run_on_stage, op, pipeline_stages.meeting_stage(op, args, kwargs, tensors)
+        )
         return binding
 
     param, inputs = call
@@ -101,31 +105,35 @@ def bind(
         raise PluginError(
             f"{cls.op_type}.from_torch must return the Operands that it was given, not {inputs}"
         )
-    binding.recipe = recipe = recipe_for(rt, cls, param, [x and x.spec for x in inputs], mesh)
+    binding.strategy = strategy = strategy_for(rt, cls, param, [x and x.spec for x in inputs], mesh)
     binding.positions = [x and operands.index(x) for x in inputs]
     binding.package = _packager(op)
     if cls.to_results is not Operator.to_results:
-        binding.package = lambda outputs: _packager(op)(list(recipe.operator.to_results(outputs)))
-    if controller.needs_controller(recipe, [None if k is None else tensors[k] for k in binding.positions]):
-        binding.function = partial(_on_controller, recipe, binding.positions, binding.package)
+        binding.package = lambda outputs: _packager(op)(list(strategy.operator.to_results(outputs)))
+    if unsharded_call.needs_controller(
+        strategy, [None if k is None else tensors[k] for k in binding.positions]
+    ):
+        binding.function = partial(_on_controller, strategy, binding.positions, binding.package)
         return binding
-    binding.inferred = inferred = recipe.inferred
+    binding.inferred = inferred = strategy.inferred
     padding = [None] * (len(inputs) - len(tensors))
     in_order = binding.positions == [*range(len(tensors)), *padding]
-    placed = all(isinstance(x, Tensor) for x in tensors) and not recipe.moves and not recipe.partial
+    placed = (
+        all(isinstance(x, Tensor) for x in tensors) and not strategy.redistributions and not strategy.partial
+    )
     if inferred and in_order and placed and binding.package is _single and len(inferred.outputs) == 1:
-        simple = not inferred.written and not recipe.operator.fallback
+        simple = not inferred.written and not strategy.operator.fallback
         binding.view, binding.fresh = simple and bool(inferred.views), simple and not inferred.views
     return binding
 
 
 def _on_controller(
-    recipe: Recipe, positions: list[int | None], package: Any, /, *args: Any, **kwargs: Any
+    strategy: CallStrategy, positions: list[int | None], package: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     tensors: list[Any] = []
     map_tensors(tensors.append, args, kwargs)
     inputs = [None if k is None else tensors[k] for k in positions]
-    return package(controller.run_on_controller(runtime(), recipe, inputs, current_site()))
+    return package(unsharded_call.run_on_controller(runtime(), strategy, inputs, current_site()))
 
 
 @cache
@@ -163,6 +171,6 @@ def _writes_plain(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bo
 
 def _write_plain(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     rt, site = runtime(), current_site()
-    controller.check_plain_write(str(op), site)
-    args, kwargs = map_tensors(lambda x: controller.gather(rt, [x], site, str(op))[0], args, kwargs)
+    unsharded_call.check_plain_write(str(op), site)
+    args, kwargs = map_tensors(lambda x: unsharded_call.gather(rt, [x], site, str(op))[0], args, kwargs)
     return op(*args, **kwargs)

@@ -8,19 +8,19 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site
-from dtorch_core._dispatch.apply import apply
-from dtorch_core._dispatch.controller import needs_controller, run_on_controller
-from dtorch_core._dispatch.dispatch import keep_composites_whole
-from dtorch_core._dispatch.gradients import keep_plain
+from dtorch_core._dispatch.general_path import apply
+from dtorch_core._dispatch.torch_dispatch import keep_composites_whole
+from dtorch_core._dispatch.unsharded_call import needs_controller, run_on_controller
 from dtorch_core._errors import InputError
 from dtorch_core._execution.future import Future
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._operators.factory import OperatorFactory, common_mesh, spec_of
 from dtorch_core._operators.operator import Operator, OpParam
 from dtorch_core._runtime import runtime as _runtime
-from dtorch_core._runtime.recipes import recipe_for
+from dtorch_core._runtime.strategy import strategy_for
 from dtorch_core._runtime.whole import compute_whole
-from dtorch_core._tensor.refs import current
+from dtorch_core._tensor.aliasing import current
+from dtorch_core._tensor.plain_gradients import keep_plain
 from dtorch_core._tensor.tensor import Tensor
 
 _OperatorType = TypeVar("_OperatorType", bound=type[Operator])
@@ -33,7 +33,7 @@ def register(cls: _OperatorType) -> _OperatorType:
     if (rt := _runtime.active) is not None:
         with rt.lock:
             rt.bindings.clear()
-            rt.recipes.clear()
+            rt.strategies.clear()
     return cls
 
 
@@ -67,21 +67,21 @@ def _call(param: OpParam, device_mesh: DeviceMesh | None, inputs: Any) -> tuple[
         for x in inputs:
             if isinstance(x, Tensor):
                 current(rt, x._ref, site)
-        on = mesh or rt.recipes.get("plain") or rt.recipes.remember("plain", DeviceMesh("cpu", [0]))
-        recipe = recipe_for(rt, cls, param, [spec_of(x, on) for x in inputs], on)
-        operator = recipe.operator
+        on = mesh or rt.strategies.get("plain") or rt.strategies.remember("plain", DeviceMesh("cpu", [0]))
+        strategy = strategy_for(rt, cls, param, [spec_of(x, on) for x in inputs], on)
+        operator = strategy.operator
         if any(inputs[k] is not given[k] for k in (*operator.mutates, *operator.aliases.values())):
             raise InputError(
                 f"{operator.describe()} cannot write to, or return a view of, a conjugate or negative view"
             )
-        if mesh is not None and not needs_controller(recipe, inputs):
-            return apply(rt, recipe, inputs, site), operator
+        if mesh is not None and not needs_controller(strategy, inputs):
+            return apply(rt, strategy, inputs, site), operator
     if mesh is not None:
-        return run_on_controller(rt, recipe, inputs, site), operator
+        return run_on_controller(rt, strategy, inputs, site), operator
     result = compute_whole(
         operator, inputs, next((x.device for x in inputs if x is not None), torch.device("cpu"))
     )
-    if recipe.inferred is not None and not operator.outputs:
+    if strategy.inferred is not None and not operator.outputs:
         if not operator.answers:
             return [], operator
         future: Future[Any] = Future(1, list)

@@ -15,10 +15,10 @@ from dtorch_core._graph.program import Program
 from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
-from dtorch_core._runtime.moves import copy_to
-from dtorch_core._runtime.recipes import Recipe
+from dtorch_core._runtime.data_movement import copy_to
 from dtorch_core._runtime.runtime import Runtime
-from dtorch_core._tensor.refs import Ref, current
+from dtorch_core._runtime.strategy import CallStrategy
+from dtorch_core._tensor.aliasing import Ref, current
 from dtorch_core._tensor.tensor import Tensor, wrap
 
 
@@ -26,7 +26,7 @@ class Decomposition:
     """Records the calls that a decomposition makes, and makes them again on other operands."""
 
     def __init__(self, name: str, inputs: Sequence[Operand | None]) -> None:
-        self.implicit: list[Recipe] = []
+        self.implicit: list[CallStrategy] = []
         self._name = name
         self._causes: list[str | None] = []
         self._graph = LogicalGraph()
@@ -56,8 +56,8 @@ class Decomposition:
         del self._graph, self._nodes, self._known
 
     def replay(self, rt: Runtime, inputs: Sequence[Any], site: Site) -> list[Operand]:
-        for recipe in self.implicit:
-            recipe.enforce(rt)
+        for strategy in self.implicit:
+            strategy.enforce(rt)
         slots, causes = self._program.frame(inputs), iter(self._causes)
         for call, operands in self._program.run(slots):
             outputs = rt.emit(call.inferred, operands, site, cause=next(causes))
@@ -69,17 +69,17 @@ class Decomposition:
         return results[: self._count]
 
 
-def try_decompositions(recipe: Recipe, inputs: Sequence[Any]) -> list[Any] | None:
+def try_decompositions(strategy: CallStrategy, inputs: Sequence[Any]) -> list[Any] | None:
     """The outputs of the first decomposition that takes these inputs."""
-    operator = recipe.as_given()
+    operator = strategy.as_given()
     # Emptied meanwhile, so that a decomposition which calls its own operator unchanged still ends.
-    candidates, recipe.decompositions = recipe.decompositions, []
+    candidates, strategy.decompositions = strategy.decompositions, []
     try:
         results = (function(operator, inputs) for function in candidates)
         with _compat.no_autocast():  # it must give what `compute` gives, and is replayed outside this context
             result = next((result for result in results if result is not None), None)
     finally:
-        recipe.decompositions = candidates
+        strategy.decompositions = candidates
     if result is None:
         return None
     outputs = [result] if isinstance(result, torch.Tensor) else list(result)
@@ -95,28 +95,28 @@ def try_decompositions(recipe: Recipe, inputs: Sequence[Any]) -> list[Any] | Non
     return outputs
 
 
-def record(rt: Runtime, recipe: Recipe) -> None:
-    """Set `recipe.decomposition` if a decomposition takes its placements. Either way, none is tried again."""
-    inputs = [Operand(spec) if spec else None for spec in recipe.given]
-    tape, outer = Decomposition(recipe.operator.op_type, inputs), rt.tape
+def record(rt: Runtime, strategy: CallStrategy) -> None:
+    """Set `strategy.decomposition` if a decomposition takes its placements. Either way, none is tried again."""
+    inputs = [Operand(spec) if spec else None for spec in strategy.given]
+    tape, outer = Decomposition(strategy.operator.op_type, inputs), rt.tape
     rt.tape = tape
     try:
         with torch.no_grad():
             refs = [Ref(x) if x else None for x in inputs]
-            results = try_decompositions(recipe, [ref and wrap(rt, ref) for ref in refs])
+            results = try_decompositions(strategy, [ref and wrap(rt, ref) for ref in refs])
         if any(ref.writes for ref in refs if ref):
-            raise PluginError(f"the decomposition of {recipe.operator.op_type} writes to an input")
+            raise PluginError(f"the decomposition of {strategy.operator.op_type} writes to an input")
         if results is not None:
             taken = {each.storage for x in inputs if x for each in (x, x.reduced) if each}
             outputs = []
-            for result, meta in zip(results, recipe.operator.output_metas, strict=True):
+            for result, meta in zip(results, strategy.operator.output_metas, strict=True):
                 outputs.append(_as_declared(rt, current(rt, result._ref, None), meta, taken))
                 taken.add(outputs[-1].storage)
             tape.seal(inputs, outputs)
-            recipe.decomposition = tape
+            strategy.decomposition = tape
     finally:
         rt.tape = outer
-    recipe.decompositions = []
+    strategy.decompositions = []
 
 
 def _as_declared(rt: Runtime, operand: Operand, meta: Any, taken: set[object]) -> Operand:

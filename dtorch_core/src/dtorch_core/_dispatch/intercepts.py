@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._dispatch import storage
+from dtorch_core._dispatch import storage_calls
 from dtorch_core._errors import InputError
 from dtorch_core._tensor.tensor import Tensor
 
@@ -45,7 +45,7 @@ def _can_share_data(proceed: Any, a: Any, b: Any) -> bool:
 def _set_to_window(proceed: Any, x: Any, *args: Any) -> Any:
     """Torch would pass on only the source's storage, which says nothing of a distributed tensor."""
     with torch.no_grad():
-        return storage.CALLS[_aten.set_.source_Tensor_storage_offset](x, *args)
+        return storage_calls.CALLS[_aten.set_.source_Tensor_storage_offset](x, *args)
 
 
 def _rank_into(proceed: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> torch.Tensor:

@@ -13,7 +13,7 @@ from dtorch_core._layout.ranges import put, region_shape, take
 from dtorch_core._layout.spec import allocate
 from dtorch_core._layout.transfer import Transfer
 
-_LEND_BYTES = 32 * 1024  # a smaller shard is copied, which costs less than tracking its readers
+_ZERO_COPY_BYTES = 32 * 1024  # a smaller shard is copied, which costs less than tracking its readers
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
@@ -28,7 +28,7 @@ class Collective:
         self.senders: list[Device] = []
         if self.is_source:
             own = sources.index(device)
-            self.lends = transfer.source.local_meta(own).nbytes >= _LEND_BYTES
+            self.zero_copy = transfer.source.local_meta(own).nbytes >= _ZERO_COPY_BYTES
             self.receivers = [
                 target
                 for k, target in enumerate(targets)
@@ -61,11 +61,11 @@ class Collective:
             and len(self.senders) == 2
         )
 
-    def pack(self, shard: torch.Tensor) -> streams.Parcel:
-        return streams.pack(shard.to(self.dtype, copy=not self.lends))
+    def pack(self, shard: torch.Tensor) -> streams.Message:
+        return streams.pack(shard.to(self.dtype, copy=not self.zero_copy))
 
-    def assemble(self, parcels: Mapping[Device, streams.Parcel]) -> list[torch.Tensor]:
-        return [self.build({sender: streams.unpack(parcel) for sender, parcel in parcels.items()})]
+    def assemble(self, messages: Mapping[Device, streams.Message]) -> list[torch.Tensor]:
+        return [self.build({sender: streams.unpack(message) for sender, message in messages.items()})]
 
     def build(self, shards: Mapping[Device, torch.Tensor]) -> torch.Tensor:
         if self._pair:  # the commonest all-reduce is one call

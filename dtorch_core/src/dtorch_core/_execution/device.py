@@ -17,10 +17,10 @@ import torch
 from dtorch_core._errors import WorkerError
 from dtorch_core._execution import streams
 from dtorch_core._execution.collective import Collective
+from dtorch_core._execution.communicator import Signal, Communicator
 from dtorch_core._execution.invocation import Invocation
 from dtorch_core._execution.memory import CpuMemory, CudaMemory
-from dtorch_core._execution.network import Handover, Network
-from dtorch_core._execution.reference import run_program
+from dtorch_core._execution.reference_runner import run_program
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.inferred import InferredOp
@@ -39,36 +39,36 @@ class Pending:
 
     value: torch.Tensor | WorkerError | None = None
 
-    def __init__(self, job: Handover, position: int) -> None:
+    def __init__(self, job: Signal, position: int) -> None:
         self.job, self.position = job, position
 
 
 class DeviceContext:
     """What a runner works with. It has one thread, and hands back whatever step it cannot run itself.
 
-    `spans` is a list while the batch in hand is traced. `network` is what the devices share.
+    `spans` is a list while the batch in hand is traced. `communicator` is what the devices share.
     """
 
     def __init__(
         self,
         device: Device,
         torch_device: torch.device,
-        network: Network,
+        communicator: Communicator,
         side: Callable[[Callable[[], None]], None] | None = None,
     ) -> None:
         """`side` runs a job on the device's communicate stream. Without it, the caller runs everything."""
         self.device = device
         self.torch_device = torch_device
-        self.network = network
+        self.communicator = communicator
         self.spans: list[Span] | None = None
-        self.loans: deque[tuple[int, Handover]] = deque()  # storages that another stream may be reading
+        self.readers: deque[tuple[int, Signal]] = deque()  # storages that another stream may be reading
         self.counter = CpuMemory(self._shards) if torch_device.type == "cpu" else None
         self.cores_shared = False  # whether the batch in hand has more CPU devices than there are cores
         self._side = side
         self._values: dict[Hashable, Any] = {}
         self._pending: list[Hashable] = []  # handles whose values may be Pending
-        self._side_jobs: deque[Handover] = deque()
-        self._shifted: deque[Handover] = deque()  # the loans of the latest shifts
+        self._side_jobs: deque[Signal] = deque()
+        self._shifted: deque[Signal] = deque()  # the reads of the latest shifts
         self._memory = self.counter or CudaMemory(torch_device)
         self._stopwatch = Stopwatch(device, torch_device)
         self._scope = 0, 0  # the batch and the Program in it, the same on all devices
@@ -86,7 +86,7 @@ class DeviceContext:
     def _runner(self, invocation: Invocation) -> Callable[[list[Any]], Sequence[Any]] | None:
         """The one that a pack offers. Observers must see each step, which only the core's loop shows them."""
         runners, key = invocation.runners, (self, "runner")
-        if runners is None or self.network.observed:
+        if runners is None or self.communicator.observed:
             return None
         if key not in runners:
             runners[key] = plugins().manager.hook.dtorch_runner(program=invocation.program, device=self)
@@ -98,7 +98,7 @@ class DeviceContext:
     ) -> list[Any]:
         """The inputs of a Program. For those that it frees, the list is the last holder."""
         self._scope, self.spans, values = (number, position), spans, self._values
-        inputs = list(map(values.get, invocation.inputs, repeat(self.network.lost)))
+        inputs = list(map(values.get, invocation.inputs, repeat(self.communicator.lost)))
         for handle in invocation.released:
             values.pop(handle, None)
         return inputs
@@ -130,8 +130,8 @@ class DeviceContext:
         streams.drain(self.torch_device)
         self._stopwatch.collect()
 
-    def forget_loans(self) -> None:
-        self.loans.clear()
+    def forget_readers(self) -> None:
+        self.readers.clear()
         self._shifted.clear()
 
     def clear(self) -> None:
@@ -146,8 +146,8 @@ class DeviceContext:
 
     def resolve(self, value: Any) -> Any:
         """The shard or the WorkerError in a slot. It waits for one that is still being made."""
-        if self.network.stopped[0]:
-            return self.network.abandoned
+        if self.communicator.stopped[0]:
+            return self.communicator.abandoned
         if type(value) is not Pending:
             return value
         if value.value is None:
@@ -157,17 +157,17 @@ class DeviceContext:
             )
         return value.value
 
-    def reclaim(self, tensor: torch.Tensor) -> None:
+    def wait_for_readers(self, tensor: torch.Tensor) -> None:
         """Wait for the earlier readers, on every stream, of a storage that is about to be written."""
         address = tensor.untyped_storage().data_ptr()
-        for lent, loan in self.loans:
-            if lent == address:
-                self._await(loan)
-        self._prune_loans()
+        for shared, read in self.readers:
+            if shared == address:
+                self._await(read)
+        self._prune_readers()
 
     def fail(self, node: Node, cause: BaseException) -> WorkerError:
         """Record a kernel's exception, and return the error that takes the place of its outputs."""
-        return self.network.fail(node, self.device, cause, self._scope)
+        return self.communicator.fail(node, self.device, cause, self._scope)
 
     # The two halves of a step. A thread that runs several devices does all the first halves first.
 
@@ -177,15 +177,15 @@ class DeviceContext:
         if type(task) is not Collective or not task.receivers:
             return
         shards = self._fetch(inputs)
-        parcel: Any = shards if isinstance(shards, WorkerError) else self._guard(node)(task.pack, shards[0])
-        lent = task.lends and not isinstance(parcel, WorkerError)
+        message: Any = shards if isinstance(shards, WorkerError) else self._guard(node)(task.pack, shards[0])
+        shared = task.zero_copy and not isinstance(message, WorkerError)
         for receiver in task.receivers:
-            loan = self._lend(parcel.tensor, Handover()) if lent else None
-            if loan and task.shifts:
-                self._shifted.append(loan)
+            read = self._add_reader(message.tensor, Signal()) if shared else None
+            if read and task.shifts:
+                self._shifted.append(read)
                 if len(self._shifted) > _MAX_SHIFTS:
                     self._await(self._shifted.popleft())
-            self.network.channel(self.device, receiver, node.inferred.stream_kind).put((parcel, loan))
+            self.communicator.channel(self.device, receiver, node.inferred.stream_kind).put((message, read))
 
     def finish(self, node: Node, inputs: list[Any], lowering: Lowering | None = None) -> Sequence[Any]:
         """The outputs, or none at all if this device gets none."""
@@ -217,10 +217,10 @@ class DeviceContext:
                 self.counter.note(tensor)
         return outcome
 
-    def _await(self, handover: Handover) -> Any:
-        handover.wait()
-        streams.wait(handover.event, self.torch_device)
-        return handover.value
+    def _await(self, signal: Signal) -> Any:
+        signal.wait()
+        streams.wait(signal.event, self.torch_device)
+        return signal.value
 
     def _await_side_jobs(self) -> None:
         while self._side_jobs:
@@ -228,8 +228,8 @@ class DeviceContext:
 
     def _fetch(self, inputs: list[Any]) -> list[Any] | WorkerError:
         """The shards in these slots, or the error that one of them carries."""
-        if self.network.stopped[0]:
-            return self.network.abandoned
+        if self.communicator.stopped[0]:
+            return self.communicator.abandoned
         for at, value in enumerate(inputs):
             if type(value) is not torch.Tensor:
                 value = inputs[at] = self.resolve(value)
@@ -237,14 +237,14 @@ class DeviceContext:
                     return value
         return inputs
 
-    def _prune_loans(self) -> None:
-        while self.loans and self.loans[0][1].done and streams.has_fired(self.loans[0][1].event):
-            self.loans.popleft()
+    def _prune_readers(self) -> None:
+        while self.readers and self.readers[0][1].done and streams.has_fired(self.readers[0][1].event):
+            self.readers.popleft()
 
-    def _lend(self, tensor: torch.Tensor, loan: Handover) -> Handover:
-        self._prune_loans()
-        self.loans.append((tensor.untyped_storage().data_ptr(), loan))
-        return loan
+    def _add_reader(self, tensor: torch.Tensor, read: Signal) -> Signal:
+        self._prune_readers()
+        self.readers.append((tensor.untyped_storage().data_ptr(), read))
+        return read
 
     def _compute(
         self, node: Node, kernel: Kernel, given: list[Any], lowering: Lowering | None
@@ -262,16 +262,16 @@ class DeviceContext:
                 node.payload.deliver(kernel.index, error=inputs)
             return [inputs] * len(node.outputs)
         for source in inferred.written:
-            self.reclaim(inputs[source])
-        parcels: list[Any] = [node.payload[kernel.index]] if returns and node.payload is not None else []
-        loan, observed = None, self._observed(node, self.spans)
+            self.wait_for_readers(inputs[source])
+        messages: list[Any] = [node.payload[kernel.index]] if returns and node.payload is not None else []
+        read, observed = None, self._observed(node, self.spans)
         if inferred.stream_kind != "compute":
-            parcels, loan, lowering = [x if x is None else streams.pack(x) for x in inputs], Handover(), None
-            for parcel in filter(None, parcels):
-                self._lend(parcel.tensor, loan)
+            messages, read, lowering = [x if x is None else streams.pack(x) for x in inputs], Signal(), None
+            for message in filter(None, messages):
+                self._add_reader(message.tensor, read)
 
         def run() -> Any:
-            arguments = [parcel and streams.unpack(parcel) for parcel in parcels] or inputs
+            arguments = [message and streams.unpack(message) for message in messages] or inputs
             if not answers:
                 return kernel.run(arguments, lowering)
             answer = kernel.answer(arguments)
@@ -280,8 +280,8 @@ class DeviceContext:
 
         def work() -> Any:
             outcome = observed(run)
-            if loan is not None:
-                loan.give(None, self.torch_device)
+            if read is not None:
+                read.set(None, self.torch_device)
             if not answers:
                 return outcome
             value, rest = (None, outcome) if isinstance(outcome, WorkerError) else outcome
@@ -293,19 +293,19 @@ class DeviceContext:
         return list(map(self.resolve, outputs)) if inferred.written else outputs
 
     def _receive(self, node: Node, collective: Collective, observed: Callable[..., Any]) -> Any:
-        """Take all parcels and return their loans, even after an error."""
-        parcels, loans, outcome = {}, [], None
+        """Take all messages and return their reads, even after an error."""
+        messages, reads, outcome = {}, [], None
         for sender in collective.senders:
-            parcel, loan = self.network.receive(sender, self.device, node.inferred.stream_kind)
-            parcels[sender] = parcel
-            if loan is not None:
-                loans.append(loan)
-            if outcome is None and isinstance(parcel, WorkerError):
-                outcome = parcel
-        outcome = outcome or observed(partial(collective.assemble, parcels))
+            message, read = self.communicator.receive(sender, self.device, node.inferred.stream_kind)
+            messages[sender] = message
+            if read is not None:
+                reads.append(read)
+            if outcome is None and isinstance(message, WorkerError):
+                outcome = message
+        outcome = outcome or observed(partial(collective.assemble, messages))
         self._counted(outcome)  # now, while the shard that it was made from is still alive
-        for loan in loans:
-            loan.give(None, self.torch_device)
+        for read in reads:
+            read.set(None, self.torch_device)
         return outcome
 
     def _on_stream(self, node: Node, work: Callable[[], Outcome]) -> Sequence[Any]:
@@ -316,14 +316,14 @@ class DeviceContext:
         if self._side is None or node.inferred.stream_kind == "compute":
             outcome = self._counted(work())
             return [outcome] * len(node.outputs) if isinstance(outcome, WorkerError) else outcome
-        job, ended, guard = Handover(), Handover(), self._guard(node)
+        job, ended, guard = Signal(), Signal(), self._guard(node)
 
         def run() -> None:
             outcome: Any = self._counted(work())
             if not isinstance(outcome, WorkerError):
                 outcome = guard(lambda: [streams.pack(tensor) for tensor in outcome])
-            job.give(outcome, self.torch_device)
-            ended.give(None, self.torch_device)
+            job.set(outcome, self.torch_device)
+            ended.set(None, self.torch_device)
 
         self._side_jobs.append(ended)
         self._side(run)
@@ -333,15 +333,15 @@ class DeviceContext:
 
     def _observed(self, node: Node, spans: list[Span] | None = None) -> Callable[[Callable[[], Any]], Any]:
         """Like `_guard`, and shows the call to the observers and to `spans`."""
-        inferred, network, guard = node.inferred, self.network, self._guard(node)
-        if spans is None and not network.observed:
+        inferred, communicator, guard = node.inferred, self.communicator, self._guard(node)
+        if spans is None and not communicator.observed:
             return guard
 
         def call(function: Callable[[], Any]) -> Any:
             if spans is not None:
                 function = partial(self._stopwatch.time, spans, node, function)
             return guard(
-                network.observe, inferred.operator, Stream(self.device, inferred.stream_kind), function
+                communicator.observe, inferred.operator, Stream(self.device, inferred.stream_kind), function
             )
 
         return call
@@ -354,6 +354,6 @@ class DeviceContext:
             try:
                 return function(*arguments)
             except BaseException as error:
-                return self.network.fail(node, self.device, error, scope)
+                return self.communicator.fail(node, self.device, error, scope)
 
         return call

@@ -20,7 +20,7 @@ from dtorch_core._execution.future import Future
 from dtorch_core._graph.graph import LogicalGraph
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import Device
-from dtorch_core._operators.movement import barrier_op
+from dtorch_core._operators.builtin import barrier_op
 from dtorch_core._operators.operand import Handle, Operand
 from dtorch_core._plugins import plugins
 from dtorch_core._tracing import spans
@@ -87,7 +87,7 @@ class EagerGraphExecutor:
         self.after_rewrites: Callable[[LogicalGraph], None] | None = None
         self._rewrites = [each for _, found in plugins().collect("dtorch_rewrites", list) for each in found]
         self._observer = plugins().observer("dtorch_batch_submitted")
-        self._doorbell: SimpleQueue[Any] = SimpleQueue()
+        self._dropped: SimpleQueue[Any] = SimpleQueue()
         self._closed = False
         threading.Thread(target=self._free_when_idle, name="dtorch-free", daemon=True).start()
 
@@ -147,15 +147,15 @@ class EagerGraphExecutor:
 
     def watch(self, operand: Operand) -> None:
         """Free a large operand soon after it is dropped, even if the program then makes no more calls."""
-        operand.handle.bell = weakref.ref(operand, self._doorbell.put)
+        operand.handle.watcher = weakref.ref(operand, self._dropped.put)
 
     def _free_when_idle(self) -> None:
         while not self._closed:
-            self._doorbell.get()
+            self._dropped.get()
             time.sleep(_IDLE_SECONDS)  # a busy program frees with its next batch, at no cost
             with self.mutex:
-                while not self._doorbell.empty():
-                    self._doorbell.get()
+                while not self._dropped.empty():
+                    self._dropped.get()
                 # Never a node, or where batches end would depend on timing.
                 seen = LogicalGraph(self.graph.entries[:])
                 idle, kept = seen.split_idle()
@@ -191,5 +191,5 @@ class EagerGraphExecutor:
 
     def close(self) -> None:
         self._closed = True
-        self._doorbell.put(None)
+        self._dropped.put(None)
         self.executor.close()

@@ -12,13 +12,13 @@ import torch
 from dtorch_core._errors import WorkerError
 from dtorch_core._execution import streams
 from dtorch_core._execution.collective import Collective
+from dtorch_core._execution.communicator import MAILBOX_BYTES, Signal, Communicator
 from dtorch_core._execution.device import DeviceContext
-from dtorch_core._execution.network import MAILBOX_BYTES, Handover, Network
 from dtorch_core._execution.reports import REPORT_BYTES, arrived_error, report_of
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device
-from dtorch_core._layout.meta import TensorMeta, dim_order
 from dtorch_core._layout.ranges import Region, region_shape, take
+from dtorch_core._layout.tensor_meta import TensorMeta, dim_order
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.kernel import Kernel, Lowering
 
@@ -112,9 +112,14 @@ class RemoteContext(DeviceContext):
     """Runs both halves of a collective in `finish`, since some transports cannot send before they receive."""
 
     def __init__(
-        self, device: Device, torch_device: torch.device, network: Network, side: Any, transport: Transport
+        self,
+        device: Device,
+        torch_device: torch.device,
+        communicator: Communicator,
+        side: Any,
+        transport: Transport,
     ) -> None:
-        super().__init__(device, torch_device, network, side)
+        super().__init__(device, torch_device, communicator, side)
         self._transport = transport
 
     def _new_task(self, inferred: InferredOp) -> Kernel | Collective:
@@ -127,18 +132,18 @@ class RemoteContext(DeviceContext):
         if type(task) is not Crossing:
             return super().finish(node, inputs, lowering)
         given: Any = self._fetch(inputs) if task.is_source else [None]
-        parcel, loan, guard, observed = None, Handover(), self._guard(node), self._observed(node)
+        message, read, guard, observed = None, Signal(), self._guard(node), self._observed(node)
         failed = given if isinstance(given, WorkerError) else None
         if task.is_source and not failed:
-            parcel = streams.pack(given[0])
+            message = streams.pack(given[0])
             if node.inferred.stream_kind != "compute":
-                self._lend(parcel.tensor, loan)
+                self._add_reader(message.tensor, read)
 
         def work() -> Any:
             failure = failed
             cut: Any = [], []
-            if parcel is not None:
-                cut = guard(lambda: task.cut(streams.unpack(parcel)))
+            if message is not None:
+                cut = guard(lambda: task.cut(streams.unpack(message)))
                 failure = cut if isinstance(cut, WorkerError) else None
 
             def use(arrived: Any) -> Any:
@@ -153,6 +158,6 @@ class RemoteContext(DeviceContext):
             try:
                 return task.swap(report_of(failure) if failure else cut[0], use)
             finally:
-                loan.give(None, self.torch_device)
+                read.set(None, self.torch_device)
 
         return self._on_stream(node if task.is_target else node._replace(outputs=()), work)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from dtorch_core._graph.graph import Node
 from dtorch_core._graph.program import Program
-from dtorch_core._graph.subgraph import SubGraphOp
+from dtorch_core._graph.subgraph_op import SubGraphOp
 
 
 class Invocation(NamedTuple):

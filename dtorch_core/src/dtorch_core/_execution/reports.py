@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Any
 
 from dtorch_core._errors import WorkerError, worker_error
-from dtorch_core._execution.network import Network
+from dtorch_core._execution.communicator import Communicator
 
 REPORT_BYTES = 256 * 1024
 _REMEMBERED = 1024
@@ -61,7 +61,7 @@ class ErrorLog:
 
     def __init__(self) -> None:
         self._known: dict[str, WorkerError] = {}
-        self._unseen = Network()
+        self._unseen = Communicator()
 
     def error(self, report: bytes) -> WorkerError:
         """The error to deliver to a future. Reports of one failure give one error."""

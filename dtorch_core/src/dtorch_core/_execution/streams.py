@@ -10,7 +10,7 @@ import torch
 _thread = threading.local()
 
 
-class Parcel(NamedTuple):
+class Message(NamedTuple):
     """A tensor on its way to another thread, with the event after which it may be read."""
 
     tensor: torch.Tensor
@@ -60,15 +60,15 @@ def has_fired(event: Any) -> bool:
     return event is None or bool(event.query())
 
 
-def pack(tensor: torch.Tensor) -> Parcel:
-    return Parcel(tensor, mark(tensor.device) if tensor.is_cuda else None)
+def pack(tensor: torch.Tensor) -> Message:
+    return Message(tensor, mark(tensor.device) if tensor.is_cuda else None)
 
 
-def unpack(parcel: Parcel) -> torch.Tensor:
+def unpack(message: Message) -> torch.Tensor:
     """Make a tensor from another thread safe to use on this one."""
-    tensor = parcel.tensor
+    tensor = message.tensor
     if tensor.is_cuda:
-        wait(parcel.ready, tensor.device)
+        wait(message.ready, tensor.device)
         tensor.record_stream(_stream(tensor.device))  # or the allocator could reuse it while we still read
     return tensor
 

@@ -14,13 +14,13 @@ import torch
 
 from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
+from dtorch_core._execution.communicator import Communicator
 from dtorch_core._execution.cores import Cores
 from dtorch_core._execution.device import DeviceContext
 from dtorch_core._execution.executor import Batch
 from dtorch_core._execution.future import Future, report
+from dtorch_core._execution.in_process import InProcessExecutor
 from dtorch_core._execution.invocation import invocations
-from dtorch_core._execution.local import LocalExecutor
-from dtorch_core._execution.network import Network
 from dtorch_core._graph.graph import Node
 from dtorch_core._interrupts import Monitor
 from dtorch_core._layout.mesh import Device, DeviceMesh
@@ -56,12 +56,12 @@ class _DeviceWorkers:
         self,
         device: Device,
         torch_device: torch.device,
-        network: Network,
+        communicator: Communicator,
         cores: Cores,
         on_death: Callable[[BaseException], None],
     ) -> None:
         self._on_death = on_death
-        self.context = DeviceContext(device, torch_device, network, self._on_side)
+        self.context = DeviceContext(device, torch_device, communicator, self._on_side)
         self.compute = _Worker(f"dtorch-{device}-compute", torch_device, on_death)
         self._cores = cores
         self._side: _Worker | None = None
@@ -90,7 +90,7 @@ class _DeviceWorkers:
             self.context.clear()
 
 
-class ThreadsExecutor(LocalExecutor):
+class ThreadsExecutor(InProcessExecutor):
     """Gives each batch, as Programs, to the compute worker of each device that has a part in it."""
 
     # On CPU devices the client and the workers compete for cores, caches and the GIL. Taking long turns is
@@ -112,7 +112,7 @@ class ThreadsExecutor(LocalExecutor):
         )
         with self._monitor.lock:
             self.failure = self.failure or worker_error(message, cause)
-            self._network.abandon(self.failure)
+            self._communicator.abandon(self.failure)
             for future in self._futures:
                 future.abort(self.failure)
             self._monitor.notify()
@@ -120,7 +120,7 @@ class ThreadsExecutor(LocalExecutor):
     def check_mesh(self, mesh: DeviceMesh) -> None:
         super().check_mesh(mesh)
         if mesh.device_type == "cuda":  # a GPU does work while the client records, so feed it early
-            self.batch_weight = LocalExecutor.batch_weight
+            self.batch_weight = InProcessExecutor.batch_weight
 
     def _has_room(self) -> bool:
         return all(
@@ -143,7 +143,7 @@ class ThreadsExecutor(LocalExecutor):
         for device in devices:
             if device not in self._workers:
                 self._workers[device] = _DeviceWorkers(
-                    device, self._torch_device(device), self._network, self._cores, self._break_down
+                    device, self._torch_device(device), self._communicator, self._cores, self._break_down
                 )
         members = [self._workers[device] for device in devices]
         # Only nodes decide the shares. Which frees a batch holds can depend on timing, and results must not.
@@ -183,12 +183,12 @@ class ThreadsExecutor(LocalExecutor):
         self._monitor.wait_for(lambda: self.failure or len(drained) == len(members))
         if self.failure:
             raise report(self.failure)
-        self._network.raise_unseen()
+        self._communicator.raise_unseen()
         if fault := next(filter(None, drained), None):
             raise fault
 
     def close(self) -> None:
-        self._network.stopped[0] = True
+        self._communicator.stopped[0] = True
         closing, self._workers = self._workers.values(), {}
         for workers in closing:
             workers.compute.queue.put(None)

@@ -10,10 +10,10 @@ import torch
 
 from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
+from dtorch_core._execution.communicator import Communicator
 from dtorch_core._execution.cores import Cores
 from dtorch_core._execution.exchange import RemoteContext, Transport
 from dtorch_core._execution.invocation import invocations
-from dtorch_core._execution.network import Network
 from dtorch_core._execution.reports import arrived_error, report_of, write_report
 from dtorch_core._execution.threads import _Worker
 from dtorch_core._graph.graph import Node
@@ -22,7 +22,7 @@ from dtorch_core._plugins import plugins
 from dtorch_core._tracing.spans import Span
 
 
-class _Announcer(Network):
+class _Announcer(Communicator):
     """Keeps no errors, and tells the controller of each."""
 
     def __init__(self, announce: Callable[[bytes], None], transport: Transport) -> None:
@@ -67,8 +67,8 @@ class Worker:
         on_death: Callable[[BaseException], None],
     ) -> None:
         streams.own_streams(torch_device)
-        self._network = _Announcer(on_error, transport)
-        self._context = RemoteContext(device, torch_device, self._network, self._on_side, transport)
+        self._communicator = _Announcer(on_error, transport)
+        self._context = RemoteContext(device, torch_device, self._communicator, self._on_side, transport)
         self._number = 0
         self._on_death = on_death
         self._cores = Cores()
@@ -96,7 +96,7 @@ class Worker:
     @staticmethod
     def pieces(payload: Any) -> list[torch.Tensor]:
         """On the controller: the piece for each device of the mesh, from the payload of an upload."""
-        return [streams.unpack(parcel) for parcel in payload]
+        return [streams.unpack(message) for message in payload]
 
     @staticmethod
     def upload(index: int, tensor: torch.Tensor) -> Any:
@@ -114,7 +114,7 @@ class Worker:
             self._context.drain()
         except RuntimeError as cause:  # CUDA reports a kernel's fault only now
             error = worker_error(f"a kernel failed on {self._context.device}: {cause}", cause)
-            self._network.announce(write_report(f"{self._number} {error}", error))
+            self._communicator.announce(write_report(f"{self._number} {error}", error))
 
     def _on_side(self, job: Callable[[], None]) -> None:
         if self._side is None:

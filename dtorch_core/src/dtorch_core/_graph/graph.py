@@ -19,7 +19,7 @@ _new = object.__new__
 class Node(NamedTuple):
     """One call of an operator. Calls that infer alike share one `inferred`, so a node is only links.
 
-    `payload` is a Future to deliver to if the operator has no output tensor, a Parcel for each device if the
+    `payload` is a Future to deliver to if the operator has no output tensor, a Message for each device if the
     node uploads a plain tensor, and otherwise None.
     """
 

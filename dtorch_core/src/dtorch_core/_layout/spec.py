@@ -13,9 +13,9 @@ import torch
 from dtorch_core._errors import DTorchError, PlacementError
 from dtorch_core._layout.layout import Layout
 from dtorch_core._layout.mesh import DeviceMesh
-from dtorch_core._layout.meta import TensorMeta, dense_stride, dim_order
 from dtorch_core._layout.placement import Placement
 from dtorch_core._layout.ranges import Region, region_shape
+from dtorch_core._layout.tensor_meta import TensorMeta, dense_stride, dim_order
 
 _interned: WeakValueDictionary[tuple[TensorMeta, DeviceMesh, Layout], Spec] = WeakValueDictionary()
 

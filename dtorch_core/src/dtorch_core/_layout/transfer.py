@@ -8,10 +8,10 @@ from itertools import product
 from typing import NamedTuple
 
 from dtorch_core._layout.layout import Layout
-from dtorch_core._layout.meta import dim_order
 from dtorch_core._layout.placement import Shard
 from dtorch_core._layout.ranges import Ranges, Region, region_shape
 from dtorch_core._layout.spec import Spec
+from dtorch_core._layout.tensor_meta import dim_order
 
 _TWO_PHASE_BYTES = 128 * 1024  # below, meeting twice costs more than reading every part whole
 

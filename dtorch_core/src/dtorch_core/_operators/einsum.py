@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from dtorch_core._errors import PluginError
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Partial, Placement, Replicate, Shard
+from dtorch_core._layout.tensor_meta import TensorMeta
 
 _Term = tuple[tuple[str, ...], ...]
 """The dims of one operand, each a tuple of factors with the outermost first."""

@@ -13,8 +13,8 @@ import torch
 from dtorch_core import _compat
 from dtorch_core._errors import InputError, PlacementError, PluginError
 from dtorch_core._layout.mesh import DeviceMesh
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import ShardInfo, Spec
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator, OpParam
 from dtorch_core._plugins import plugins

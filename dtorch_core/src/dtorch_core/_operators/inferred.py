@@ -24,7 +24,7 @@ class InferredOp:
     `weight` is a device's work, in units of about one tiny call.
     """
 
-    # An executor may set this, with `notable`. It gets the InferredOp, and a function that submits earlier calls.
+    # An executor may set this, with `slow_path`. It gets the InferredOp, and a function that submits earlier calls.
     before_call: Callable[[InferredOp, Callable[[], None]], None] | None = None
 
     def __init__(self, operator: Operator, transfer: Transfer | None = None) -> None:
@@ -62,7 +62,9 @@ class InferredOp:
             flops, moved = operator.cost()
             self.weight += (moved // _BYTES_PER_WEIGHT + flops // _FLOPS_PER_WEIGHT) // self.mesh.size()
         # Recording it takes more than adding a node: it is logged, starts a batch, or is watched.
-        self.notable = bool(transfer or operator.fallback or self.long or any(spec.large for spec in outputs))
+        self.slow_path = bool(
+            transfer or operator.fallback or self.long or any(spec.large for spec in outputs)
+        )
 
     @property
     def long(self) -> bool:

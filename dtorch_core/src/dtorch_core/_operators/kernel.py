@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from dtorch_core._errors import PluginError
-from dtorch_core._layout.meta import TensorMeta, dim_order
 from dtorch_core._layout.spec import allocate
+from dtorch_core._layout.tensor_meta import TensorMeta, dim_order
 from dtorch_core._operators.factory import OperatorFactory
 from dtorch_core._operators.inferred import InferredOp
 

@@ -11,8 +11,8 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._errors import InputError, PluginError
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import ShardInfo
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import CheckHints, Operator, OpParam
 from dtorch_core._operators.signature import PlacementSignature

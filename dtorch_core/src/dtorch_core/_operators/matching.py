@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from dtorch_core._layout.layout import Kind, Layout, kind_of, subdivide
 from dtorch_core._layout.mesh import DeviceMesh
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Cut, Shard
 from dtorch_core._layout.ranges import Ranges
 from dtorch_core._layout.spec import Spec
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._layout.transfer import transfers
 from dtorch_core._operators.signature import Row
 

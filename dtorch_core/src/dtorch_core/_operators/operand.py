@@ -10,10 +10,10 @@ import torch
 
 from dtorch_core._layout.layout import Layout
 from dtorch_core._layout.mesh import DeviceMesh
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Placement
 from dtorch_core._layout.ranges import Region
 from dtorch_core._layout.spec import Spec
+from dtorch_core._layout.tensor_meta import TensorMeta
 
 if TYPE_CHECKING:
     from dtorch_core._graph.graph import Node
@@ -26,12 +26,12 @@ class Handle(weakref.ref["Operand"]):
     Its callback, which puts it in the graph to be freed, is a C function: a `__del__` would swallow Ctrl-C.
     """
 
-    __slots__ = ("bell", "inferred")
+    __slots__ = ("watcher", "inferred")
     __hash__ = object.__hash__
     __eq__ = object.__eq__
 
     inferred: InferredOp  # the one that made it, which knows its devices
-    bell: object
+    watcher: object
 
 
 class Operand:

@@ -13,8 +13,8 @@ import torch
 
 from dtorch_core._errors import PluginError
 from dtorch_core._layout.mesh import Device, DeviceMesh
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import ShardInfo, Spec
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.matching import Match, match
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.signature import PlacementSignature, Row

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from dtorch_core._errors import PluginError
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Partial, Placement, Replicate, Shard
 from dtorch_core._layout.ranges import Ranges
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.einsum import Equation
 
 Derive = Callable[..., Sequence[Ranges] | None]

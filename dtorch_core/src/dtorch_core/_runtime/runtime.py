@@ -62,7 +62,7 @@ class Runtime:
         self.eager.after_rewrites = note_fusions
         self.lock, self.mutex = self.eager.lock, self.eager.mutex
         self.bindings = Cache()  # by torch call
-        self.recipes = Cache()  # by param and specs
+        self.strategies = Cache()  # by param and specs
         self.tape: Any = None  # takes the calls instead while a decomposition is being recorded
         self.recorders: dict[int, Any] = {}  # of the threads that are inside a capture
         self.meshes: dict[DeviceMesh, None] = {}  # those that have held a tensor
@@ -92,7 +92,7 @@ class Runtime:
                 recorder.overhear(outputs)
         if inferred.transfer or (outputs and not inputs):
             self.meshes[inferred.mesh] = None
-        if open_traces or inferred.notable:
+        if open_traces or inferred.slow_path:
             if open_traces:
                 note_operator(inferred.operator, site)
             note_costs(inferred, site, cause)

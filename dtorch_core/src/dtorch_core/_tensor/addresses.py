@@ -13,11 +13,11 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._errors import DTorchError
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import allocate
-from dtorch_core._runtime.recipes import Recipe
+from dtorch_core._layout.tensor_meta import TensorMeta
+from dtorch_core._runtime.strategy import CallStrategy
 from dtorch_core._runtime.whole import compute_whole
-from dtorch_core._tensor.refs import Ref
+from dtorch_core._tensor.aliasing import Ref
 
 _META = torch.device("meta")
 
@@ -27,14 +27,14 @@ def extent(meta: TensorMeta) -> int:
     return meta.numel and 1 + sum((n - 1) * step for n, step in zip(meta.shape, meta.stride, strict=True))
 
 
-def _view_offsets(recipe: Recipe) -> list[int]:
+def _view_offsets(strategy: CallStrategy) -> list[int]:
     """How many bytes after its input each output of a view operator starts."""
-    if recipe.offsets is None:
+    if strategy.offsets is None:
         with _compat.plain_torch():
-            inputs = [spec and allocate(spec.meta, _META) for spec in recipe.given]
-        views = compute_whole(recipe.operator, inputs, _META)
-        recipe.offsets = [view.storage_offset() * view.dtype.itemsize for view in views]
-    return recipe.offsets
+            inputs = [spec and allocate(spec.meta, _META) for spec in strategy.given]
+        views = compute_whole(strategy.operator, inputs, _META)
+        strategy.offsets = [view.storage_offset() * view.dtype.itemsize for view in views]
+    return strategy.offsets
 
 
 def byte_offset(ref: Ref) -> int:
@@ -44,7 +44,7 @@ def byte_offset(ref: Ref) -> int:
         ref = ref.parent
     total = ref.offset or 0
     for link in reversed(unknown):
-        link.offset = total = total + _view_offsets(link.recipe)[link.position]
+        link.offset = total = total + _view_offsets(link.strategy)[link.position]
     return total
 
 

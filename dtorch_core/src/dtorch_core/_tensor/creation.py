@@ -11,16 +11,16 @@ from dtorch_core._call_site import current_site
 from dtorch_core._errors import InputError, PlacementError
 from dtorch_core._layout.layout import Layout, check_placements, kind_of
 from dtorch_core._layout.mesh import DeviceMesh
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Placement, Shard
 from dtorch_core._layout.ranges import consecutive
 from dtorch_core._layout.spec import Spec
+from dtorch_core._layout.tensor_meta import TensorMeta
+from dtorch_core._operators.builtin import Arange, fill_op
 from dtorch_core._operators.factory import dense_meta
 from dtorch_core._operators.inferred import InferredOp
-from dtorch_core._operators.movement import Arange, fill_op
-from dtorch_core._runtime import moves
+from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import runtime
-from dtorch_core._tensor.refs import Ref
+from dtorch_core._tensor.aliasing import Ref
 from dtorch_core._tensor.tensor import Tensor, lift, wrap
 
 _Placements = Sequence[Placement] | None
@@ -81,7 +81,7 @@ def from_local_tensors(
     if rt.executor.holds_values:
         _check_replicas(tensors, spec)
     with rt.lock:
-        return wrap(rt, Ref(moves.upload_shards(rt, tensors, spec, site)))
+        return wrap(rt, Ref(data_movement.upload_shards(rt, tensors, spec, site)))
 
 
 def _spec_from_shards(metas: list[TensorMeta], mesh: DeviceMesh, placements: Sequence[Placement]) -> Spec:

@@ -10,51 +10,53 @@ import torch
 from dtorch_core import _compat
 from dtorch_core._call_site import Site
 from dtorch_core._errors import InputError
-from dtorch_core._layout.meta import TensorMeta
-from dtorch_core._runtime import moves
-from dtorch_core._runtime.recipes import Recipe
+from dtorch_core._layout.tensor_meta import TensorMeta
+from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime
+from dtorch_core._runtime.strategy import CallStrategy
 from dtorch_core._tensor.addresses import Window
-from dtorch_core._tensor.refs import Ref, is_copied, root_of
+from dtorch_core._tensor.aliasing import Ref, is_copied, root_of
 from dtorch_core._tensor.tensor import Tensor
 
 _COPY = torch.ops.aten.copy_.default
 
 
-def _sharing(recipe: Recipe, tensors: Sequence[Any]) -> list[tuple[int, int]]:
+def _sharing(strategy: CallStrategy, tensors: Sequence[Any]) -> list[tuple[int, int]]:
     """The pairs of a written input and another one that have the same storage."""
     by_root: dict[Ref, list[int]] = {}
     for index, x in enumerate(tensors):
         if isinstance(x, Tensor):
             by_root.setdefault(root_of(x._ref), []).append(index)
-    written = [k for k in recipe.operator.mutates if isinstance(tensors[k], Tensor)]
+    written = [k for k in strategy.operator.mutates if isinstance(tensors[k], Tensor)]
     return [(k, other) for k in written for other in by_root[root_of(tensors[k]._ref)] if other != k]
 
 
-def check(recipe: Recipe, tensors: Sequence[Any]) -> list[int]:
+def check(strategy: CallStrategy, tensors: Sequence[Any]) -> list[int]:
     """Raise for the overlaps that torch refuses, or that would lose a write. List the inputs to set aside.
 
     Shards overlap otherwise than whole tensors do, so the kernels' own checks cannot be relied on.
     """
     aside = []
-    for written, other in _sharing(recipe, tensors):
+    for written, other in _sharing(strategy, tensors):
         a, b = tensors[written]._ref, tensors[other]._ref
         target, source = Window.of(a), Window.of(b)
-        if other in recipe.operator.mutates:
+        if other in strategy.operator.mutates:
             apart = (
-                recipe.inferred is None
-                or {written, other} & set(recipe.moves)
+                strategy.inferred is None
+                or {written, other} & set(strategy.redistributions)
                 or is_copied(a)
                 or is_copied(b)
             )
             if apart and target.meets(source):
                 raise InputError(
-                    f"{recipe.operator.describe()} writes to two tensors that share elements, and has to "
+                    f"{strategy.operator.describe()} writes to two tensors that share elements, and has to "
                     "work on copies of them, so one write would be lost. Write them in separate calls."
                 )
         elif a is not b and target.may_meet(source):
             if not _same_elements(target, source):
-                _check_order(recipe.operator.describe(), _elementwise_overload(recipe, other), target, source)
+                _check_order(
+                    strategy.operator.describe(), _elementwise_overload(strategy, other), target, source
+                )
             aside.append(other)
     return aside
 
@@ -88,9 +90,9 @@ def _check_order(name: str, op: Any, target: Window, source: Window) -> None:
         )
 
 
-def _elementwise_overload(recipe: Recipe, index: int) -> Any:
+def _elementwise_overload(strategy: CallStrategy, index: int) -> Any:
     """The call's overload, if its kernel reads this input element by element while it writes."""
-    operator = recipe.operator
+    operator = strategy.operator
     call = operator.to_torch(operator.param, operator.inputs)
     if call is None or not isinstance(op := call[0], _compat.OpOverload):
         return None
@@ -131,4 +133,4 @@ def _same_elements(a: Window, b: Window) -> bool:
 def set_aside(rt: Runtime, operands: list[Any], indices: Sequence[int], site: Site) -> None:
     """Copy these operands where they lie, so that a write to their storage leaves them as they were."""
     for index in dict.fromkeys(indices):
-        operands[index] = moves.copy_to(rt, operands[index], operands[index].spec, site)
+        operands[index] = data_movement.copy_to(rt, operands[index], operands[index].spec, site)

@@ -9,11 +9,11 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import Site
-from dtorch_core._runtime import moves
+from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime
-from dtorch_core._tensor import refs
+from dtorch_core._tensor import aliasing
 from dtorch_core._tensor.addresses import byte_offset
-from dtorch_core._tensor.refs import Ref
+from dtorch_core._tensor.aliasing import Ref
 
 
 def plain_view(rt: Runtime, ref: Ref, site: Site) -> torch.Tensor | None:
@@ -21,14 +21,14 @@ def plain_view(rt: Runtime, ref: Ref, site: Site) -> torch.Tensor | None:
 
     A pickler holds on to what it has seen, so one file gets one copy of each storage.
     """
-    root, meta = refs.root_of(ref), ref.operand.meta
+    root, meta = aliasing.root_of(ref), ref.operand.meta
     if root.operand.dtype != meta.dtype or root.operand.meta.compact() is not root.operand.meta:
         return None
     writes, held = root.saved or (None, None)
     memory = held() if held and writes == root.writes else None
     if memory is None or memory.is_shared():
         with rt.lock:
-            writes, future = root.writes, moves.read(rt, root.operand, site)
+            writes, future = root.writes, data_movement.read(rt, root.operand, site)
         memory = future.result().untyped_storage()
         root.saved = writes, weakref.ref(memory)
     with _compat.plain_torch():
@@ -44,10 +44,10 @@ def deep_copy(rt: Runtime, ref: Ref, memo: dict[Any, Any], site: Site) -> Ref:
         ref = ref.parent
     if ref not in memo:
         ref.operand.spec.check_live()
-        memo[ref] = Ref(moves.copy_to(rt, ref.operand, ref.operand.spec, site))
+        memo[ref] = Ref(data_movement.copy_to(rt, ref.operand, ref.operand.spec, site))
     result: Ref = memo[ref]
     for link in reversed(chain):
-        result = refs.view_ref(result, link.recipe, link.position, link.operand)
+        result = aliasing.view_ref(result, link.strategy, link.position, link.operand)
         result.seen = -1  # outdated from the start, so it is made from the copy
-    refs.current(rt, result, site)
+    aliasing.current(rt, result, site)
     return result

@@ -16,14 +16,14 @@ from dtorch_core._execution.future import Future
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.layout import Layout, check_placements
 from dtorch_core._layout.mesh import DeviceMesh
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.placement import Placement, Shard, placement_key
 from dtorch_core._layout.spec import Spec
-from dtorch_core._runtime import moves
+from dtorch_core._layout.tensor_meta import TensorMeta
+from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime, runtime
 from dtorch_core._tensor import saving
 from dtorch_core._tensor.addresses import Address, byte_offset
-from dtorch_core._tensor.refs import Ref, current, has_moved, new_epoch, root_of
+from dtorch_core._tensor.aliasing import Ref, current, has_moved, new_epoch, root_of
 
 _make_wrapper, _forbid_data_ptr = _compat.make_wrapper, _compat.forbid_data_ptr
 _SHORT_CHAIN = 16
@@ -39,7 +39,7 @@ class Tensor(torch.Tensor):
     _ref: Ref
     _plain_class: type[torch.Tensor] | None = None  # of a subclass that `set_data` made: the user's class
     __torch_function__ = _compat.disabled_torch_function
-    # dispatch.py adds __torch_dispatch__.
+    # torch_dispatch.py adds __torch_dispatch__.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Tensor:
         raise DTorchError("make a dt.Tensor with dt.distribute_tensor, dt.from_local_tensors or a factory")
@@ -87,14 +87,14 @@ class Tensor(torch.Tensor):
         if placements is not None:
             check_placements(placements, mesh, len(source.meta.shape))
         key = ("redistribute", source, mesh, tuple([placement_key(p) for p in placements or ()]))
-        target = rt.recipes.get(key)
+        target = rt.strategies.get(key)
         if target is None:
             source.check_live()
             rt.executor.check_mesh(mesh)
             layout = Layout.of(placements, mesh, source.meta.shape)
             same = mesh == source.mesh and layout == source.layout
             with rt.lock:
-                target = rt.recipes.remember(
+                target = rt.strategies.remember(
                     key, source if same else Spec.of(source.meta.compact(), mesh, layout)
                 )
         if target is source:
@@ -113,7 +113,7 @@ class Tensor(torch.Tensor):
         with rt.lock, uninterrupted():
             if recorder := rt.recorder():
                 recorder.refuse("it changes the placements of a tensor in place")
-            ref.operand = moves.copy_to(rt, current(rt, ref, site), target, site)
+            ref.operand = data_movement.copy_to(rt, current(rt, ref, site), target, site)
             ref.writes += 1  # which outdates its views
             new_epoch()
         return self
@@ -121,7 +121,7 @@ class Tensor(torch.Tensor):
     def _copy_to(self, spec: Spec) -> Tensor:
         rt, site = runtime(), current_site()
         with rt.lock:
-            return wrap(rt, Ref(moves.copy_to(rt, current(rt, self._ref, site), spec, site)))
+            return wrap(rt, Ref(data_movement.copy_to(rt, current(rt, self._ref, site), spec, site)))
 
     def full_tensor(self) -> torch.Tensor:
         """Wait for the global value, and return it as a new plain tensor. Gradients flow through it."""
@@ -133,7 +133,7 @@ class Tensor(torch.Tensor):
         """Start reading the value that the tensor has now. The result is detached."""
         rt, site = runtime(), current_site()
         with rt.lock:
-            return moves.read(rt, current(rt, self._ref, site), site)
+            return data_movement.read(rt, current(rt, self._ref, site), site)
 
     def _read(self) -> torch.Tensor:
         return self.full_tensor_async().result()
@@ -146,7 +146,7 @@ class Tensor(torch.Tensor):
         """A copy of each device's shard, in the mesh's row-major order."""
         rt, site = runtime(), current_site()
         with rt.lock:
-            future = moves.read_shards(rt, current(rt, self._ref, site), site)
+            future = data_movement.read_shards(rt, current(rt, self._ref, site), site)
         return future.result()
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
@@ -343,7 +343,7 @@ def wrap(rt: Runtime, ref: Ref) -> Tensor:
             Tensor,
             *_compat.wrapper_args(meta.shape, meta.stride, meta.dtype, device),
         )
-    if ref.depth > _SHORT_CHAIN and not ref.depth % _SHORT_CHAIN:  # see long_views.py
+    if ref.depth > _SHORT_CHAIN and not ref.depth % _SHORT_CHAIN:  # see view_chains.py
         arguments = (*arguments[:-1], _compat.MARKED_KEYS)
     tensor: Tensor = _make_wrapper(*arguments)
     _forbid_data_ptr(tensor)
@@ -365,8 +365,8 @@ def lift(value: torch.Tensor, spec: Spec) -> Tensor:
     rt, site = runtime(), current_site()
     rt.executor.check_mesh(spec.mesh)
     with rt.lock:
-        tensor = wrap(rt, Ref(moves.upload(rt, value, spec, site)))
-    moves.note_shards("scatter", spec, None, site)
+        tensor = wrap(rt, Ref(data_movement.upload(rt, value, spec, site)))
+    data_movement.note_shards("scatter", spec, None, site)
     return tensor
 
 

@@ -149,7 +149,7 @@ class InferredOps:
             own = [
                 (None if each is inferred else each, code) for each, code in found
             ]  # or a cycle would keep it
-            inferred.before_call, inferred.notable = partial(self._before_call, own), True
+            inferred.before_call, inferred.slow_path = partial(self._before_call, own), True
 
     def _before_call(
         self, found: Sequence[Any], inferred: extend.InferredOp, flush: Callable[[], None]

@@ -38,8 +38,8 @@ class Mailboxes:
 
     def __init__(self, context: extend.DeviceContext) -> None:
         self._own = own = context.device
-        self._sending = cache(partial(context.network.mailbox, own))
-        self._receiving = cache(partial(context.network.mailbox, receiver=own))
+        self._sending = cache(partial(context.communicator.mailbox, own))
+        self._receiving = cache(partial(context.communicator.mailbox, receiver=own))
 
     def reach(self, inferred: extend.InferredOp) -> bool:
         """Whether the InferredOp's devices share memory."""

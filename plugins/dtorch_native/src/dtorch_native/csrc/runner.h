@@ -78,9 +78,10 @@ struct Warnings : c10::WarningHandler {
 class Run {
 public:
     Run(const Listing& listing, PyObject* device, size_t counted_bytes, bool timed)
-        : listing_(listing), device_(Object::borrow(device)), network_(device_.attribute("network")),
-          loans_(device_.attribute("loans")), waiting_{address(network_.attribute("stopped").get()),
-                                                       device_.attribute("cores_shared").get() == Py_True},
+        : listing_(listing), device_(Object::borrow(device)),
+          communicator_(device_.attribute("communicator")), readers_(device_.attribute("readers")),
+          waiting_{address(communicator_.attribute("stopped").get()),
+                   device_.attribute("cores_shared").get() == Py_True},
           counted_bytes_(counted_bytes), timed_(timed), slots_(listing.size) {}
 
     // The results, how far memory rose above its start, and (node, start, end) for each step that was timed.
@@ -90,7 +91,7 @@ public:
         for (size_t k = 0; k < listing_.inputs.size(); k++)
             take(slots_[listing_.inputs[k]], items(inputs)[k]);
         PyList_SetSlice(inputs, 0, PyList_GET_SIZE(inputs), nullptr);
-        lent_ = PyObject_Size(loans_.get()) > 0;
+        has_readers_ = PyObject_Size(readers_.get()) > 0;
         for (const Listing::Step& step : listing_.steps)
             step.operation ? run_step(step) : free(slots_[step.first]);
         enter_python();
@@ -138,7 +139,7 @@ private:
     Object call(const Object& owner, const char* method, Arguments... arguments) {
         enter_python();
         Object result(PyObject_CallFunctionObjArgs(owner.attribute(method).get(), arguments..., nullptr));
-        lent_ = PyObject_Size(loans_.get()) > 0;
+        has_readers_ = PyObject_Size(readers_.get()) > 0;
         return result;
     }
 
@@ -219,9 +220,9 @@ private:
         for (int k = 0; k < step.inputs; k++)
             if (!resolve(operand(step, k)))
                 return false;
-        for (size_t k = 0; lent_ && k < operation.written.size(); k++) {
+        for (size_t k = 0; has_readers_ && k < operation.written.size(); k++) {
             enter_python();
-            call(device_, "reclaim", give(operand(step, operation.written[k])).get());
+            call(device_, "wait_for_readers", give(operand(step, operation.written[k])).get());
         }
         for (int k = 0; k < step.inputs; k++)
             registers_.push_back(operand(step, k).tensor);
@@ -273,7 +274,7 @@ private:
         if (thrown)
             take(slot, failure(step, thrown).get());
         for (size_t k = 0; slot.other && !*waiting_.stopped && k < transit.sends.size(); k++) {
-            const Object message = call(network_, "pack_error", slot.other.get());
+            const Object message = call(communicator_, "pack_error", slot.other.get());
             transit.sends[k].error.assign(PyBytes_AS_STRING(message.get()), PyBytes_GET_SIZE(message.get()));
         }
         gil_.release();
@@ -296,20 +297,20 @@ private:
         }
         for (auto message = errors.rbegin(); message != errors.rend(); ++message) {
             const Object bytes(PyBytes_FromStringAndSize(message->data(), message->size()));
-            const Object error = call(network_, "unpack_error", bytes.get());
+            const Object error = call(communicator_, "unpack_error", bytes.get());
             if (made)
                 take(slot, error.get());
         }
         if (ending == Ending::stopped)
-            take(slot, network_.attribute("abandoned").get());
+            take(slot, communicator_.attribute("abandoned").get());
     }
 
     const Listing& listing_;
-    const Object device_, network_, loans_;
+    const Object device_, communicator_, readers_;
     const Waiting waiting_;
     const size_t counted_bytes_;
     const bool timed_;
-    bool lent_ = false;
+    bool has_readers_ = false;
     std::vector<Slot> slots_, deferred_;
     size_t deferred_bytes_ = 0;
     long long risen_ = 0, peak_ = 0;

@@ -14,11 +14,11 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site
-from dtorch_core._dispatch.hot import add_keys, record
+from dtorch_core._dispatch.fast_path import add_keys, record
 from dtorch_core._graph.graph import Node
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._runtime import runtime as _runtime
-from dtorch_core._tensor.refs import Ref
+from dtorch_core._tensor.aliasing import Ref
 from dtorch_core._tensor.tensor import Tensor, wrap
 
 # Never a view or a write: autograd must see those, to keep version counters right.
@@ -78,7 +78,7 @@ def _inferred_of(node: Node, tensors: list[Any], result: Any) -> InferredOp | bo
     if any(type(x) is not Tensor or x._ref.operand.spec.partial for x in (*tensors, result)):
         return False
     linked = [*node.inputs, *node.outputs] == [x._ref.operand.handle for x in (*tensors, result)]
-    return linked and not (inferred.shared or inferred.notable) and inferred
+    return linked and not (inferred.shared or inferred.slow_path) and inferred
 
 
 def _for_numbers(reflected: Callable[..., Any]) -> Callable[..., Any]:

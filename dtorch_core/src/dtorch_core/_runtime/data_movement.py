@@ -14,8 +14,8 @@ from dtorch_core._execution import streams
 from dtorch_core._execution.future import Future
 from dtorch_core._layout.ranges import Region, put, take
 from dtorch_core._layout.spec import Spec, allocate
+from dtorch_core._operators.builtin import Upload, read_op, redistribution_ops, upload_op
 from dtorch_core._operators.inferred import InferredOp
-from dtorch_core._operators.movement import Upload, read_op, redistribution_ops, upload_op
 from dtorch_core._operators.operand import Operand
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._tracing.trace import note_collective
@@ -50,7 +50,7 @@ def reduce(rt: Runtime, operand: Operand, site: Site, cause: str | None) -> Oper
     return operand.reduced or convert(rt, operand, spec.moved(spec.layout.reduced()), site, cause)
 
 
-def _snapshot(tensor: torch.Tensor, spec: Spec, index: int) -> streams.Parcel:
+def _snapshot(tensor: torch.Tensor, spec: Spec, index: int) -> streams.Message:
     if tensor.is_meta:
         raise InputError(
             "a tensor on torch's meta device has no values to distribute, except under the 'meta' executor"
@@ -62,7 +62,7 @@ def upload(rt: Runtime, tensor: torch.Tensor, spec: Spec, site: Site) -> Operand
     """Distribute a plain tensor, with the value that it has now."""
     if spec.partial:
         return copy_to(rt, upload(rt, tensor, spec.moved(spec.layout.reduced()), site), spec, site)
-    pieces: dict[Region, streams.Parcel] = {}
+    pieces: dict[Region, streams.Message] = {}
     payload = []
     if rt.executor.holds_values:
         with _compat.plain_torch():
@@ -81,7 +81,7 @@ def upload(rt: Runtime, tensor: torch.Tensor, spec: Spec, site: Site) -> Operand
 def upload_shards(rt: Runtime, shards: Sequence[torch.Tensor], spec: Spec, site: Site) -> Operand:
     with _compat.plain_torch():
         payload = [_snapshot(shard, spec, k) for k, shard in enumerate(shards) if rt.executor.holds_values]
-    rt.eager.uploaded += sum(parcel.tensor.nbytes for parcel in payload)
+    rt.eager.uploaded += sum(message.tensor.nbytes for message in payload)
     (operand,) = rt.emit(Upload.inferred([], [spec], False), (), site, payload)
     return operand
 
@@ -96,7 +96,7 @@ def note_shards(kind: str, spec: Spec, cause: str | None, site: Site) -> None:
         note_collective(kind, spec.meta.nbytes, dims, cause, site)
 
 
-def ask(
+def query(
     rt: Runtime, inferred: InferredOp, inputs: Sequence[Any], site: Site, finish: Any
 ) -> tuple[Future[Any], Sequence[Operand]]:
     """Record an operator with no output tensor, and start it. `finish` gets the devices' answers."""
@@ -120,10 +120,10 @@ def read(rt: Runtime, operand: Operand, site: Site, cause: str | None = None) ->
             whole = allocate(spec.meta.compact(), device)
             for index, shard in enumerate(shards):
                 if shard is not None:
-                    put(whole, spec.region(index), streams.unpack(streams.Parcel(shard, None)))
+                    put(whole, spec.region(index), streams.unpack(streams.Message(shard, None)))
         return whole
 
-    future, _ = ask(rt, read_op(spec, False), (operand,), site, assemble)
+    future, _ = query(rt, read_op(spec, False), (operand,), site, assemble)
     note_shards("gather", spec, cause, site)
     return future
 
@@ -131,7 +131,7 @@ def read(rt: Runtime, operand: Operand, site: Site, cause: str | None = None) ->
 def read_shards(rt: Runtime, operand: Operand, site: Site) -> Future[list[torch.Tensor]]:
     def copy(shards: list[torch.Tensor]) -> list[torch.Tensor]:
         with _compat.plain_torch():  # the workers' tensors are inference tensors, which refuse writes
-            return [streams.unpack(streams.Parcel(shard, None)).clone() for shard in shards]
+            return [streams.unpack(streams.Message(shard, None)).clone() for shard in shards]
 
     operand.spec.check_live()
-    return ask(rt, read_op(operand.spec, True), (operand,), site, copy)[0]
+    return query(rt, read_op(operand.spec, True), (operand,), site, copy)[0]

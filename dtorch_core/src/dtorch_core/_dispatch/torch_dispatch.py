@@ -8,15 +8,15 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site
-from dtorch_core._dispatch import intercepts, long_views, shortcuts, switches
-from dtorch_core._dispatch.apply import apply
+from dtorch_core._dispatch import backend_switches, intercepts, method_shortcuts, view_chains
 from dtorch_core._dispatch.binding import Binding, bind
-from dtorch_core._dispatch.hot import add_keys, record
+from dtorch_core._dispatch.fast_path import add_keys, record
+from dtorch_core._dispatch.general_path import apply
 from dtorch_core._execution.future import Future
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._operators.factory import OperatorFactory
 from dtorch_core._runtime import runtime as _runtime
-from dtorch_core._tensor.refs import Ref, view_ref
+from dtorch_core._tensor.aliasing import Ref, view_ref
 from dtorch_core._tensor.tensor import Tensor, wrap, wrap_view
 
 _default_dtype = torch.get_default_dtype
@@ -43,11 +43,11 @@ def dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) 
         if binding.view:
             base = tensors[0]
             operand = record(rt, binding.inferred, tensors, site)
-            return wrap_view(rt, view_ref(base._ref, binding.recipe, 0, operand), base)
+            return wrap_view(rt, view_ref(base._ref, binding.strategy, 0, operand), base)
         if binding.function is None:
             inputs = [None if k is None else tensors[k] for k in binding.positions]
             with rt.lock:
-                results = apply(rt, binding.recipe, inputs, site)
+                results = apply(rt, binding.strategy, inputs, site)
             return binding.package([] if isinstance(results, Future) else results)
     if not binding.writes:
         return binding.function(*args, **(kwargs or {}))
@@ -65,8 +65,8 @@ def keep_composites_whole() -> None:
 Tensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
 _runtime.start_hooks += [
     intercepts.install,
-    long_views.install,
-    switches.install,
-    shortcuts.install,
+    view_chains.install,
+    backend_switches.install,
+    method_shortcuts.install,
     keep_composites_whole,
 ]

@@ -10,14 +10,14 @@ import torch
 from dtorch_core import _compat
 from dtorch_core._call_site import Site, describe_site
 from dtorch_core._errors import CaptureError, PlacementError
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import Spec, allocate
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.operator import Operator
-from dtorch_core._runtime import moves
-from dtorch_core._runtime.recipes import Recipe
+from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime
+from dtorch_core._runtime.strategy import CallStrategy
 from dtorch_core._runtime.whole import compute_whole
-from dtorch_core._tensor import overlap, refs
+from dtorch_core._tensor import aliasing, overlap
 from dtorch_core._tensor.tensor import Tensor, wrap
 from dtorch_core._tracing.trace import note_fallback, strictness
 
@@ -26,7 +26,10 @@ def gather(rt: Runtime, values: Sequence[Any], site: Site, name: str) -> list[An
     """`values` with each distributed tensor replaced by its global value. It waits without the lock."""
     tensors = {id(x): x for x in values if isinstance(x, Tensor)}
     with rt.lock:
-        futures = {k: moves.read(rt, refs.current(rt, x._ref, site), site, name) for k, x in tensors.items()}
+        futures = {
+            k: data_movement.read(rt, aliasing.current(rt, x._ref, site), site, name)
+            for k, x in tensors.items()
+        }
     return [futures[id(x)].result() if isinstance(x, Tensor) else x for x in values]
 
 
@@ -64,12 +67,12 @@ def _whole_inputs(
     ]
 
 
-def run_on_controller(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site: Site) -> list[Any]:
+def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any], site: Site) -> list[Any]:
     """For an operator that is random, has data-dependent shapes, or writes to a plain tensor.
 
     It may wait for the devices, so the caller does not hold the lock.
     """
-    operator, mesh = recipe.operator, recipe.operator.device_mesh
+    operator, mesh = strategy.operator, strategy.operator.device_mesh
     name = operator.describe()
     if rt.recorder():
         doing = "draws random numbers" if operator.random else "needs its inputs' values on the controller"
@@ -80,16 +83,16 @@ def run_on_controller(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site:
         return [drawn] if isinstance(drawn, torch.Tensor) else list(drawn)
     written = [index for index in operator.mutates if isinstance(tensors[index], Tensor)]
     with rt.lock:
-        if recipe.inferred is not None:
+        if strategy.inferred is not None:
             check_plain_write(name, site)
         else:
-            recipe.enforce(rt)
+            strategy.enforce(rt)
             reason = "draws random numbers" if operator.random else "gives results that cannot be inferred"
             note_fallback(name, f"it {reason}, so it ran on the controller", site)
         for index in written:
-            refs.current(rt, tensors[index]._ref, site)
-            refs.check_writable(tensors[index]._ref, name)
-        overlap.check(recipe, tensors)
+            aliasing.current(rt, tensors[index]._ref, site)
+            aliasing.check_writable(tensors[index]._ref, name)
+        overlap.check(strategy, tensors)
     device = rt.executor.controller_device(mesh) if rt.executor.holds_values else torch.device("meta")
     inputs = _whole_inputs(rt, operator, tensors, device, site)
     results = compute_whole(operator, inputs, device)
@@ -97,25 +100,27 @@ def run_on_controller(rt: Runtime, recipe: Recipe, tensors: Sequence[Any], site:
     def scatter(value: torch.Tensor, like: Spec | None) -> Any:
         layout = like.layout.reduced() if like and like.meta.shape == value.shape else None
         spec = Spec.of(TensorMeta.of(value).compact(), mesh, layout)
-        moves.note_shards("scatter", spec, name, site)
-        return moves.upload(rt, value, spec, site)
+        data_movement.note_shards("scatter", spec, name, site)
+        return data_movement.upload(rt, value, spec, site)
 
-    first = next(filter(None, recipe.given), None)
+    first = next(filter(None, strategy.given), None)
     with rt.lock:
         for index in written:
             ref = tensors[index]._ref
-            target = refs.current(rt, ref, site)
-            value = refs.assign(rt, target, scatter(inputs[index], target.spec), site, name)
-            refs.commit(rt, ref, value, site, name)
+            target = aliasing.current(rt, ref, site)
+            value = aliasing.assign(rt, target, scatter(inputs[index], target.spec), site, name)
+            aliasing.commit(rt, ref, value, site, name)
         return [
             tensors[operator.aliases[k]]
             if k in operator.aliases
             else value
             if value is None
-            else wrap(rt, refs.Ref(scatter(value, first)))
+            else wrap(rt, aliasing.Ref(scatter(value, first)))
             for k, value in enumerate(results)
         ]
 
 
-def needs_controller(recipe: Recipe, tensors: Sequence[Any]) -> bool:
-    return recipe.inferred is None or any(not isinstance(tensors[k], Tensor) for k in recipe.inferred.written)
+def needs_controller(strategy: CallStrategy, tensors: Sequence[Any]) -> bool:
+    return strategy.inferred is None or any(
+        not isinstance(tensors[k], Tensor) for k in strategy.inferred.written
+    )

@@ -33,7 +33,7 @@ def _origin(error: WorkerError) -> str:
     return re.sub(r" failed on \S+, called at (.*?): .*", r" \1", str(error), count=1, flags=re.DOTALL)
 
 
-class Handover:
+class Signal:
     """A one-time signal from one thread to another, with a value and the giver's CUDA event."""
 
     done = False
@@ -44,7 +44,7 @@ class Handover:
         self._gate = threading.Lock()
         self._gate.acquire()
 
-    def give(self, value: Any, device: torch.device | None = None) -> None:
+    def set(self, value: Any, device: torch.device | None = None) -> None:
         if device is not None and device.type == "cuda":
             with suppress(RuntimeError):  # a broken CUDA context fails the next kernel; here it must not hang
                 self.event = streams.mark(device)
@@ -56,7 +56,7 @@ class Handover:
             self._gate.release()
 
 
-class Network:
+class Communicator:
     """`stopped` is one byte, so that a native runner can watch it. It is set when work is abandoned."""
 
     def __init__(self) -> None:
@@ -96,12 +96,12 @@ class Network:
         return self._channels.get(key) or self._channels.setdefault(key, SimpleQueue())
 
     def receive(self, sender: Device, receiver: Device, stream_kind: str) -> Any:
-        """The next parcel and its loan. Once a worker has died, none is waited for."""
+        """The next message and its read. Once a worker has died, none is waited for."""
         channel = self.channel(sender, receiver, stream_kind)  # first, so that `abandon` finds it
         return (self.abandoned, None) if self._broken and channel.empty() else channel.get()
 
     def abandon(self, error: WorkerError) -> None:
-        """A worker has died. Give up all work, and wake the devices that wait for a parcel."""
+        """A worker has died. Give up all work, and wake the devices that wait for a message."""
         self.abandoned, self.stopped[0], self._broken = error, True, True
         for channel in list(self._channels.values()):
             channel.put((error, None))

@@ -9,7 +9,7 @@ from torch.utils.hooks import unserializable_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from dtorch_core._call_site import current_site
-from dtorch_core._dispatch.controller import gather
+from dtorch_core._dispatch.unsharded_call import gather
 from dtorch_core._errors import PlacementError
 from dtorch_core._runtime.runtime import runtime
 from dtorch_core._tensor.tensor import Tensor

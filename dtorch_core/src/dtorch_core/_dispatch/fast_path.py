@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from dtorch_core._call_site import Site
-from dtorch_core._dispatch.gradients import keep_plain
 from dtorch_core._graph.graph import Node
 from dtorch_core._operators.factory import dense_meta
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Handle, Operand
-from dtorch_core._runtime.recipes import freeze
 from dtorch_core._runtime.runtime import Runtime
-from dtorch_core._tensor.refs import current
+from dtorch_core._runtime.strategy import freeze
+from dtorch_core._tensor.aliasing import current
+from dtorch_core._tensor.plain_gradients import keep_plain
 from dtorch_core._tensor.tensor import Tensor
 from dtorch_core._tracing.trace import open_traces
 
@@ -54,7 +54,7 @@ def add_keys(rt: Runtime, values: Any, key: list[Any], tensors: list[Any], site:
 
 def record(rt: Runtime, inferred: InferredOp, tensors: list[Any], site: Site) -> Operand:
     """`Runtime.emit` for an InferredOp with one output, on current tensors that are its leading inputs."""
-    special = inferred.notable or open_traces or rt.tape or rt.recorders or rt.observer
+    special = inferred.slow_path or open_traces or rt.tape or rt.recorders or rt.observer
     if special or len(tensors) != len(inferred.inputs):
         absent = [None] * (len(inferred.inputs) - len(tensors))
         return rt.emit(inferred, [current(rt, tensor._ref, site) for tensor in tensors] + absent, site)[0]

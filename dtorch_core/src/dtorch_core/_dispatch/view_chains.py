@@ -11,8 +11,8 @@ from functools import cache
 from typing import Any
 
 from dtorch_core import _compat
-from dtorch_core._dispatch import storage
-from dtorch_core._tensor.refs import root_of
+from dtorch_core._dispatch import storage_calls
+from dtorch_core._tensor.aliasing import root_of
 from dtorch_core._tensor.tensor import Tensor
 
 
@@ -24,7 +24,7 @@ def _from_twin(proceed: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -
     )
     if not alike or x.requires_grad or base.requires_grad or not _compat.bypassable((x,), {}):
         return proceed(x, *args, **kwargs)
-    return proceed(storage.known_window(base, x), *args, **kwargs)
+    return proceed(storage_calls.known_window(base, x), *args, **kwargs)
 
 
 @cache

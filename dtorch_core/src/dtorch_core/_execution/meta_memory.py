@@ -27,7 +27,7 @@ class _Storage:
         self.spec = spec
 
 
-class Ledger:
+class MemorySimulator:
     """Follows nodes and frees as the workers would: a storage lives until its last view is freed."""
 
     def __init__(self) -> None:
@@ -88,11 +88,11 @@ class Ledger:
         return part
 
 
-class Account(DeviceMemory):
-    """One device's page of a ledger."""
+class SimulatedMemory(DeviceMemory):
+    """One device's page of a simulator."""
 
-    def __init__(self, ledger: Ledger, device: Device) -> None:
-        self._ledger, self._device = ledger, device
+    def __init__(self, simulator: MemorySimulator, device: Device) -> None:
+        self._simulator, self._device = simulator, device
 
     def stats(self, reset_peak: bool = False) -> MemoryStats:
-        return self._ledger.stats(self._device, reset_peak)
+        return self._simulator.stats(self._device, reset_peak)

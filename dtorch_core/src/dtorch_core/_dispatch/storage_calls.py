@@ -10,14 +10,14 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site
-from dtorch_core._dispatch.apply import apply
+from dtorch_core._dispatch.general_path import apply
 from dtorch_core._errors import InputError, PluginError
-from dtorch_core._layout.meta import TensorMeta
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.factory import OperatorFactory
 from dtorch_core._operators.operand import Operand
-from dtorch_core._runtime.recipes import recipe_for
 from dtorch_core._runtime.runtime import runtime
-from dtorch_core._tensor import refs
+from dtorch_core._runtime.strategy import strategy_for
+from dtorch_core._tensor import aliasing
 from dtorch_core._tensor.addresses import Window, extent
 from dtorch_core._tensor.tensor import Tensor, rebind, wrap_view
 
@@ -44,16 +44,16 @@ def _window(base: Tensor, size: Sequence[int], stride: Sequence[int], offset: in
     if cls is None:
         raise PluginError(f"no installed pack serves {op}: install dtorch-ops-standard")
     with rt.lock:
-        spec = refs.current(rt, base._ref, site).spec
+        spec = aliasing.current(rt, base._ref, site).spec
         param, _ = cls.from_torch(op, [Operand(spec), list(size), list(stride), offset], {})
-        results: Any = apply(rt, recipe_for(rt, cls, param, [spec], spec.mesh), [base], site)
+        results: Any = apply(rt, strategy_for(rt, cls, param, [spec], spec.mesh), [base], site)
     view: Tensor = results[0]
     return view
 
 
 def _whole_storage(x: Tensor) -> Tensor:
     """A tensor of `x`'s dtype that spans its storage."""
-    base = wrap_view(runtime(), refs.root_of(x._ref), x)
+    base = wrap_view(runtime(), aliasing.root_of(x._ref), x)
     if base.dtype == x.dtype:
         return base
     ratio = max(1, x.dtype.itemsize // base.dtype.itemsize)
@@ -77,7 +77,7 @@ def _point_at(x: Tensor, value: Any) -> Tensor:
 
 def _restride(x: Tensor, meta: TensorMeta, offset: int) -> Tensor:
     """Make `x` this window of its storage, which grows if it has to. Other views go on sharing it."""
-    root = refs.root_of(x._ref)
+    root = aliasing.root_of(x._ref)
     held = root.operand.meta
     needed = meta.numel and (offset + extent(meta)) * x.dtype.itemsize
     if needed > extent(held) * held.dtype.itemsize:
@@ -87,13 +87,13 @@ def _restride(x: Tensor, meta: TensorMeta, offset: int) -> Tensor:
             grown: Any = old.new_empty(-(-needed // held.dtype.itemsize))
             kept = _window(grown, held.shape, held.stride, 0)
             kept.copy_(old)
-            refs.outgrow(root, kept._ref)
+            aliasing.outgrow(root, kept._ref)
     return _point_at(x, as_strided(x, meta.shape, meta.stride, offset))
 
 
 def _is_bare(x: Tensor) -> bool:
     """Whether its storage is empty, so that there is nothing to keep."""
-    return not refs.root_of(x._ref).operand.meta.numel
+    return not aliasing.root_of(x._ref).operand.meta.numel
 
 
 def _resize(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
@@ -141,7 +141,7 @@ def _set(x: torch.Tensor, source: Any = None, *window: Any) -> Tensor:
 def _is_set_to(a: torch.Tensor, b: torch.Tensor) -> bool:
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         return False
-    return refs.root_of(a._ref) is refs.root_of(b._ref) and Window.of(a._ref) == Window.of(b._ref)
+    return aliasing.root_of(a._ref) is aliasing.root_of(b._ref) and Window.of(a._ref) == Window.of(b._ref)
 
 
 CALLS: dict[Any, Callable[..., Any]] = {

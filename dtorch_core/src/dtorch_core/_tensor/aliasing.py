@@ -12,11 +12,11 @@ from typing import Any
 from dtorch_core._call_site import Site
 from dtorch_core._errors import PlacementError
 from dtorch_core._layout.transfer import transfers
-from dtorch_core._operators.movement import Assign, Touch, write_op
+from dtorch_core._operators.builtin import Assign, Touch, write_op
 from dtorch_core._operators.operand import Operand
-from dtorch_core._runtime.moves import convert, reduce
-from dtorch_core._runtime.recipes import Recipe, recipe_for
+from dtorch_core._runtime.data_movement import convert, reduce
 from dtorch_core._runtime.runtime import Runtime
+from dtorch_core._runtime.strategy import CallStrategy, strategy_for
 from dtorch_core._tracing.trace import strictness
 
 
@@ -30,7 +30,7 @@ class Ref:
     # Of a view only:
     root: Ref
     seen: int  # the root's writes when `operand` was made
-    recipe: Recipe
+    strategy: CallStrategy
     position: int
     copy: Operand | None = None
     above: Ref | None = None  # the nearest of its bases that has a copy
@@ -51,12 +51,12 @@ def new_epoch() -> None:
     Epoch.current = object()
 
 
-def view_ref(parent: Ref, recipe: Recipe, position: int, operand: Operand) -> Ref:
+def view_ref(parent: Ref, strategy: CallStrategy, position: int, operand: Operand) -> Ref:
     ref = Ref(operand)
     ref.parent = parent
     ref.root = root = parent if parent.parent is None else parent.root
     ref.seen = root.writes
-    ref.recipe = recipe
+    ref.strategy = strategy
     ref.position = position
     ref.depth = parent.depth + 1
     if parent is not root:
@@ -104,7 +104,7 @@ def has_moved(ref: Ref) -> bool:
     """Whether a base of an outdated view now lies otherwise than when the view was made."""
     if _lies_in_root(ref):
         return False
-    while ref.parent is not None and ref.parent.operand.spec in ref.recipe.given:
+    while ref.parent is not None and ref.parent.operand.spec in ref.strategy.given:
         ref = ref.parent
     return ref.parent is not None
 
@@ -132,18 +132,20 @@ def _make_again(rt: Runtime, ref: Ref, site: Site) -> None:
         stale.append(link)
         link = link.parent
     for link in reversed(stale):
-        source, old = link.parent.operand, link.recipe
+        source, old = link.parent.operand, link.strategy
         specs = [spec and source.spec for spec in old.given]
-        recipe = recipe_for(rt, type(old.operator), old.operator.param, specs, source.spec.mesh)
-        recipe.enforce(rt)
+        strategy = strategy_for(rt, type(old.operator), old.operator.param, specs, source.spec.mesh)
+        strategy.enforce(rt)
         copy = None
-        for spec in recipe.moves.values():
+        for spec in strategy.redistributions.values():
             source = copy = convert(
-                rt, source, spec, site, f"refreshing a view made by {recipe.operator.describe()}"
+                rt, source, spec, site, f"refreshing a view made by {strategy.operator.describe()}"
             )
-        assert recipe.inferred is not None
-        operand = rt.emit(recipe.inferred, [source if spec else None for spec in specs], site)[link.position]
-        link.operand, link.copy, link.recipe, link.seen = operand, copy, recipe, link.root.writes
+        assert strategy.inferred is not None
+        operand = rt.emit(strategy.inferred, [source if spec else None for spec in specs], site)[
+            link.position
+        ]
+        link.operand, link.copy, link.strategy, link.seen = operand, copy, strategy, link.root.writes
         link.above = link.parent if link.parent.copy is not None else link.parent.above
 
 

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from dtorch_core import _compat
-from dtorch_core._dispatch.gradients import is_plain_hook
 from dtorch_core._errors import InputError
 from dtorch_core._runtime.runtime import runtime
-from dtorch_core._tensor.refs import new_epoch
+from dtorch_core._tensor.aliasing import new_epoch
+from dtorch_core._tensor.plain_gradients import is_plain_hook
 from dtorch_core._tensor.tensor import Tensor, placing_hook, rebind, wrap_view
 
 _PLACING = -1  # the key of the placing hook. Torch's keys count up from 0

@@ -10,25 +10,25 @@ import torch
 from dtorch_core import _compat
 from dtorch_core._environment import switch
 from dtorch_core._errors import DeviceError, DTorchError
+from dtorch_core._execution.communicator import Communicator
 from dtorch_core._execution.device import DeviceContext
 from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.invocation import invocations
-from dtorch_core._execution.ledger import Account, Ledger
-from dtorch_core._execution.network import Network
-from dtorch_core._execution.reference import run_program
+from dtorch_core._execution.meta_memory import SimulatedMemory, MemorySimulator
+from dtorch_core._execution.reference_runner import run_program
 from dtorch_core._graph.graph import Node
-from dtorch_core._graph.subgraph import SubGraphOp
+from dtorch_core._graph.subgraph_op import SubGraphOp
 from dtorch_core._layout.mesh import Device, DeviceMesh
 
 _MOST_DEVICES = 256
 
 
-class LocalExecutor(Executor):
+class InProcessExecutor(Executor):
     """Runs on this process's devices. With `fold`, CUDA device n is GPU n modulo the number present."""
 
     def __init__(self, *, fold: bool | None = None) -> None:
         self._fold = switch("DTORCH_FOLD", False) if fold is None else fold
-        self._network = Network()
+        self._communicator = Communicator()
         self._numbers = count()  # of the batches
 
     def check_mesh(self, mesh: DeviceMesh) -> None:
@@ -60,7 +60,7 @@ class LocalExecutor(Executor):
         return torch.device("cuda", device.id % torch.cuda.device_count())
 
 
-class InlineExecutor(LocalExecutor):
+class InlineExecutor(InProcessExecutor):
     """Runs each call at once on the caller's thread, one device after another. For debugging."""
 
     batch_weight = 1
@@ -71,7 +71,7 @@ class InlineExecutor(LocalExecutor):
 
     def submit(self, batch: Batch) -> None:
         for device in batch.devices - self._contexts.keys():
-            self._contexts[device] = DeviceContext(device, self._torch_device(device), self._network)
+            self._contexts[device] = DeviceContext(device, self._torch_device(device), self._communicator)
         contexts, number = [self._contexts[device] for device in sorted(batch.devices)], next(self._numbers)
         try:
             with _compat.plain_torch(), torch.inference_mode():
@@ -81,15 +81,15 @@ class InlineExecutor(LocalExecutor):
                     for each in reversed(contexts):
                         each.end(invocation, results.pop())
         except BaseException:  # a repeated Ctrl-C: the halves of a collective must not meet those of the next
-            self._network.reset_channels()
+            self._communicator.reset_channels()
             for each in contexts:
-                each.forget_loans()
+                each.forget_readers()
             raise
 
     def synchronize(self) -> None:
         for context in list(self._contexts.values()):
             context.drain()
-        self._network.raise_unseen()
+        self._communicator.raise_unseen()
 
     def close(self) -> None:
         for context in self._contexts.values():
@@ -102,17 +102,17 @@ class MetaExecutor(Executor):
     holds_values = False
 
     def __init__(self) -> None:
-        self._ledger = Ledger()
+        self._simulator = MemorySimulator()
 
     def submit(self, batch: Batch) -> None:
         for entry in batch.entries:
             if not isinstance(entry, Node):
-                self._ledger.free(entry)
+                self._simulator.free(entry)
                 continue
             if isinstance(entry.operator, SubGraphOp):
                 self.submit(Batch(entry.operator.expand(entry), batch.devices))
                 continue
-            self._ledger.run(entry)
+            self._simulator.run(entry)
             if not entry.operator.outputs and entry.payload is not None:
                 self._answer(entry)
 
@@ -125,7 +125,7 @@ class MetaExecutor(Executor):
                         "tensors have no values under the 'meta' executor: use 'threads' to read one"
                     )
                 shard = node.inferred.shard_info(index, torch.device("meta"))
-                shard = dataclasses.replace(shard, memory=Account(self._ledger, device))
+                shard = dataclasses.replace(shard, memory=SimulatedMemory(self._simulator, device))
                 node.payload.deliver(index, node.operator.compute((), shard))
             except Exception as error:
                 node.payload.deliver(index, error=error)

@@ -12,8 +12,8 @@ from dtorch_core._errors import PluginError
 from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.program import Program
 from dtorch_core._layout.mesh import DeviceMesh
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import ShardInfo, Spec
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.operand import Handle, Operand
 from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, OpParam
 

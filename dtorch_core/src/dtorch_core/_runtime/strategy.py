@@ -45,8 +45,8 @@ def freeze(value: Any) -> Any:
     return kind, value
 
 
-class Recipe:
-    """How to serve a call: redistribute the inputs in `moves`, then run `inferred`.
+class CallStrategy:
+    """How to serve a call: redistribute the inputs in `redistributions`, then run `inferred`.
 
     `inferred` is None for an operator that runs on the controller. `decomposition` replaces both once one
     has been recorded.
@@ -58,7 +58,7 @@ class Recipe:
         self.given = specs
         self.operator = operator = create(cls, param, specs, mesh)
         self.inferred: InferredOp | None = None
-        self.moves: dict[int, Spec] = {}
+        self.redistributions: dict[int, Spec] = {}
         self.decomposition: Any = None
         self.decompositions: list[Any] = []
         self.offsets: list[int] | None = None  # of a view operator: see addresses.py
@@ -79,8 +79,11 @@ class Recipe:
         found = operator.infer()
         for index, (spec, layout) in enumerate(zip(specs, found.inputs, strict=True)):
             if spec and layout and layout != spec.layout:
-                self.moves[index] = spec.moved(layout)
-        if any(index in self.moves and operator.inputs[index].meta.may_overlap for index in operator.mutates):
+                self.redistributions[index] = spec.moved(layout)
+        if any(
+            index in self.redistributions and operator.inputs[index].meta.may_overlap
+            for index in operator.mutates
+        ):
             raise PlacementError(
                 f"{operator.describe()} would have to redistribute the tensor that it writes, whose elements "
                 "share memory. Write to that tensor's base, or clone() it first."
@@ -93,11 +96,12 @@ class Recipe:
             ):  # reducing a sum ahead of a factor is the operator's own step
                 self.communicates, self.cause = False, None
         # With every input whole, as on one device, the kernel itself gives plain torch's very bits.
-        if self.moves and not all(spec.whole for spec in specs if spec):
+        if self.redistributions and not all(spec.whole for spec in specs if spec):
             self.decompositions = OperatorFactory.default().decompositions(cls)
         self._given_operands = operator.inputs
         operator.inputs = [
-            Operand(self.moves[k]) if k in self.moves else x for k, x in enumerate(operator.inputs)
+            Operand(self.redistributions[k]) if k in self.redistributions else x
+            for k, x in enumerate(operator.inputs)
         ]
         self.inferred = InferredOp(operator)
         if self.inferred.views and sum(spec is not None for spec in specs) > 1:
@@ -137,7 +141,7 @@ class Recipe:
         lines.append("Legal rows, for each mesh dim:")
         lines += [f"  {row}" for row in operator.rows] or ["  Replicate() for every input"]
         lines.append("To make it explicit:")
-        fixes = self.moves or {
+        fixes = self.redistributions or {
             k: Spec.of(s.meta, s.mesh) for k, s in enumerate(self.given) if s and not s.whole
         }
         lines += [
@@ -146,22 +150,22 @@ class Recipe:
         return "\n".join(lines)
 
 
-def recipe_for(
+def strategy_for(
     rt: Runtime, cls: type[Operator], param: OpParam, specs: Sequence[Spec | None], mesh: DeviceMesh
-) -> Recipe:
+) -> CallStrategy:
     key = (cls, freeze(param), mesh, torch.get_default_dtype(), *specs)
     try:
-        recipe: Recipe | None = rt.recipes.get(key)
-        if recipe is None:
-            hash(param)  # the recipe keeps it, so it must hold nothing that can change, such as a list
+        strategy: CallStrategy | None = rt.strategies.get(key)
+        if strategy is None:
+            hash(param)  # the strategy keeps it, so it must hold nothing that can change, such as a list
     except TypeError as error:
         raise InputError(f"{param} must be hashable: {error}") from None
-    if recipe is None:
+    if strategy is None:
         for spec in filter(None, specs):
             spec.check_live()
         rt.executor.check_mesh(mesh)
-        recipe = Recipe(cls, param, specs, mesh)
-        if recipe.inferred is not None:
-            rt.executor.adopt(recipe.inferred)
-        rt.recipes.remember(key, recipe)
-    return recipe
+        strategy = CallStrategy(cls, param, specs, mesh)
+        if strategy.inferred is not None:
+            rt.executor.adopt(strategy.inferred)
+        rt.strategies.remember(key, strategy)
+    return strategy

@@ -11,8 +11,8 @@ import torch
 from dtorch_core._compat import plain_torch
 from dtorch_core._errors import PluginError
 from dtorch_core._layout.mesh import Device, DeviceMesh
-from dtorch_core._layout.meta import TensorMeta
 from dtorch_core._layout.spec import ShardInfo, Spec, allocate
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._layout.transfer import Transfer, transfers
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
