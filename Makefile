@@ -11,7 +11,7 @@ NATIVE_SOURCES = $(shell find benchmarks $(PARTS) -name '*.c' -o -name '*.cpp' -
 # llama-cpp-python builds llama.cpp when it is installed: for this CPU, and only the library.
 LLAMA_BUILD := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 
-.PHONY: setup demo test test-reference test-native test-cluster test-deep test-programs test-user-programs test-models test-install cuda-bundle test-cuda test-bundle lint format conformance bench dist
+.PHONY: setup demo test test-reference test-native test-cluster test-deep test-programs test-user-programs test-models test-install cuda-bundle test-cuda test-bundle lint format docs conformance bench dist
 
 setup: $(READY)
 
@@ -43,8 +43,8 @@ test-user-programs: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m models.user_programs $(ARGS)
 
 test-models: $(READY)
-	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/test_architectures.py tests/models/test_checkpoints.py $(ARGS)
-	DTORCH_TEST_MODELS=all $(BIN)/pytest -s tests/models/test_loading_memory.py
+	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/test_architectures.py tests/models/test_pretrained_models.py $(ARGS)
+	DTORCH_TEST_MODELS=all $(BIN)/pytest -s tests/models/checkpoint/test_loading_memory.py
 	PYTHONPATH=tests $(BIN)/python -m models.architectures
 
 test-cluster: $(READY)
@@ -73,6 +73,10 @@ format: $(READY)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+# The variable hides the theme's notice of its own support dates, which says nothing of these pages.
+docs: $(READY)
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 conformance: $(READY)
 	$(BIN)/python benchmarks/conformance $(ARGS)

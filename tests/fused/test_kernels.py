@@ -16,11 +16,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import dtorch_core as dt
 import dtorch_ops_fused as fused
-from dtorch_ops_fused._kernels import compiler as _compiler
 from dtorch_ops_fused._kernels import native as _native
 from dtorch_ops_fused._kernels import selection, store, triton
+from dtorch_ops_fused._kernels import toolchain as _compiler
 from dtorch_ops_fused._kernels.formulas import FORMULAS
-from dtorch_ops_fused._kernels.order import Order
+from dtorch_ops_fused._kernels.spec import KernelSpec
 from fused import spellings as eager
 from fused.spellings import noise, ran, spread, whole
 
@@ -149,7 +149,7 @@ def test_triton_kernels_compile_once_and_give_the_composite(small, nothing_compi
     check_gates(mesh)
 
 
-NORM = Order("rms_norm", "cpu", ("float32", "float32"), "float32", WIDTH, (1e-6,))
+NORM = KernelSpec("rms_norm", "cpu", ("float32", "float32"), "float32", WIDTH, (1e-6,))
 
 
 @pytest.mark.timeout(900)
@@ -192,7 +192,7 @@ def test_the_way_to_a_triton_kernel_with_the_cpu_standing_in(nothing_compiled, c
 def test_what_is_compiled_for_cuda_is_what_the_cpu_kernels_compute(native, formula):
     count = {"layer_norm_mul_add": 5, "rms_norm": 2, "silu_mul": 2}.get(formula, 3)
     inputs, constants = [noise(3, WIDTH, seed=k) for k in range(count)], (1e-3,) * ("norm" in formula)
-    order = Order(formula, "cpu", ("float32",) * count, "float32", WIDTH, constants)
+    order = KernelSpec(formula, "cpu", ("float32",) * count, "float32", WIDTH, constants)
     assert_close(FORMULAS[formula](*inputs, *constants), _native.launch(order, inputs, (0, 1)))
 
 

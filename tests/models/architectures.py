@@ -89,7 +89,7 @@ CONFIGS = {
 }
 MESHES = ({"tp": 2}, {"dp": 2, "tp": 2, "pp": 2})
 IDS = torch.tensor([[5, 9, 30, 7, 2], [4, 36, 7, 2, 0], [6, 6, 2, 0, 0]])
-TABLE = Path(__file__).parents[2] / "docs" / "architectures.md"
+TABLE = Path(__file__).parents[2] / "docs" / "running" / "architectures.md"
 
 
 def named_mesh(**sizes):

@@ -12,7 +12,7 @@ from dtorch_ops_fused._operators.functions import (
     silu_mul,
 )
 from dtorch_ops_fused._operators.operators import LayerNormMulAdd, RmsNorm, Rotary, SiluLinearChunk, SiluMul
-from dtorch_ops_fused._rewrites.dead_calls import drop_dead
+from dtorch_ops_fused._rewrites.dead_code import drop_dead
 from dtorch_ops_fused._rewrites.fusion import fuse
 
 __all__ = ["apply_rotary_emb", "layer_norm_mul_add", "rms_norm", "silu_linear_chunk", "silu_mul"]

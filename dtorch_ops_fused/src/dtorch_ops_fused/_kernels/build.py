@@ -17,7 +17,7 @@ import torch
 
 from dtorch_ops_fused import _compat
 from dtorch_ops_fused._kernels.formulas import FORMULAS
-from dtorch_ops_fused._kernels.order import Order, digest_of
+from dtorch_ops_fused._kernels.spec import KernelSpec, digest_of
 
 _LENGTHS, _DYNAMIC_WIDTH = (2, 3, 131), 1000
 _OPTIONS = {
@@ -32,7 +32,7 @@ _OPTIONS = {
 }
 
 
-def _samples(order: Order) -> list[Any]:
+def _samples(order: KernelSpec) -> list[Any]:
     """Inputs whose lengths and strides all differ, so that the compiler assumes nothing about them."""
     shape, samples = (*_LENGTHS, order.width or _DYNAMIC_WIDTH), []
     for index, dtype in enumerate(order.inputs):
@@ -60,7 +60,7 @@ def _describe(argument: Any, samples: list[Any]) -> list[Any]:
     raise RuntimeError(f"the compiled function takes {argument!r}, which is not among its inputs")
 
 
-def build(order: Order, folder: Path) -> None:
+def build(order: KernelSpec, folder: Path) -> None:
     formula, dtype, samples = FORMULAS[order.formula], getattr(torch, order.output), _samples(order)
     constants = tuple(order.constants)
 
@@ -89,7 +89,7 @@ def main() -> None:
     for line in sys.stdin:
         fields, folder = json.loads(line)
         try:
-            build(Order(*fields), Path(folder))
+            build(KernelSpec(*fields), Path(folder))
             problem = None
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"

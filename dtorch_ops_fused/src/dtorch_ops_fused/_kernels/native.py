@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dtorch_ops_fused._kernels.order import Order
+from dtorch_ops_fused._kernels.spec import KernelSpec
 
 INSTALLED = find_spec("dtorch_native") is not None
 
@@ -28,7 +28,7 @@ def available() -> bool:
     return INSTALLED and bool(import_module("dtorch_native").available())
 
 
-def launch(order: Order, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor:
+def launch(order: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor:
     """Run a kernel, giving a result whose dims lie in the order `dims`."""
     name, places, fixed = _OPERATORS[order.formula]
     op, tensors = getattr(torch.ops.dtorch_native, name).default, [inputs[place] for place in places]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_fused._kernels import compiler, native, store, triton
+from dtorch_ops_fused._kernels import native, store, toolchain, triton
 from dtorch_ops_fused._kernels.formulas import ELEMENTWISE
-from dtorch_ops_fused._kernels.order import Order
+from dtorch_ops_fused._kernels.spec import KernelSpec
 
 SMALLEST = 100_000  # elements on a device. A smaller call on one device keeps torch's very bits.
 SMALLEST_ELEMENTWISE = 300_000  # such a kernel has only two passes to join
@@ -41,25 +41,25 @@ def pays(formula: str, result: torch.Tensor | dt.Operand) -> bool:
 
 def choose(
     formula: str, inputs: Sequence[Any], constants: Sequence[float], result: torch.Tensor | dt.Operand
-) -> Order | None:
+) -> KernelSpec | None:
     """The kernel for a result that `pays`, or None for the composite."""
     device = result.device.type if isinstance(result, torch.Tensor) else result.device_mesh.device_type
     if not all(x is None or x.dtype in _DTYPES for x in (result, *inputs)):
         return None
-    on_cuda = device == "cuda" and _size(result) <= triton.LARGEST and compiler.available()
+    on_cuda = device == "cuda" and _size(result) <= triton.LARGEST and toolchain.available()
     if not on_cuda and not (device == "cpu" and native.INSTALLED):
         return None
     width = None if formula in ELEMENTWISE else int(result.shape[-1])
     names = tuple([None if x is None else _DTYPES[x.dtype] for x in inputs])
-    return Order(formula, device, names, _DTYPES[result.dtype], width, tuple(map(float, constants)))
+    return KernelSpec(formula, device, names, _DTYPES[result.dtype], width, tuple(map(float, constants)))
 
 
-def runs(order: Order) -> bool:
+def runs(order: KernelSpec) -> bool:
     """Whether the kernel runs, as far as this process knows."""
     return native.available() if order.device == "cpu" else not store.has_failed(order)
 
 
-def is_traceable(order: Order | None) -> bool:
+def is_traceable(order: KernelSpec | None) -> bool:
     """Whether the work is all torch calls. A Triton kernel is launched outside torch's dispatcher."""
     return order is None or order.device == "cpu" or not runs(order)
 
@@ -70,7 +70,7 @@ def memory_order(formula: str, stride: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(stride)), key=lambda dim: (dim == last, -stride[dim])))
 
 
-def launch(order: Order, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
+def launch(order: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
     """Run a kernel, giving a result whose dims lie in the order `dims`. None if the composite must run."""
     if order.device == "cpu":
         return native.launch(order, inputs, dims) if native.available() else None

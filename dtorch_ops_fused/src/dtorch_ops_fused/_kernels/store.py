@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dtorch_ops_fused import _compat
-from dtorch_ops_fused._kernels.order import Order, digest_of
+from dtorch_ops_fused._kernels.spec import KernelSpec, digest_of
 
 _DAMAGED = (OSError, ValueError, KeyError, TypeError)  # what an absent or damaged record raises
 _IDLE_SECONDS = 20  # the compiler's process stays this long for the next kernel, which then takes a fraction
@@ -58,7 +58,7 @@ class _Builder:
         )
         self.idle: threading.Timer | None = None
 
-    def build(self, order: Order, folder: Path) -> None:
+    def build(self, order: KernelSpec, folder: Path) -> None:
         print(json.dumps([order, str(folder)]), file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
         if not answer:
@@ -75,8 +75,8 @@ class _Builder:
 
 _lock = threading.RLock()
 _builder: _Builder | None = None
-_loaded: dict[tuple[Order, torch.device], Compiled] = {}
-_failed: set[Order] = set()
+_loaded: dict[tuple[KernelSpec, torch.device], Compiled] = {}
+_failed: set[KernelSpec] = set()
 
 
 def _dismiss(wait: bool = True) -> None:
@@ -100,7 +100,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_builder)
 
 
-def _build(order: Order, folder: Path) -> None:
+def _build(order: KernelSpec, folder: Path) -> None:
     global _builder
     print(f"DTorch is compiling the kernel {order}, once, into {folder.parent}", file=sys.stderr, flush=True)
     _builder = _builder or _Builder()
@@ -125,7 +125,7 @@ def _fingerprint() -> str:
     return "\n".join(facts)
 
 
-def _folder(order: Order) -> Path:
+def _folder(order: KernelSpec) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     root = Path(os.environ.get("DTORCH_CACHE_DIR") or Path(home, "dtorch")).absolute()
     digest = hashlib.sha256(f"{order!r}\n{_fingerprint()}".encode()).hexdigest()
@@ -139,11 +139,11 @@ def _load(folder: Path) -> Compiled:
     return Compiled(_compat.load_module(record["source"]).call, record["arguments"])
 
 
-def has_failed(order: Order) -> bool:
+def has_failed(order: KernelSpec) -> bool:
     return order in _failed
 
 
-def kernel_for(order: Order, device: torch.device) -> Compiled | None:
+def kernel_for(order: KernelSpec, device: torch.device) -> Compiled | None:
     """Waits while it is built, so that what runs never depends on timing. If that fails, it warns once."""
     if (order, device) not in _loaded and order not in _failed:
         with _lock:
@@ -156,7 +156,7 @@ def kernel_for(order: Order, device: torch.device) -> Compiled | None:
     return _loaded.get((order, device))
 
 
-def _fetch(order: Order) -> Compiled:
+def _fetch(order: KernelSpec) -> Compiled:
     folder = _folder(order)
     with suppress(*_DAMAGED):
         return _load(folder)

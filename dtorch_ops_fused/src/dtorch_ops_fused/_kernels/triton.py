@@ -12,7 +12,7 @@ import torch
 import dtorch_core as dt
 from dtorch_ops_fused import _compat
 from dtorch_ops_fused._kernels import store
-from dtorch_ops_fused._kernels.order import LEADING, Order
+from dtorch_ops_fused._kernels.spec import LEADING, KernelSpec
 
 LARGEST = 2**31 - 1  # Triton kernels index with 32 bits
 
@@ -56,7 +56,7 @@ def _arrange(layouts: tuple[Any, ...], order: tuple[int, ...], flat: bool) -> _L
     return _Launch(tuple([length for length, _ in dims]), strides, stride)
 
 
-def launch(order: Order, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
+def launch(order: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
     """Run a kernel, giving a result whose dims lie in the order `dims`. None if the composite must run."""
     x = inputs[0]
     if _compat.is_intercepted() or type(x) is not torch.Tensor or not x.numel():

@@ -12,7 +12,7 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_fused._kernels import selection
-from dtorch_ops_fused._kernels.order import Order
+from dtorch_ops_fused._kernels.spec import KernelSpec
 from dtorch_ops_fused._operators import checks, composites
 
 _Example = tuple[dt.OpParam, list[Any]]
@@ -82,7 +82,7 @@ class Rowwise(_Fused):
         return inputs
 
     @cached_property
-    def _order(self) -> Order | None:
+    def _order(self) -> KernelSpec | None:
         (y,), (name, constants) = self.outputs, self.formula(self.param)
         if not selection.pays(name, y):
             return None

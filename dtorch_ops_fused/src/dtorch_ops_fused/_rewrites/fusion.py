@@ -13,12 +13,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from dtorch_core import extend
-from dtorch_ops_fused._rewrites.calls import torch_call
 from dtorch_ops_fused._rewrites.edits import Edit, operands
-from dtorch_ops_fused._rewrites.fuse_op import Fusion
 from dtorch_ops_fused._rewrites.matcher import Finder, Search, fit
 from dtorch_ops_fused._rewrites.patterns import PATTERNS
+from dtorch_ops_fused._rewrites.replacement import Fusion
 from dtorch_ops_fused._rewrites.terms import heads, parts
+from dtorch_ops_fused._rewrites.torch_calls import torch_call
 
 SPAN = 32  # a composite's calls lie within this many nodes, with no write among them
 _REMEMBERED = 8

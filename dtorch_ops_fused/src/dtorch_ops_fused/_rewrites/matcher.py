@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import dtorch_core as dt
 from dtorch_core import extend
-from dtorch_ops_fused._rewrites.calls import torch_call
 from dtorch_ops_fused._rewrites.terms import Call, Either, Input, Number, Term, heads
+from dtorch_ops_fused._rewrites.torch_calls import torch_call
 
 _MAX_ANSWERS = 32  # the InferredOps of a growing cache never come back
 

@@ -19,33 +19,33 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from dtorch_models._api.find_divergence import Divergence, find_divergence
+    from dtorch_models._api.parallelize import parallelize
     from dtorch_models._checkpoint.loading import from_pretrained
     from dtorch_models._checkpoint.saving import full_state_dict
-    from dtorch_models._divergence import Divergence, find_divergence
     from dtorch_models._generation.reserving import CapturedGenerate
-    from dtorch_models._parallelize import parallelize
-    from dtorch_models._tensor_parallel.selection import tensor_parallel_plan
+    from dtorch_models._tensor_parallel.plan import TensorParallelPlan
+    from dtorch_models._tensor_parallel.planner import tensor_parallel_plan
     from dtorch_models._tensor_parallel.styles import (
         ColumnParallel,
         EmbeddingParallel,
         Replicated,
         RowParallel,
     )
-    from dtorch_models._tensor_parallel.weight_styles import TensorParallelPlan
 else:
     _MODULES = {
         "CapturedGenerate": "_generation.reserving",
-        "ColumnParallel": "_styles",
-        "Divergence": "_divergence",
-        "EmbeddingParallel": "_styles",
-        "Replicated": "_styles",
-        "RowParallel": "_styles",
-        "TensorParallelPlan": "_plan",
-        "find_divergence": "_divergence",
-        "from_pretrained": "_loading",
-        "full_state_dict": "_saving",
-        "parallelize": "_parallelize",
-        "tensor_parallel_plan": "_planning",
+        "ColumnParallel": "_tensor_parallel.styles",
+        "Divergence": "_api.find_divergence",
+        "EmbeddingParallel": "_tensor_parallel.styles",
+        "Replicated": "_tensor_parallel.styles",
+        "RowParallel": "_tensor_parallel.styles",
+        "TensorParallelPlan": "_tensor_parallel.plan",
+        "find_divergence": "_api.find_divergence",
+        "from_pretrained": "_checkpoint.loading",
+        "full_state_dict": "_checkpoint.saving",
+        "parallelize": "_api.parallelize",
+        "tensor_parallel_plan": "_tensor_parallel.planner",
     }
 
     def __getattr__(name: str) -> Any:

@@ -11,8 +11,8 @@ import dtorch_core as dt
 from dtorch_models._checkpoint.read_operator import ReadWeight
 from dtorch_models._context_parallel.attention import decompose_attention, decompose_attention_backward
 from dtorch_models._context_parallel.operators import BlockAttention, MergeAttention, RepeatHeads
-from dtorch_models._experts import EXPERTS_PRODUCT, experts_product, has_grouped_mm
 from dtorch_models._generation.attention import CacheAttention, native_kernel
+from dtorch_models._patches.experts import EXPERTS_PRODUCT, experts_product, has_grouped_mm
 
 
 @dt.hookimpl

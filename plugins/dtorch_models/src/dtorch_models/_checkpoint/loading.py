@@ -13,17 +13,17 @@ import torch
 import transformers
 
 import dtorch_core as dt
+from dtorch_models._api.parallelize import distribute_model
 from dtorch_models._checkpoint import diffusers_models, transformers_models
 from dtorch_models._checkpoint.deferred import Deferred, NeedsValuesError
 from dtorch_models._checkpoint.files import Checkpoint, is_path, read_json
 from dtorch_models._checkpoint.read_operator import ReadWeightParam
 from dtorch_models._checkpoint.saving import is_diffusers, weights_stem
-from dtorch_models._meshes import dim_names
-from dtorch_models._options import dtype_name
-from dtorch_models._parallelize import distribute_model
-from dtorch_models._pipeline_parallel.placement import check_micro_batches
+from dtorch_models._commands.options import dtype_name
+from dtorch_models._common.meshes import dim_names
+from dtorch_models._pipeline_parallel.install import check_micro_batches
 from dtorch_models._tensor_parallel.styles import Style
-from dtorch_models._weights import copy_weight
+from dtorch_models._weights.distribute import copy_weight
 
 _REFUSED = ("device_map", "device_mesh", "distributed_config", "output_loading_info", "state_dict", "tp_plan")
 _NEED_VALUES = ("adapter_kwargs", "gguf_file", "quantization_config", "transformers_weights")

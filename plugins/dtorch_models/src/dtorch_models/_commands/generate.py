@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from dtorch_models._options import MOST_RUN_DEVICES, Count, parse_dtype, parse_mesh
+from dtorch_models._commands.options import MOST_RUN_DEVICES, Count, parse_dtype, parse_mesh
 
 _COLDEST, _HOTTEST = 1e-5, 1e4
 

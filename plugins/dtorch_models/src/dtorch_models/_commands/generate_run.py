@@ -19,10 +19,10 @@ import transformers
 
 import dtorch_core as dt
 from dtorch_models._checkpoint.loading import from_pretrained
+from dtorch_models._common.meshes import mesh_text
 from dtorch_models._compat import drop_vocabulary_copy
 from dtorch_models._generation import native
 from dtorch_models._generation.reserving import CapturedGenerate
-from dtorch_models._meshes import mesh_text
 
 _STARTING_TOKENS = 5  # those of the prompt, of the two recorded steps, and of the first replays
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from dtorch_models import _options
+from dtorch_models._commands import options as _options
+from dtorch_models._commands.options import Count, parse_bytes, parse_dims, parse_dtype, parse_mesh
 from dtorch_models._commands.progress import progress
-from dtorch_models._options import Count, parse_bytes, parse_dims, parse_dtype, parse_mesh
 from dtorch_models._sizing.gpus import GPUS
 
 
@@ -63,8 +63,8 @@ def command(
     if options["micro_batches"] > 1 and "pp" not in (mesh or dims):
         raise click.UsageError("--micro-batches needs a pp dim")
     _check_local_config(options["model"], options["subfolder"])
-    from dtorch_models._sizing.estimate import Request, Sizer
     from dtorch_models._sizing.report import as_text
+    from dtorch_models._sizing.sizer import Request, Sizer
 
     sizer = Sizer(Request(**options))
     with progress(sizer.status):

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_models._context_parallel.holdings import Holdings
+from dtorch_models._common.meshes import CONTEXT_DIMS
 from dtorch_models._context_parallel.operators import (
     BlockAttentionParam,
     MergeAttentionParam,
     RepeatHeadsParam,
 )
-from dtorch_models._meshes import CONTEXT_DIMS
+from dtorch_models._context_parallel.sharding import Sharding
 
 _HEADS, _SEQUENCE = -3, -2
 
@@ -55,7 +55,7 @@ def _copies_needed(q: dt.Operand, k: dt.Operand) -> int:
     if k.shape[_HEADS] == 1 or any(p.is_shard(k.ndim + _HEADS) for p in k.placements):
         return 1
     group = q.shape[_HEADS] // k.shape[_HEADS]
-    bounds = [index for held in Holdings.of(q).cuts.get(_HEADS, ()) for pair in held for index in pair]
+    bounds = [index for held in Sharding.of(q).cuts.get(_HEADS, ()) for pair in held for index in pair]
     return group // math.gcd(group, *bounds)
 
 
@@ -63,7 +63,7 @@ class _Attention:
     def __init__(self, operator: dt.Operator, inputs: Sequence[Any], names: Sequence[str]) -> None:
         self.operator, self.names = operator, names
         self.q, self.k, self.v, *self.masks = inputs
-        self.queries, self.keys = map(Holdings.of, operator.inputs[:2])
+        self.queries, self.keys = map(Sharding.of, operator.inputs[:2])
         self.heads, self.length, width = self.q.shape[_HEADS:]
         self.group = self.heads // self.k.shape[_HEADS]
         _, args, kwargs = operator.to_torch(operator.param, inputs) or (None, (), {})
@@ -108,13 +108,13 @@ class _Attention:
     def _again(self, *inputs: Any) -> Any:
         return dt.call(self.operator.param, *inputs)
 
-    def _keys_for(self, queries: Holdings, keys: Holdings) -> Holdings:
+    def _keys_for(self, queries: Sharding, keys: Sharding) -> Sharding:
         """The batches and heads that `queries` need, of the sequence as `keys` cut it."""
         cut: Any = [held.blocks(self.group) for held in queries.cut(_HEADS, self.heads)]
         needed = queries.with_cut(_HEADS, cut, queries.mesh_dims(_HEADS))
         return needed.with_cut(_SEQUENCE, keys.cuts.get(_SEQUENCE, ()), keys.mesh_dims(_SEQUENCE))
 
-    def _placed(self, queries: Holdings, keys: Holdings) -> list[Any]:
+    def _placed(self, queries: Sharding, keys: Sharding) -> list[Any]:
         """All inputs, with the queries and any mask lying as `queries`."""
         keys = self._keys_for(queries, keys)
         masks = [_varying(queries, mask).move(mask) for mask in self.masks]
@@ -160,8 +160,8 @@ class _Attention:
         for mesh_dim in mesh_dims:
             copies = copies.split_along(mesh_dim, _SEQUENCE, count * self.length, self.length)
 
-        def copied(x: Any, holdings: Holdings) -> Any:
-            return holdings.move(torch.cat([x] * count, _SEQUENCE))  # type: ignore[arg-type]
+        def copied(x: Any, sharding: Sharding) -> Any:
+            return sharding.move(torch.cat([x] * count, _SEQUENCE))  # type: ignore[arg-type]
 
         masks = [
             copied(mask, _varying(copies, mask)) if mask.shape[_SEQUENCE] > 1 else mask for mask in masks
@@ -170,7 +170,7 @@ class _Attention:
         return self._finished(*dt.call(MergeAttentionParam(count), *map(self.queries.move, parts)))
 
     def _attend(
-        self, queries: Holdings, keys: Holdings, q: Any, k: Any, v: Any, masks: list[Any], sums: Sequence[Any]
+        self, queries: Sharding, keys: Sharding, q: Any, k: Any, v: Any, masks: list[Any], sums: Sequence[Any]
     ) -> Any:
         pairs = zip(queries.cut(_SEQUENCE, q.shape[-2]), keys.cut(_SEQUENCE, k.shape[-2]), strict=True)
         param = BlockAttentionParam(tuple(dict.fromkeys(pairs)), self.causal, self.scale)
@@ -183,6 +183,6 @@ class _Attention:
         return output, (top + total.log()).masked_fill(total == 0, 0).squeeze(-1)  # the 0 is torch's own
 
 
-def _varying(queries: Holdings, mask: Any) -> Holdings:
+def _varying(queries: Sharding, mask: Any) -> Sharding:
     """How a mask lies beside these queries: whole on the dims along which it is broadcast."""
     return queries.keeping(lambda dim: mask.ndim >= -dim and mask.shape[dim] > 1)

@@ -13,7 +13,7 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models import _compat
-from dtorch_models._pipeline_parallel.dry_run import DRAWS, DryRun, Hollow, Step, is_own, twin_of
+from dtorch_models._pipeline_parallel.batch_dims import BatchDims
 from dtorch_models._pipeline_parallel.micro_batches import (
     Call,
     MicroBatches,
@@ -24,8 +24,15 @@ from dtorch_models._pipeline_parallel.micro_batches import (
     replace_tensors,
     tensors_in,
 )
-from dtorch_models._pipeline_parallel.rows import Rows
 from dtorch_models._pipeline_parallel.state import State
+from dtorch_models._pipeline_parallel.tracing import (
+    DRAWS,
+    TracedCall,
+    TracedTensor,
+    Tracer,
+    fake_copy,
+    is_own,
+)
 from dtorch_models._tensor_parallel.derive.restoring import RandomStreams
 
 
@@ -40,7 +47,7 @@ class _Leaf(NamedTuple):
 
 
 class _Run(NamedTuple):
-    steps: Sequence[Step]
+    steps: Sequence[TracedCall]
     results: Sequence[_Leaf]
 
 
@@ -85,8 +92,8 @@ class _Proof:
         autocast: torch.autocast,
     ) -> None:
         memo: dict[int, Any] = {}
-        self._twin = twin_of(stack, memo)
-        self._forward = twin_of(None if is_own(inner) else inner, memo) or type(stack).forward.__get__(
+        self._twin = fake_copy(stack, memo)
+        self._forward = fake_copy(None if is_own(inner) else inner, memo) or type(stack).forward.__get__(
             self._twin
         )
         self._call, self._batch, self._mesh, self._autocast = call, call.batch_size(), mesh, autocast
@@ -95,7 +102,7 @@ class _Proof:
     def check(self, sizes: Sequence[int], trains: bool) -> None:
         whole, known = self._run(self._batch), set[Any]()
         for size in sorted(set(sizes), reverse=True):
-            part, rows = self._run(size), Rows(self._batch, size, self._mesh, known)
+            part, rows = self._run(size), BatchDims(self._batch, size, self._mesh, known)
             try:
                 rows.check(whole.steps, part.steps)
             except dt.DTorchError as error:
@@ -108,12 +115,12 @@ class _Proof:
     def _arguments(self, size: int) -> Call:
         """The call's first rows, as hollow tensors."""
         cached = {id(x) for _, leaf in leaves(self._call) if is_cache(leaf) for x in tensors_in(leaf)}
-        made: dict[int, Hollow] = {}
+        made: dict[int, TracedTensor] = {}
         numbers = count()
 
-        def hollow(x: torch.Tensor) -> Hollow:
+        def hollow(x: torch.Tensor) -> TracedTensor:
             if id(x) not in made:
-                made[id(x)] = Hollow.like(
+                made[id(x)] = TracedTensor.like(
                     x, ("given", next(numbers)), "cache" if id(x) in cached else "argument"
                 )
                 if id(x) in cached and isinstance(x, dt.Tensor):  # a fixed cache finds its cursor by this
@@ -123,14 +130,14 @@ class _Proof:
         call = replace_tensors(self._call, hollow, caches=True)
         if size == self._batch:
             return call  # type: ignore[no-any-return]
-        with DryRun(self._metas, self._mesh):
+        with Tracer(self._metas, self._mesh):
             part: Call = MicroBatches(self._batch, [size]).split(call)[0]
         for source, piece in zip(tensors_in(call), tensors_in(part), strict=True):
             vars(piece).update(vars(source), used=False)
         return part
 
     def _run(self, size: int) -> _Run:
-        call, run = self._arguments(size), DryRun(self._metas, self._mesh)
+        call, run = self._arguments(size), Tracer(self._metas, self._mesh)
         given = leaves(call)
         state, streams = State(self._twin.modules(), [x for _, x in given if callable(x)]), RandomStreams()
         try:
@@ -161,9 +168,9 @@ def _leaves(value: Any, name: str, cached: bool = False) -> Iterator[_Leaf]:
         yield from _leaves(item, key if type(key) is str else name, cached or is_cache(value))
 
 
-def _check_result(leaf: _Leaf, part: Any, rows: Rows, trains: bool) -> None:
+def _check_result(leaf: _Leaf, part: Any, rows: BatchDims, trains: bool) -> None:
     name, cached, whole = leaf
-    if not (isinstance(whole, Hollow) and isinstance(part, Hollow)):
+    if not (isinstance(whole, TracedTensor) and isinstance(part, TracedTensor)):
         if whole is not part and not (cached and name == "batch_size") and repr(whole) != repr(part):
             raise UnsplittableError(f"{name} is no tensor, and may depend on the rows")
     elif rows.is_batch_first(whole, part):

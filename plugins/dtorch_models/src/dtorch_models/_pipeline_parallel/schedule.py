@@ -19,7 +19,7 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_models import _compat
-from dtorch_models._meshes import dim_size, moved, named_placements
+from dtorch_models._common.meshes import dim_size, moved, named_placements
 from dtorch_models._pipeline_parallel.micro_batches import (
     Call,
     MicroBatches,

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 import dtorch_core as dt
-from dtorch_models._meshes import named_placements
+from dtorch_models._common.meshes import named_placements
 
 
 class _Forward(threading.local):

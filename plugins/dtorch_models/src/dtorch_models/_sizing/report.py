@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dtorch_models._meshes import mesh_text
+from dtorch_models._common.meshes import mesh_text
 
 
 def _scaled(value: float, unit: str) -> str:

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 import dtorch_core as dt
 from dtorch_models import _compat
-from dtorch_models._pipeline_parallel.dry_run import call_key, meta_result, tensors_of
+from dtorch_models._pipeline_parallel.tracing import call_key, meta_result, tensors_of
 
 _MOST_ELEMENTS = 1 << 18
 _FACTORIES = {torch.arange, torch.empty, torch.eye, torch.full, torch.linspace, torch.ones, torch.zeros}

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._meshes import moved
+from dtorch_models._common.meshes import moved
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 

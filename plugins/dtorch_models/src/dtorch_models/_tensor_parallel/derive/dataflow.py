@@ -15,7 +15,7 @@ from torch import nn
 
 from dtorch_models import _compat
 from dtorch_models._tensor_parallel.derive.features import Axis, Features, compact, narrowed, varies
-from dtorch_models._tensor_parallel.derive.probes import Probe, dry_run, stand_in
+from dtorch_models._tensor_parallel.derive.tracing import Probe, dry_run, stand_in
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
 _VIEWS = {"t", "transpose", "permute", "slice", "select", "unsqueeze", "squeeze", "expand", "unfold"}

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_models._dry_run.inputs import Inputs, guess_inputs
 from dtorch_models._tensor_parallel.derive.dataflow import Dataflow, Use
-from dtorch_models._tensor_parallel.derive.guesses import Inputs, guess_inputs
 from dtorch_models._tensor_parallel.derive.pairs import Pair, find_pairs
-from dtorch_models._tensor_parallel.derive.probes import global_hooks_muted, twin_of
 from dtorch_models._tensor_parallel.derive.restoring import restoring
+from dtorch_models._tensor_parallel.derive.tracing import global_hooks_muted, twin_of
 
 
 @dataclass

@@ -15,11 +15,12 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._meshes import dim_names, dim_size
-from dtorch_models._tensor_parallel.derive.guesses import Inputs
+from dtorch_models._common.meshes import dim_names, dim_size
+from dtorch_models._dry_run.inputs import Inputs
 from dtorch_models._tensor_parallel.derive.kv_heads import shared_heads
 from dtorch_models._tensor_parallel.derive.pairs import Segment
 from dtorch_models._tensor_parallel.derive.search import Findings, search
+from dtorch_models._tensor_parallel.plan import Entry, TensorParallelPlan
 from dtorch_models._tensor_parallel.styles import (
     ColumnParallel,
     EmbeddingParallel,
@@ -29,7 +30,6 @@ from dtorch_models._tensor_parallel.styles import (
     Style,
     is_layer,
 )
-from dtorch_models._tensor_parallel.weight_styles import Entry, TensorParallelPlan
 
 PLAN_ATTRIBUTE = "_tensor_parallel_plan"
 

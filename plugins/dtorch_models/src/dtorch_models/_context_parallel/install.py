@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._context_parallel.holdings import Holdings
-from dtorch_models._meshes import CONTEXT_DIMS, dim_size, moved
+from dtorch_models._common.meshes import CONTEXT_DIMS, dim_size, moved
+from dtorch_models._context_parallel.sharding import Sharding
 
 # A block's first tensor is a sequence, and so are these, as transformers and diffusers name them.
 _SEQUENCES = ("hidden_states", "encoder_hidden_states")
@@ -38,7 +38,7 @@ def map_outputs(function: Callable[[dt.Tensor], torch.Tensor], output: Any) -> A
 def _sequence_shards(mesh: dt.DeviceMesh, shape: tuple[int, ...], causal: bool) -> dict[int, dt.Placement]:
     """The cut of dim 1, by mesh dim. The ring divides the sequence, and ulysses each of those parts."""
     names, dim, length = mesh.mesh_dim_names or (), 1 - len(shape), shape[1]
-    held = Holdings(mesh, (None,) * mesh.ndim, {})
+    held = Sharding(mesh, (None,) * mesh.ndim, {})
     for mesh_dim in (names.index(name) for name in ("ring", "ulysses") if dim_size(mesh, name) > 1):
         if causal and names[mesh_dim] == "ring":
             # Late tokens attend to more keys, so each device pairs an early stretch with a late one.

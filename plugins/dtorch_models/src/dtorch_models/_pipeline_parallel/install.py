@@ -7,8 +7,8 @@ import warnings
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._meshes import dim_size
-from dtorch_models._options import MOST_MICRO_BATCHES
+from dtorch_models._commands.options import MOST_MICRO_BATCHES
+from dtorch_models._common.meshes import dim_size
 from dtorch_models._pipeline_parallel.schedule import MicroBatched
 from dtorch_models._pipeline_parallel.sends import Receive, close_stack, open_stack, return_writes
 from dtorch_models._pipeline_parallel.stages import cut_model

@@ -11,19 +11,18 @@ import transformers
 
 import dtorch_core as dt
 import dtorch_models as dm
-from dtorch_models import _options
-from dtorch_models._commands import progress
+from dtorch_models._commands import options, progress
 
 SIZES = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 
 @pytest.mark.parametrize("text", ["tp=2,dp=4,", "TP:2, DP:4", " tp = 2 dp = 4 ", "tp2;dp4"])
 def test_meshes(text):
-    assert _options.parse_mesh(None, None, text) == {"tp": 2, "dp": 4}
+    assert options.parse_mesh(None, None, text) == {"tp": 2, "dp": 4}
 
 
 def test_a_trailing_comma_after_one_dim():
-    assert _options.parse_mesh(None, None, "tp=2,") == {"tp": 2}
+    assert options.parse_mesh(None, None, "tp=2,") == {"tp": 2}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +30,7 @@ def test_a_trailing_comma_after_one_dim():
     [("80", 80e9), ("80GB", 80e9), (" 80 gb", 80e9), ("1GiB", 2**30), ("50GB/s", 50e9), ("400Gbps", 50e9)],
 )
 def test_sizes(text, value):
-    assert _options.parse_bytes(None, None, text) == value
+    assert options.parse_bytes(None, None, text) == value
 
 
 @pytest.mark.parametrize(("dtype", "encoding"), [("BF16", "utf-8-sig"), ("auto", "utf-16")])

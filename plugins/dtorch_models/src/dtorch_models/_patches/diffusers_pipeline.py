@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._context_parallel.hooks import map_outputs
+from dtorch_models._context_parallel.install import map_outputs
 
 _DENOISERS = ("transformer", "transformer_2", "unet")
 

@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_models._common.meshes import moved, named_placements, only
 from dtorch_models._generation.install import generating_parts
-from dtorch_models._meshes import moved, named_placements, only
 
 _BATCHED_INPUTS: tuple[str, ...] = ("input_ids", "inputs_embeds", "pixel_values", "input_features")
 _BATCHED_INPUTS += ("input_values", "decoder_input_ids", "decoder_inputs_embeds", "encoder_hidden_states")

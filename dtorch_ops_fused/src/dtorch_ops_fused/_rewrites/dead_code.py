@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dtorch_core import extend
-from dtorch_ops_fused._rewrites.calls import torch_call
+from dtorch_ops_fused._rewrites.torch_calls import torch_call
 
 # Inference refuses all that these would, so dropping one hides no error. A bad index or a singular matrix
 # shows only when its kernel runs, and so may anything in an operator that is not torch's.

@@ -18,10 +18,10 @@ import transformers
 import dtorch_core as dt
 from dtorch_models._checkpoint import diffusers_models, transformers_models
 from dtorch_models._checkpoint.files import Checkpoint, is_path, read_json
+from dtorch_models._commands.options import check_layers
 from dtorch_models._compat import use_torch_attention
-from dtorch_models._options import check_layers
+from dtorch_models._dry_run.inputs import guess_inputs
 from dtorch_models._sizing.tensors import NoData
-from dtorch_models._tensor_parallel.derive.guesses import guess_inputs
 
 _USUAL_SEQ = 2048
 _UNBATCHED = ("img_ids", "txt_ids")

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from dtorch_models._meshes import MESH_DIMS
+from dtorch_models._common.meshes import MESH_DIMS
 
 MOST_PLANNED_DEVICES = 16384
 MOST_RUN_DEVICES = 256  # of one host

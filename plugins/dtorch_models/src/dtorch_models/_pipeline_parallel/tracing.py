@@ -35,7 +35,7 @@ class _NoParts(Exception):
     """A call has to be listed as it is."""
 
 
-class Hollow(torch.Tensor):
+class TracedTensor(torch.Tensor):
     """A tensor with no values. Equal labels in two dry runs mean that the same calls made it.
 
     `owner` is whose memory it would be in: "argument", "cache", "model", or None if the run made it.
@@ -47,9 +47,9 @@ class Hollow(torch.Tensor):
     __torch_function__ = _compat.disabled_torch_function
 
     @staticmethod
-    def like(tensor: torch.Tensor, label: object, owner: str | None, device: Any = None) -> Hollow:
-        hollow: Hollow = _compat.make_wrapper(
-            Hollow, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device
+    def like(tensor: torch.Tensor, label: object, owner: str | None, device: Any = None) -> TracedTensor:
+        hollow: TracedTensor = _compat.make_wrapper(
+            TracedTensor, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device
         )
         hollow.label, hollow.owner = label, owner
         return hollow
@@ -76,42 +76,42 @@ class Hollow(torch.Tensor):
         """There is no backward pass."""
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Hollow({list(self.shape)}, {self.dtype})"
+        return f"TracedTensor({list(self.shape)}, {self.dtype})"
 
 
-class Step(NamedTuple):
+class TracedCall(NamedTuple):
     op: Any
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    inputs: Sequence[Hollow]
-    outputs: Sequence[Hollow]
+    inputs: Sequence[TracedTensor]
+    outputs: Sequence[TracedTensor]
 
     @property
     def name(self) -> str:
         return str(self.op.overloadpacket.__name__)
 
 
-def twin_of(value: Any, memo: dict[int, Any]) -> Any:
+def fake_copy(value: Any, memo: dict[int, Any]) -> Any:
     """A copy of modules and their containers, with hollow tensors and none of DTorch's own hooks."""
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(value, torch.Tensor):
-        memo[id(value)] = Hollow.like(value, ("model", id(value)), "model")
+        memo[id(value)] = TracedTensor.like(value, ("model", id(value)), "model")
     elif isinstance(value, nn.Module):
         memo[id(value)] = twin = object.__new__(type(value))
-        vars(twin).update(twin_of(dict(vars(value)), memo))
+        vars(twin).update(fake_copy(dict(vars(value)), memo))
     elif type(value) in (dict, OrderedDict):
         twin = value.copy()
         for key, item in value.items():
             if is_own(item):
                 del twin[key]
             else:
-                twin[key] = twin_of(item, memo)
+                twin[key] = fake_copy(item, memo)
         return twin
     elif type(value) in (list, tuple):
-        return type(value)([twin_of(item, memo) for item in value])
+        return type(value)([fake_copy(item, memo) for item in value])
     elif isinstance(value, MethodType):
-        return MethodType(value.__func__, twin_of(value.__self__, memo))
+        return MethodType(value.__func__, fake_copy(value.__self__, memo))
     return memo.get(id(value), value)
 
 
@@ -177,12 +177,12 @@ def _is_vouched_for() -> bool:
     return False
 
 
-class DryRun(_compat.DispatchMode):
+class Tracer(_compat.DispatchMode):
     """Answers every torch call with hollow tensors, and lists it in `steps`. Runs may share their `metas`."""
 
     def __init__(self, metas: dict[Any, Any], mesh: dt.DeviceMesh) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[TracedCall] = []
         self._metas, self._mesh = metas, mesh
         self._inside: set[object] = set()
 
@@ -226,7 +226,7 @@ class DryRun(_compat.DispatchMode):
             for y in outputs:
                 y.label = "vouched for"
         else:
-            self.steps.append(Step(op, args, kwargs, inputs, written or outputs))
+            self.steps.append(TracedCall(op, args, kwargs, inputs, written or outputs))
         return result
 
     def _comes_apart(self, op: Any, args: Any, kwargs: Any) -> bool:
@@ -258,7 +258,9 @@ class DryRun(_compat.DispatchMode):
         finally:
             self._inside.remove(op)
 
-    def _result(self, op: Any, args: Any, kwargs: Any, inputs: Sequence[Hollow], owner: str | None) -> Any:
+    def _result(
+        self, op: Any, args: Any, kwargs: Any, inputs: Sequence[TracedTensor], owner: str | None
+    ) -> Any:
         key = op, call_key(args), call_key(kwargs)
         if key not in self._metas:
             try:
@@ -272,14 +274,14 @@ class DryRun(_compat.DispatchMode):
         )
         labels = ((len(self.steps), position) for position in range(sys.maxsize))
         return _compat.tree_map_only(
-            torch.Tensor, lambda y: Hollow.like(y, next(labels), owner, device), self._metas[key]
+            torch.Tensor, lambda y: TracedTensor.like(y, next(labels), owner, device), self._metas[key]
         )
 
-    def _hollow(self, tensor: torch.Tensor) -> Hollow:
+    def _hollow(self, tensor: torch.Tensor) -> TracedTensor:
         """A stand-in for a tensor that the run found elsewhere, such as in a global or a literal."""
-        if isinstance(tensor, Hollow):
+        if isinstance(tensor, TracedTensor):
             return tensor
         if type(tensor) is torch.Tensor and tensor.numel() <= _MOST_COMPARED and not tensor.is_meta:
-            return Hollow.like(tensor, ("model", repr(tensor.tolist())), "model")
+            return TracedTensor.like(tensor, ("model", repr(tensor.tolist())), "model")
         self._metas[id(tensor)] = tensor  # so that its id is not used again
-        return Hollow.like(tensor, ("model", id(tensor)), "model")
+        return TracedTensor.like(tensor, ("model", id(tensor)), "model")

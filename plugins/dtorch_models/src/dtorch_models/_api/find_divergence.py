@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_models._api.parallelize import parallelize
 from dtorch_models._compat import tree_leaves, tree_map_only
-from dtorch_models._copying import copy_model
-from dtorch_models._parallelize import parallelize
-from dtorch_models._tensor_parallel.derive.guesses import Inputs
-from dtorch_models._tensor_parallel.selection import PLAN_ATTRIBUTE, as_inputs
+from dtorch_models._dry_run.copying import copy_model
+from dtorch_models._dry_run.inputs import Inputs
+from dtorch_models._tensor_parallel.planner import PLAN_ATTRIBUTE, as_inputs
 from dtorch_models._tensor_parallel.styles import Style
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 8e-2, torch.complex128: 1e-9}

@@ -14,7 +14,7 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models import _compat
-from dtorch_models._copying import copy_model
+from dtorch_models._dry_run.copying import copy_model
 from dtorch_models._tensor_parallel.derive.restoring import RandomStreams
 
 Observer = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 LEADING = 3  # dims before the last. Their lengths and strides are arguments, so no length recompiles.
 
 
-class Order(NamedTuple):
+class KernelSpec(NamedTuple):
     """Dtypes are names, with None for an absent input. A `width` of None makes the last dim dynamic too."""
 
     formula: str

@@ -12,16 +12,16 @@ import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_ops_fused._kernels import selection
 from dtorch_ops_fused._kernels.formulas import ELEMENTWISE
-from dtorch_ops_fused._kernels.order import Order
-from dtorch_ops_fused._rewrites.calls import torch_call
+from dtorch_ops_fused._kernels.spec import KernelSpec
 from dtorch_ops_fused._rewrites.matcher import Found, Match
 from dtorch_ops_fused._rewrites.terms import Pattern
+from dtorch_ops_fused._rewrites.torch_calls import torch_call
 
 
 class _Launch(NamedTuple):
     """`arguments` are positions among the FuseOp's inputs, and `dims` the result's order in memory."""
 
-    order: Order
+    order: KernelSpec
     arguments: tuple[int | None, ...]
     dims: tuple[int, ...]
 

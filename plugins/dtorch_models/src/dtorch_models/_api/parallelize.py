@@ -9,18 +9,18 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models import _compat
-from dtorch_models._additions import check_plain, drop_old_hooks, install_additions
 from dtorch_models._checkpoint.saving import install_saving
-from dtorch_models._context_parallel.denoisers import denoisers_of, plain_outputs
-from dtorch_models._context_parallel.hooks import install_context
-from dtorch_models._data_parallel import install_data_parallel
+from dtorch_models._common.meshes import dim_names, dim_size, only
+from dtorch_models._context_parallel.install import install_context
+from dtorch_models._data_parallel.install import install_data_parallel
 from dtorch_models._generation.install import install_generation
-from dtorch_models._meshes import dim_names, dim_size, only
-from dtorch_models._padded_encoder import install_padded_encoders
-from dtorch_models._pipeline_parallel.placement import assign_stages, check_micro_batches, install_pipeline
-from dtorch_models._tensor_parallel.selection import PLAN_ATTRIBUTE, make_plan, output_head
+from dtorch_models._patches.diffusers_pipeline import denoisers_of, plain_outputs
+from dtorch_models._patches.transformer_encoder import install_padded_encoders
+from dtorch_models._pipeline_parallel.install import assign_stages, check_micro_batches, install_pipeline
+from dtorch_models._tensor_parallel.planner import PLAN_ATTRIBUTE, make_plan, output_head
 from dtorch_models._tensor_parallel.styles import ReplicateOutput, Style
-from dtorch_models._weights import (
+from dtorch_models._weights.additions import check_plain, drop_old_hooks, install_additions
+from dtorch_models._weights.distribute import (
     Place,
     Target,
     attribute_tensors,

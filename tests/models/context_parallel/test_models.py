@@ -78,7 +78,7 @@ def test_the_example_draws(diffusion, name, tmp_path, monkeypatch):
     image = tmp_path / "cat.png"
     options = f"--mesh ulysses=2 --device cpu --dtype float32 --size 8 --steps 1 --output {image}".split()
     monkeypatch.setattr(sys, "argv", ["diffusion.py", str(tmp_path / "model"), "a cat", *options])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "text_to_image.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[3] / "examples" / "text_to_image.py"), run_name="__main__")
     drawn = np.asarray(pytest.importorskip("PIL.Image").open(image)) / 255
     np.testing.assert_allclose(drawn, expected[0], atol=1 / 255)
 

@@ -14,14 +14,14 @@ import torch
 
 import dtorch_core as dt
 from dtorch_models import _compat
-from dtorch_models._pipeline_parallel.dry_run import FILLS, RESHAPES, Hollow, Step, call_key
 from dtorch_models._pipeline_parallel.micro_batches import UnsplittableError
+from dtorch_models._pipeline_parallel.tracing import FILLS, RESHAPES, TracedCall, TracedTensor, call_key
 
 _SIZED = RESHAPES | FILLS | {"expand", "repeat"}  # their lists of integers show in the result's shape
 _Dims = Sequence[int | None]
 
 
-class Rows:
+class BatchDims:
     """Compares a dry run on `whole` rows with one on `part` rows. `mesh` has one device."""
 
     def __init__(self, whole: int, part: int, mesh: dt.DeviceMesh, known: set[Any]) -> None:
@@ -29,7 +29,7 @@ class Rows:
         # By label: how often the rows repeat along their dim, as they do once [tokens, rows] is flattened.
         self._repeats: dict[object, int] = {}
 
-    def dim(self, whole: Hollow, part: Hollow) -> int | None:
+    def dim(self, whole: TracedTensor, part: TracedTensor) -> int | None:
         """The dim that holds the rows, or None if the tensor does not depend on them."""
         pairs = list(zip(whole.shape, part.shape, strict=False))
         dims = [dim for dim, (a, b) in enumerate(pairs) if a != b]
@@ -42,10 +42,10 @@ class Rows:
             )
         return dims[0] if dims else None
 
-    def is_batch_first(self, whole: Hollow, part: Hollow) -> bool:
+    def is_batch_first(self, whole: TracedTensor, part: TracedTensor) -> bool:
         return self.dim(whole, part) == 0 and self._repeats.get(whole.label, 1) == 1
 
-    def check(self, whole: Sequence[Step], part: Sequence[Step]) -> None:
+    def check(self, whole: Sequence[TracedCall], part: Sequence[TracedCall]) -> None:
         for ours, theirs in zip(whole, part, strict=False):
             if _constants(ours) != _constants(theirs):
                 raise UnsplittableError(f"its call of {ours.op} depends on the number of rows")
@@ -59,7 +59,7 @@ class Rows:
         if len(whole) != len(part):
             raise UnsplittableError("what it does depends on the number of rows")
 
-    def _follow(self, step: Step, given: _Dims, made: _Dims) -> int | None:
+    def _follow(self, step: TracedCall, given: _Dims, made: _Dims) -> int | None:
         """The repeats of the outputs, or None if the call may mix rows."""
         if step.name in FILLS:
             return 1
@@ -80,10 +80,10 @@ class Rows:
         self._known.add(key)
         return repeats
 
-    def _has_rule(self, step: Step, given: _Dims, made: _Dims, repeats: int) -> bool:
+    def _has_rule(self, step: TracedCall, given: _Dims, made: _Dims, repeats: int) -> bool:
         dims, remaining = dict[Any, int | None](), iter(given)
 
-        def operand(x: Hollow) -> dt.Operand:
+        def operand(x: TracedTensor) -> dt.Operand:
             dim = next(remaining)
             found = dt.Operand.of(dt.TensorMeta.of(x), self._mesh, None if dim is None else [dt.Shard(dim)])
             dims[found] = dim
@@ -91,7 +91,7 @@ class Rows:
 
         factory = dt.OperatorFactory.default()
         cls = factory.for_torch(step.op) or factory.fallback(step.op)
-        args, kwargs = _compat.tree_map_only(Hollow, operand, (step.args, step.kwargs))
+        args, kwargs = _compat.tree_map_only(TracedTensor, operand, (step.args, step.kwargs))
         call = (
             isinstance(cls, type) and issubclass(cls, dt.Operator) and cls.from_torch(step.op, args, kwargs)
         )
@@ -122,7 +122,7 @@ class Rows:
         return tuple(region)
 
 
-def _constants(step: Step) -> Any:
+def _constants(step: TracedCall) -> Any:
     def constant(value: Any) -> Any:
         if isinstance(value, list | tuple):
             sizes = step.name in _SIZED and all(type(item) is int for item in value)

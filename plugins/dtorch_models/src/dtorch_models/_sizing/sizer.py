@@ -17,13 +17,13 @@ import torch
 
 import dtorch_core as dt
 from dtorch_core import extend
-from dtorch_models._meshes import mesh_text
-from dtorch_models._options import LONGEST_RING
-from dtorch_models._parallelize import parallelize
+from dtorch_models._api.parallelize import parallelize
+from dtorch_models._commands.options import LONGEST_RING
+from dtorch_models._common.meshes import mesh_text
+from dtorch_models._sizing.builder import Blueprint, sized_inputs
 from dtorch_models._sizing.gpus import GPUS
-from dtorch_models._sizing.model import Blueprint, sized_inputs
-from dtorch_models._sizing.roofline import NEAREST_FIRST, Machine, collective_dims, estimate
 from dtorch_models._sizing.tensors import NoData
+from dtorch_models._sizing.timing import NEAREST_FIRST, Machine, collective_dims, estimate
 from dtorch_models._tensor_parallel.derive.search import same_model
 
 Report = dict[str, Any]

@@ -20,11 +20,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import dtorch_core as dt
 from dtorch_models import _compat
 from dtorch_models._checkpoint.saving import save_adapters_whole
-from dtorch_models._data_parallel import SplitBatch, leave, split_batches
-from dtorch_models._meshes import named_placements, only
-from dtorch_models._tensor_parallel.selection import PLAN_ATTRIBUTE
+from dtorch_models._common.meshes import named_placements, only
+from dtorch_models._data_parallel.install import SplitBatch, leave, split_batches
+from dtorch_models._tensor_parallel.planner import PLAN_ATTRIBUTE
 from dtorch_models._tensor_parallel.styles import ReplicateOutput, is_layer, is_transposed
-from dtorch_models._weights import (
+from dtorch_models._weights.distribute import (
     Target,
     copy_weight,
     dim_order,

@@ -13,7 +13,7 @@ Cut = tuple[dt.Ranges, ...]
 
 
 @dataclass(frozen=True)
-class Holdings:
+class Sharding:
     """Tensor dims count from the right, so that a mask's line up with the queries'.
 
     `sharded` has the tensor dim that each mesh dim shards, or None. `cuts` has each sharded dim's Cut.
@@ -24,7 +24,7 @@ class Holdings:
     cuts: dict[int, Cut]
 
     @classmethod
-    def of(cls, x: dt.Operand) -> Holdings:
+    def of(cls, x: dt.Operand) -> Sharding:
         sharded = tuple(p.dim - x.ndim if isinstance(p, dt.Shard) else None for p in x.placements)
         regions = [x.ranges(device) for device in range(x.device_mesh.size())]
         cuts = {dim: tuple(region[dim] for region in regions) for dim in sharded if dim is not None}
@@ -36,18 +36,18 @@ class Holdings:
     def cut(self, dim: int, length: int) -> Cut:
         return self.cuts.get(dim) or (dt.Ranges.span(0, length),) * self.mesh.size()
 
-    def keeping(self, wanted: Callable[[int], bool]) -> Holdings:
+    def keeping(self, wanted: Callable[[int], bool]) -> Sharding:
         """With only some tensor dims still sharded."""
         sharded = tuple(dim if dim is not None and wanted(dim) else None for dim in self.sharded)
-        return Holdings(self.mesh, sharded, {dim: cut for dim, cut in self.cuts.items() if wanted(dim)})
+        return Sharding(self.mesh, sharded, {dim: cut for dim, cut in self.cuts.items() if wanted(dim)})
 
-    def with_cut(self, dim: int, cut: Iterable[dt.Ranges], mesh_dims: Iterable[int]) -> Holdings:
+    def with_cut(self, dim: int, cut: Iterable[dt.Ranges], mesh_dims: Iterable[int]) -> Sharding:
         """With `dim` sharded by just these mesh dims."""
         rest, chosen = self.keeping(lambda other: other != dim), set(mesh_dims)
         sharded = tuple(dim if mesh_dim in chosen else own for mesh_dim, own in enumerate(rest.sharded))
-        return Holdings(self.mesh, sharded, rest.cuts | ({dim: tuple(cut)} if chosen else {}))
+        return Sharding(self.mesh, sharded, rest.cuts | ({dim: tuple(cut)} if chosen else {}))
 
-    def whole_along(self, mesh_dim: int) -> Holdings:
+    def whole_along(self, mesh_dim: int) -> Sharding:
         """With each device holding what it and its peers along a mesh dim hold now."""
         dim = self.sharded[mesh_dim]
         if dim is None:
@@ -59,7 +59,7 @@ class Holdings:
         cut = [held[peers] for peers in groups]
         return self.with_cut(dim, cut, set(self.mesh_dims(dim)) - {mesh_dim})
 
-    def split_along(self, mesh_dim: int, dim: int, length: int, block: int = 1) -> Holdings:
+    def split_along(self, mesh_dim: int, dim: int, length: int, block: int = 1) -> Sharding:
         """With what each device holds of `dim` dealt out, as evenly as blocks allow, to its peers."""
         count, cut = self.mesh.shape[mesh_dim], []
         for held, coordinate in zip(self.cut(dim, length), self.mesh.coordinates, strict=True):
@@ -67,7 +67,7 @@ class Holdings:
             cut.append(held.pick(dt.Ranges.span(start * block, stop * block)))
         return self.with_cut(dim, cut, [*self.mesh_dims(dim), mesh_dim])
 
-    def shifted(self, mesh_dim: int) -> Holdings:
+    def shifted(self, mesh_dim: int) -> Sharding:
         """With each device holding what its predecessor around a mesh dim holds now."""
         dim = self.sharded[mesh_dim]
         assert dim is not None

@@ -73,7 +73,7 @@ def test_fused_normalised_and_sink_heads_are_shared_too(name):
 
 
 def test_a_large_kv_weight_is_split_and_its_output_gathered(monkeypatch):
-    monkeypatch.setattr("dtorch_models._tensor_parallel.selection._CHEAP_KV", 0)
+    monkeypatch.setattr("dtorch_models._tensor_parallel.planner._CHEAP_KV", 0)
     plain, model, inputs = pair(8, 2, 4)
     assert model.model.layers[0].self_attn.k_proj.weight.local_shapes == [(4, 64)] * 4
     assert generate_alike(plain, model, inputs) == [2] * 4

@@ -1,0 +1,1 @@
+"""Data parallelism: sharding the batch over the mesh dim `dp`."""

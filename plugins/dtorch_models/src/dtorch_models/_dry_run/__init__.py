@@ -1,0 +1,1 @@
+"""Running a model on fake tensors, which have shapes and no values."""

@@ -1,0 +1,1 @@
+"""Replacements for code of torch and transformers that would not run well on distributed tensors."""
