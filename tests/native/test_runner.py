@@ -180,7 +180,7 @@ def test_a_warning_goes_through_pythons_filters(one, capfd):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64])
-@pytest.mark.parametrize("shape", [(3,), (7, 20_001), (1, 2, 70_003)])
+@pytest.mark.parametrize("shape", [(3,), (7, 30_001), (1, 2, 105_003)])
 def test_a_reduction_has_the_references_bits_in_one_phase_or_two(in_python, dtype, shape):
     mesh = dt.init_device_mesh("cpu", (3,))
     parts = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0)).mul(9).to(dtype)

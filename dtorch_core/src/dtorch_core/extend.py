@@ -13,6 +13,7 @@ from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.program import Program
 from dtorch_core._graph.subgraph_op import SubGraphOp
 from dtorch_core._interrupts import Monitor, uninterrupted
+from dtorch_core._layout.cost import CostModel
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Handle
 from dtorch_core._runtime.runtime import scratch_runtime, used_meshes
@@ -20,6 +21,7 @@ from dtorch_core._tracing.spans import note_span
 
 __all__ = [
     "Batch",
+    "CostModel",
     "DeviceContext",
     "EagerGraphExecutor",
     "ErrorLog",

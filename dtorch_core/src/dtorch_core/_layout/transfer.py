@@ -7,13 +7,14 @@ from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
 
+from dtorch_core._layout.cost import CostModel
 from dtorch_core._layout.layout import Layout
 from dtorch_core._layout.placement import Shard
 from dtorch_core._layout.ranges import Ranges, Region, region_shape
 from dtorch_core._layout.spec import Spec
 from dtorch_core._layout.tensor_meta import dim_order
 
-_TWO_PHASE_BYTES = 128 * 1024  # below, meeting twice costs more than reading every part whole
+_COST = CostModel()
 
 
 class Route(NamedTuple):
@@ -112,6 +113,13 @@ class Transfer:
             elements += parts * wanted - own
         return elements * self.source.meta.dtype.itemsize
 
+    @property
+    def seconds(self) -> float:
+        """The time by the default cost model. A local slice counts as one byte, so that fewer steps win."""
+        if not self.bytes:
+            return 1 / _COST.link_bandwidth
+        return _COST.collective_seconds(self.bytes // self.target.mesh.size())
+
     @cached_property
     def mesh_dims(self) -> tuple[int, ...]:
         """The mesh dims along which they pass. Empty for a send between meshes."""
@@ -146,16 +154,17 @@ class Transfer:
 
     @cached_property
     def phases(self) -> tuple[Transfer, ...]:
-        """A large all-reduce as a reduce-scatter and an all-gather, which give its bits for fewer reads."""
+        """An all-reduce as a reduce-scatter and an all-gather where those are quicker. No bit differs."""
         source, target = self.source, self.target
         parts = math.prod([source.mesh.shape[dim] for dim in self.reduced])
-        if self.kind != "all_reduce" or parts < 3 or source.meta.nbytes < _TWO_PHASE_BYTES or target.partial:
+        if self.kind != "all_reduce" or parts < 3 or target.partial:
             return (self,)
         for dim in dim_order(target.meta.stride):
             if target.meta.shape[dim] >= parts and target.layout.pieces[dim] is None:
                 cut = [Shard(dim) if k in self.reduced else p for k, p in enumerate(target.placements)]
                 middle = target.moved(Layout.of(cut, target.mesh, target.meta.shape))
-                return Transfer(source, middle), Transfer(middle, target)
+                scatter, gather = Transfer(source, middle), Transfer(middle, target)
+                return (scatter, gather) if scatter.seconds + gather.seconds < self.seconds else (self,)
         return (self,)
 
     def _shifts(self) -> bool:

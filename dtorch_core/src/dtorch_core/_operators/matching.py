@@ -16,7 +16,6 @@ from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._layout.transfer import transfers
 from dtorch_core._operators.signature import Row
 
-_LATENCY = 256 * 1024  # the fixed cost of a collective, in bytes moved
 _MAX_RANGES = 1024  # beyond this many ranges on a device, a cut is no longer compact
 _MAX_COMBINATIONS = 256
 
@@ -54,7 +53,7 @@ def match(
         max(options, key=len).pop()
     matches = (_resolve(choice, inputs, outputs, mesh, mutated) for choice in product(*options))
     # min() keeps the first of equals, and the all-Replicate row comes first.
-    return min(filter(None, matches), key=lambda found: _cost(found, inputs, mutated))
+    return min(filter(None, matches), key=lambda found: _seconds(found, inputs, mutated))
 
 
 def _worth_trying(have: Sequence[Kind], want: Sequence[Kind]) -> bool:
@@ -67,13 +66,14 @@ def _worth_trying(have: Sequence[Kind], want: Sequence[Kind]) -> bool:
     return any(a is not None and a == b for a, b in pairs)
 
 
-def _cost(found: Match, inputs: Sequence[Any], mutated: Sequence[int]) -> int:
-    total = 0
+def _seconds(found: Match, inputs: Sequence[Any], mutated: Sequence[int]) -> float:
+    """The time of the redistributions that a match needs. A written input moves there and back."""
+    total = 0.0
     for index, (spec, layout) in enumerate(zip(inputs, found.inputs, strict=True)):
         if layout is not None and layout != spec.layout:
             moved = spec.moved(layout)
             steps = transfers(spec, moved) + (transfers(moved, spec) if index in mutated else ())
-            total += sum(_LATENCY + step.bytes // spec.mesh.size() if step.bytes else 1 for step in steps)
+            total += sum(step.seconds for step in steps)
     return total
 
 

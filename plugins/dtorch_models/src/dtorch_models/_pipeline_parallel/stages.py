@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from dtorch_core import extend
+
 _LISTS = (nn.ModuleList, nn.Sequential)
 _MINOR = 0.1  # a stack with less than this share of the heaviest one's weights, such as a head, stays whole
 # Modules are not always registered in the order in which they run.
@@ -31,13 +33,23 @@ def _tensors(module: nn.Module, recurse: bool = True) -> list[torch.Tensor]:
     return [*module.parameters(recurse), *module.buffers(recurse)]
 
 
-def _cost(modules: Iterable[nn.Module]) -> int:
-    """Weights fill a stage's memory, and in a linear layer each is one multiplication a token."""
-    return sum({id(p): p.numel() for module in modules for p in module.parameters()}.values())
+def _parameters(modules: Iterable[nn.Module]) -> Iterable[nn.Parameter]:
+    return {id(p): p for module in modules for p in module.parameters()}.values()
+
+
+def _size(modules: Iterable[nn.Module]) -> int:
+    """The number of weights in these modules. A tied one counts once."""
+    return sum(p.numel() for p in _parameters(modules))
+
+
+def _seconds(weights: Iterable[torch.Tensor]) -> float:
+    """The time of one token, for which a linear layer reads each weight, multiplies and adds."""
+    model = extend.CostModel()
+    return sum(model.compute_seconds(2 * weight.numel(), weight.nbytes) for weight in weights)
 
 
 def _weighted(module: nn.Module) -> list[nn.Module]:
-    return [child for child in module.children() if _cost([child])]
+    return [child for child in module.children() if _size([child])]
 
 
 def _blocks(module: nn.Module) -> list[nn.Module]:
@@ -51,7 +63,7 @@ def _blocks(module: nn.Module) -> list[nn.Module]:
     if len(runs) == 1 and "expert" not in runs[0][0]:
         run = runs[0][1]
         layers = _weighted(run)
-        if len(layers) > 1 and len(set(map(type, layers))) == 1 and _cost([run]) >= 0.7 * _cost([module]):
+        if len(layers) > 1 and len(set(map(type, layers))) == 1 and _size([run]) >= 0.7 * _size([module]):
             return [block for child in children for block in (layers if child is run else [child])]
     return [module]
 
@@ -62,11 +74,11 @@ def _find_stacks(module: nn.Module) -> dict[nn.Module, list[nn.Module]]:
     if isinstance(module, nn.Sequential) and len(children) > 1:
         return {module: [block for child in children for block in _blocks(child)]}
     lists = [child for child in children if isinstance(child, nn.ModuleList) and len(_blocks(child)) > 1]
-    if (lists and _cost(lists) >= _MINOR * _cost([module])) or lists == children != []:
+    if (lists and _size(lists) >= _MINOR * _size([module])) or lists == children != []:
         first, last = children.index(lists[0]), children.index(lists[-1])
         return {module: [block for child in children[first : last + 1] for block in _blocks(child)]}
     found = {owner: blocks for child in children for owner, blocks in _find_stacks(child).items()}
-    if lists and _cost(lists) >= sum(map(_cost, found.values())):  # a few small layers by a large embedding
+    if lists and _size(lists) >= sum(map(_size, found.values())):  # a few small layers by a large embedding
         return {module: [block for child in lists for block in _blocks(child)]}
     return found
 
@@ -77,15 +89,15 @@ def _stacks(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
         while len(children := _weighted(model)) == 1:
             model = children[0]
         found = {model: [block for child in children for block in _blocks(child)]}
-    heaviest = max(map(_cost, found.values()))
+    heaviest = max(map(_size, found.values()))
     return {
         owner: list(dict.fromkeys(blocks))
         for owner, blocks in found.items()
-        if blocks and _cost(blocks) >= _MINOR * heaviest
+        if blocks and _size(blocks) >= _MINOR * heaviest
     }
 
 
-def balance(costs: Sequence[int], loads: Sequence[float]) -> list[int]:
+def balance(costs: Sequence[float], loads: Sequence[float]) -> list[int]:
     """The stage of each block, in order, that makes the stages most even. They start with `loads`."""
     before, least = np.array([0, *accumulate(costs)], float), int(len(costs) >= len(loads))
     ends = np.arange(len(before))
@@ -122,7 +134,7 @@ class _Walk:
                 if child not in self.blocks:
                     self.around_blocks(child)
             else:
-                early = _RUNS_EARLY.search(name) or not _cost([child])
+                early = _RUNS_EARLY.search(name) or not _size([child])
                 self.whole(child, self.last if _RUNS_LATE.search(name) or (after and not early) else 0)
 
     def own(self, module: nn.Module, stage: int) -> None:
@@ -158,12 +170,12 @@ def cut_model(model: nn.Module, count: int) -> Cut:
     walk.around_blocks(model)
     loads = [0.0] * count
     for tensor, stage in walk.placed.items():
-        loads[stage] += tensor.numel() * isinstance(tensor, nn.Parameter)
-    left = sum(map(_cost, cut.stacks.values()))
-    for blocks in cut.stacks.values():
-        costs = [_cost([block]) for block in blocks]
-        share = _cost(blocks) / left  # of the unevenness so far, for this stack to make up
-        left -= _cost(blocks)
+        if isinstance(tensor, nn.Parameter):
+            loads[stage] += _seconds([tensor])
+    totals = [_seconds(_parameters(blocks)) for blocks in cut.stacks.values()]
+    for index, blocks in enumerate(cut.stacks.values()):
+        costs = [_seconds(block.parameters()) for block in blocks]
+        share = totals[index] / sum(totals[index:])  # of the unevenness so far, for this stack to make up
         for block, cost, stage in zip(blocks, costs, balance(costs, [share * x for x in loads]), strict=True):
             loads[stage] += cost
             cut.units.append(block)

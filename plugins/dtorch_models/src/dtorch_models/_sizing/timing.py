@@ -10,22 +10,25 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_models._sizing.gpus import Gpu
 
 NEAREST_FIRST = ("tp", "ulysses", "ring", "pp", "dp")
 """The order in which mesh dims are taken to fill a host."""
 
-_LATENCY = 10e-6  # of a collective. It is assumed, not published
+_LATENCY = 10e-6  # seconds, of a collective. It is assumed, not published
 
 
 @dataclass(frozen=True)
 class Machine:
+    """Hosts of `host_size` GPUs. Between hosts, each GPU receives `network` bytes a second."""
+
     gpu: Gpu
     host_size: int
     network: float
 
     def bandwidths(self, sizes: Mapping[str, int]) -> dict[str, float]:
-        """Along each mesh dim."""
+        """The bytes a second that a GPU receives along each dim of a mesh with these sizes."""
         found, spanned = {}, 1
         for name in NEAREST_FIRST:
             spanned *= sizes.get(name, 1)
@@ -33,6 +36,12 @@ class Machine:
             inside = alone or self.host_size % spanned == 0
             found[name] = self.gpu.link if inside else min(self.gpu.link, self.network)
         return found
+
+    def cost_model(self, *, half: bool = False, link: float | None = None) -> extend.CostModel:
+        """The GPU's rates in float32 or in 16 bits, and over its own link or a slower one."""
+        gpu = self.gpu
+        rate = gpu.half_flops if half else gpu.float_flops
+        return extend.CostModel(rate, gpu.bandwidth, link or gpu.link, _LATENCY)
 
 
 class _Work(NamedTuple):
@@ -48,14 +57,14 @@ def collective_dims(record: Any) -> list[str]:
     return ["pp"] if record.kind == "send" else [names[dim] for dim in record.mesh_dims] if names else []
 
 
-def _work(operator: dt.Operator, gpu: Gpu) -> _Work:
+def _work(operator: dt.Operator, machine: Machine) -> _Work:
     """A device's part of the FLOPs is its part of the most finely cut operand."""
     operands = [x for x in (*operator.inputs, *operator.outputs) if x is not None and x.meta.numel]
     count = operator.device_mesh.size()
     if not operands or (len(operator.aliases) == len(operator.outputs) and not operator.mutates):
         return _Work([0] * count, 0)
     cost, whole = operator.cost(), sum(x.meta.nbytes for x in operands)
-    rate = gpu.half_flops if operands[0].dtype.itemsize <= 2 else gpu.float_flops
+    model = machine.cost_model(half=operands[0].dtype.itemsize <= 2)
     flops, seconds = [], 0.0
     for index in range(count):
         parts = [math.prod([held.size for held in x.ranges(index)]) / x.meta.numel for x in operands]
@@ -63,7 +72,7 @@ def _work(operator: dt.Operator, gpu: Gpu) -> _Work:
             cost.bytes * sum(x.meta.nbytes * part for x, part in zip(operands, parts, strict=True)) / whole
         )
         flops.append(cost.flops * min(parts))
-        seconds = max(seconds, flops[-1] / rate, touched / gpu.bandwidth)
+        seconds = max(seconds, model.compute_seconds(flops[-1], touched))
     return _Work(flops, seconds)
 
 
@@ -74,7 +83,7 @@ def estimate(trace: dt.Trace, sizes: Mapping[str, int], machine: Machine) -> tup
     """
     bandwidths = machine.bandwidths(sizes)
     collectives = {record.operator: record for record in trace.collectives if record.operator}
-    work = cache(lambda operator: _work(operator, machine.gpu))
+    work = cache(lambda operator: _work(operator, machine))
     clocks: defaultdict[dt.DeviceMesh, float] = defaultdict(float)
     calls = Counter[dt.Operator]()
     for operator in (record.operator for record in trace.operators):
@@ -83,9 +92,9 @@ def estimate(trace: dt.Trace, sizes: Mapping[str, int], machine: Machine) -> tup
             clocks[mesh] += work(operator).seconds
             calls[operator] += 1
             continue
-        bandwidth = min([bandwidths[name] for name in collective_dims(moved)], default=machine.gpu.link)
+        link = min([bandwidths[name] for name in collective_dims(moved)], default=None)
         ready = max(clocks[mesh], clocks[operator.inputs[0].device_mesh])
-        clocks[mesh] = ready + _LATENCY + moved.bytes / mesh.size() / bandwidth
+        clocks[mesh] = ready + machine.cost_model(link=link).collective_seconds(moved.bytes / mesh.size())
     flops = Counter[int]()
     for operator, count in calls.items():
         for device, own in zip(operator.device_mesh.devices, work(operator).flops, strict=True):
