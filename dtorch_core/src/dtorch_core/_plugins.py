@@ -99,6 +99,17 @@ class Plugins:
             else:
                 yield plugin, answer
 
+    def merge(self, hook: str, what: str, check: Callable[[Any], dict[Any, Any]] = dict) -> dict[Any, Any]:
+        """The union of the tables that the packs give for a hook. Raises PluginError if two share a key."""
+        merged, owners = {}, dict[object, Plugin]()
+        for plugin, table in self.collect(hook, check):
+            for key, value in table.items():
+                if owners.setdefault(key, plugin) is not plugin:
+                    name = repr(key) if isinstance(key, str) else key
+                    raise PluginError(f"{what} {name} is offered by both {owners[key]} and {plugin}")
+                merged[key] = value
+        return merged
+
     def observer(self, hook: str) -> Callable[..., Any] | None:
         """The hook's caller, or None if nobody listens, so that an unused hook costs nothing."""
         caller: pluggy.HookCaller = getattr(self.manager.hook, hook)

@@ -1,11 +1,12 @@
 """The machinery for authors of executors, runners, rewrites and parallelisms."""
 
 from dtorch_core._capture.python_state import PythonState
+from dtorch_core._compat import DispatchMode, bypassable
 from dtorch_core._dispatch.pipeline_stages import one_batch
 from dtorch_core._execution.device import DeviceContext
 from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.exchange import Exchange, Transport
-from dtorch_core._execution.executor import Batch, Executor
+from dtorch_core._execution.executor import MAX_HOST_DEVICES, Batch, Executor
 from dtorch_core._execution.reports import ErrorLog
 from dtorch_core._execution.worker import Worker
 from dtorch_core._graph.fuse_op import FuseOp
@@ -17,12 +18,15 @@ from dtorch_core._layout.cost import CostModel
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Handle
 from dtorch_core._runtime.runtime import scratch_runtime, used_meshes
+from dtorch_core._tensor.tensor import placements_like
 from dtorch_core._tracing.spans import note_span
 
 __all__ = [
+    "MAX_HOST_DEVICES",
     "Batch",
     "CostModel",
     "DeviceContext",
+    "DispatchMode",
     "EagerGraphExecutor",
     "ErrorLog",
     "Exchange",
@@ -38,8 +42,10 @@ __all__ = [
     "SubGraphOp",
     "Transport",
     "Worker",
+    "bypassable",
     "note_span",
     "one_batch",
+    "placements_like",
     "scratch_runtime",
     "uninterrupted",
     "used_meshes",

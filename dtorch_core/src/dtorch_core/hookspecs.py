@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from dtorch_core._compat import OpOverload
     from dtorch_core._execution.device import DeviceContext
     from dtorch_core._execution.executor import Batch, Executor
     from dtorch_core._graph.graph import LogicalGraph, Node
@@ -37,12 +38,22 @@ def dtorch_decompositions() -> Mapping[str, Callable[[Operator, Sequence[Any]], 
 
 
 @_hookspec(firstresult=True)
-def dtorch_fallback(op: Any) -> Callable[..., Any] | None:
+def dtorch_fallback(op: OpOverload) -> Callable[..., Any] | None:
     """Say how to serve a torch overload that no operator takes and that torch cannot decompose.
 
     Return an Operator class, whose `from_torch` then gets the call; a function, which gets the call's own
     arguments; or None. It is asked once for each overload. `dtorch ops` lists a function as derived from
     other overloads, unless its attribute `fallback` is true.
+    """
+
+
+@_hookspec
+def dtorch_intercepts() -> Mapping[OpOverload, Callable[..., Any]]:
+    """Return functions that take calls on dt.Tensors before autograd and torch's own decomposition do.
+
+    This is for an overload that goes wrong for a tensor subclass before any operator hears of it. Its
+    function is called as `function(proceed, *args, **kwargs)`. It may compute the result by other torch
+    calls, which autograd then sees, or pass the call on with `proceed(*args, **kwargs)`.
     """
 
 

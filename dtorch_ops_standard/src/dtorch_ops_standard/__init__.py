@@ -10,6 +10,7 @@ from dtorch_ops_standard._elementwise.counter_rng import CounterDraw
 from dtorch_ops_standard._elementwise.pointwise import Frexp, LogSigmoid, Pointwise
 from dtorch_ops_standard._elementwise.sampling import Sample
 from dtorch_ops_standard._fallback.fallback import fallback_for
+from dtorch_ops_standard._fallback.intercepts import intercepts
 from dtorch_ops_standard._fallback.nn_functions import nn_function
 from dtorch_ops_standard._indexing.embedding_backward import EmbeddingBackward
 from dtorch_ops_standard._indexing.gather_scatter import Gather, MaskedScatter, Scatter
@@ -41,7 +42,7 @@ from dtorch_ops_standard._reshaping.slice_scatter import WindowBackward, WindowS
 from dtorch_ops_standard._reshaping.slicing import Cat, Select, Slice
 from dtorch_ops_standard._reshaping.views import Expand, Permute, Reshape, Restride
 
-__all__ = ["dtorch_fallback", "dtorch_operators"]
+__all__ = ["dtorch_fallback", "dtorch_intercepts", "dtorch_operators"]
 
 
 @dt.hookimpl
@@ -126,3 +127,8 @@ def dtorch_operators() -> list[type[dt.Operator]]:
 @dt.hookimpl
 def dtorch_fallback(op: Any) -> Callable[..., Any]:
     return nn_function(op) or fallback_for(op)
+
+
+@dt.hookimpl
+def dtorch_intercepts() -> dict[Any, Callable[..., Any]]:
+    return intercepts()

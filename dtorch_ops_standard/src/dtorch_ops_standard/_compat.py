@@ -9,6 +9,13 @@ import torch
 
 _C: Any = torch._C
 
+# Decompositions of a matrix that compute no vectors.
+VALUES_ONLY: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.linalg_svdvals.default: lambda x, **rest: torch._linalg_svd(x, False, False, **rest)[1],
+    torch.ops.aten.linalg_eigvalsh.default: lambda x, UPLO="L": torch._linalg_eigh(x, UPLO, False)[0],
+    torch.ops.aten.linalg_eigvals.default: torch.ops.aten._linalg_eigvals.default,
+}
+
 
 def schema(op: Any) -> Any:
     return op._schema

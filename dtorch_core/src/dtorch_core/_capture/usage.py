@@ -17,7 +17,7 @@ from dtorch_core._capture.builtin_calls import is_getter, objection_to
 from dtorch_core._capture.bytecode import is_users
 from dtorch_core._tensor.tensor import Tensor
 
-_CORE = os.path.dirname(_compat.__file__) + os.sep
+_CORE = os.path.dirname(_compat.__path__[0]) + os.sep
 _UNOBSERVED = (_CORE, _compat.RULES_FILE, "<frozen importlib")
 _WRITE_COUNT = vars(Tensor)["write_count"].fget.__code__
 

@@ -34,7 +34,6 @@ BUILT_IN: dict[Any, Callable[..., Any]] = {
     _aten.detach.default: _detach,
     _aten.alias.default: _detach,
     _compat.LOCAL_SCALAR_DENSE: lambda tensor: tensor._read().item(),
-    _compat.CAN_SHARE_DATA: lambda a, b: isinstance(a, Tensor) and isinstance(b, Tensor),
     **storage_calls.CALLS,
     **conjugate_views.FLIPS,
 }

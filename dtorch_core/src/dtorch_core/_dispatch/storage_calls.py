@@ -144,7 +144,12 @@ def _is_set_to(a: torch.Tensor, b: torch.Tensor) -> bool:
     return aliasing.root_of(a._ref) is aliasing.root_of(b._ref) and Window.of(a._ref) == Window.of(b._ref)
 
 
-CALLS: dict[Any, Callable[..., Any]] = {
+def can_share_data(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether `a.data = b` is allowed. A plain `a` would be left with no memory, and crash at its next use."""
+    return isinstance(a, Tensor) and isinstance(b, Tensor)
+
+
+CALLS: dict[_compat.OpOverload, Callable[..., Any]] = {
     _aten.as_strided.default: as_strided,
     _aten.as_strided_.default: lambda x, *window: _point_at(x, as_strided(x, *window)),
     _aten.resize_.default: _resize,
@@ -155,4 +160,5 @@ CALLS: dict[Any, Callable[..., Any]] = {
     _aten.set_.source_Storage: _set,
     _aten.set_.source_Storage_storage_offset: _set,
     _aten.is_set_to.default: _is_set_to,
+    _compat.CAN_SHARE_DATA: can_share_data,
 }

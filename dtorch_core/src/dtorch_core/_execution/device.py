@@ -17,7 +17,7 @@ import torch
 from dtorch_core._errors import WorkerError
 from dtorch_core._execution import streams
 from dtorch_core._execution.collective import Collective
-from dtorch_core._execution.communicator import Signal, Communicator
+from dtorch_core._execution.communicator import Communicator, Signal
 from dtorch_core._execution.invocation import Invocation
 from dtorch_core._execution.memory import CpuMemory, CudaMemory
 from dtorch_core._execution.reference_runner import run_program

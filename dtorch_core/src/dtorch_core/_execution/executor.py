@@ -15,6 +15,9 @@ from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Handle
 from dtorch_core._tracing.spans import Span
 
+MAX_HOST_DEVICES = 256
+"""The most devices that a mesh may have on one host, except under the `meta` executor."""
+
 
 class Batch(NamedTuple):
     """Nodes to run and handles to free, in order. Only `devices` have anything to do.

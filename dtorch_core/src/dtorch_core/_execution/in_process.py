@@ -12,15 +12,13 @@ from dtorch_core._environment import switch
 from dtorch_core._errors import DeviceError, DTorchError
 from dtorch_core._execution.communicator import Communicator
 from dtorch_core._execution.device import DeviceContext
-from dtorch_core._execution.executor import Batch, Executor
+from dtorch_core._execution.executor import MAX_HOST_DEVICES, Batch, Executor
 from dtorch_core._execution.invocation import invocations
-from dtorch_core._execution.meta_memory import SimulatedMemory, MemorySimulator
+from dtorch_core._execution.meta_memory import MemorySimulator, SimulatedMemory
 from dtorch_core._execution.reference_runner import run_program
 from dtorch_core._graph.graph import Node
 from dtorch_core._graph.subgraph_op import SubGraphOp
 from dtorch_core._layout.mesh import Device, DeviceMesh
-
-_MOST_DEVICES = 256
 
 
 class InProcessExecutor(Executor):
@@ -32,9 +30,9 @@ class InProcessExecutor(Executor):
         self._numbers = count()  # of the batches
 
     def check_mesh(self, mesh: DeviceMesh) -> None:
-        if mesh.size() > _MOST_DEVICES:
+        if mesh.size() > MAX_HOST_DEVICES:
             raise DeviceError(
-                f"the mesh has {mesh.size():,} devices, and the most on one host is {_MOST_DEVICES}. "
+                f"the mesh has {mesh.size():,} devices, and the most on one host is {MAX_HOST_DEVICES}. "
                 "To infer on more without running, call dt.init(executor='meta')."
             )
         if mesh.device_type != "cuda":

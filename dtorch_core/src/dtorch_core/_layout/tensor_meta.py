@@ -59,6 +59,11 @@ class TensorMeta:
         return self.numel * self.dtype.itemsize
 
     @property
+    def dim_order(self) -> list[int]:
+        """The dims from outermost to innermost in memory. Dims with equal strides keep their order."""
+        return sorted(range(self.ndim), key=lambda dim: -self.stride[dim])
+
+    @property
     def overlaps(self) -> bool:
         """Whether a dim is broadcast, so that several elements share one address."""
         return self.numel > 0 and any(

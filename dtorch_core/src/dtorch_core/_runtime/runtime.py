@@ -15,7 +15,7 @@ import torch
 from dtorch_core import _compat
 from dtorch_core._call_site import Site
 from dtorch_core._environment import switch
-from dtorch_core._errors import DTorchError, InputError, PluginError
+from dtorch_core._errors import DTorchError, InputError
 from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.executor import Executor
 from dtorch_core._interrupts import uninterrupted
@@ -150,17 +150,6 @@ def runtime() -> Runtime:
     return active
 
 
-def _executors() -> dict[str, Callable[..., Executor]]:
-    found: dict[str, Callable[..., Executor]] = {}
-    owners: dict[str, object] = {}
-    for plugin, table in plugins().collect("dtorch_executors", dict):
-        for name, factory in table.items():
-            if owners.setdefault(name, plugin) is not plugin:
-                raise PluginError(f"the executor {name!r} is offered by both {owners[name]} and {plugin}")
-            found[name] = factory
-    return found
-
-
 def init(
     executor: str | None = None, *, rng: str = "torch", rewrites: bool | None = None, **options: Any
 ) -> None:
@@ -182,7 +171,7 @@ def init(
     if rng not in ("torch", "sharded"):
         raise InputError(f"rng must be 'torch' or 'sharded', not {rng!r}")
     with _starting:
-        factories = _executors()
+        factories = plugins().merge("dtorch_executors", "the executor")
         name = executor or os.environ.get("DTORCH_EXECUTOR") or "auto"
         if name not in factories:
             name = str(name).strip().lower() or "auto"

@@ -16,7 +16,7 @@ from dtorch_core._execution.future import Future
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.layout import Layout, check_placements
 from dtorch_core._layout.mesh import DeviceMesh
-from dtorch_core._layout.placement import Placement, Shard, placement_key
+from dtorch_core._layout.placement import Placement, Replicate, Shard, placement_key
 from dtorch_core._layout.spec import Spec
 from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._runtime import data_movement
@@ -172,7 +172,9 @@ class Tensor(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if not isinstance(value, Tensor):
-            value = lift(value, _spec_like(TensorMeta.of(value).compact(), self._spec))
+            meta, mesh = TensorMeta.of(value).compact(), self.device_mesh
+            layout = Layout.of(placements_like(self, meta.shape), mesh, meta.shape)
+            value = lift(value, Spec.of(meta, mesh, layout))
         rebind(self, value)
 
     def storage_offset(self) -> int:
@@ -323,15 +325,18 @@ def class_for(tensor: Tensor, value: Tensor) -> type[Tensor]:
     return type(tensor) if tensor._plain_class else Tensor
 
 
-def _spec_like(meta: TensorMeta, old: Spec) -> Spec:
-    """For a value that takes another's place. A dim whose length changed is cut evenly."""
-    if meta.shape == old.meta.shape or meta.ndim != old.meta.ndim:
-        return Spec.of(meta, old.mesh, old.layout.reduced() if meta.ndim == old.meta.ndim else None)
-    placements = [
-        Shard(p.dim) if isinstance(p, Shard) and meta.shape[p.dim] != old.meta.shape[p.dim] else p
+def placements_like(old: Tensor, shape: Sequence[int]) -> list[Placement]:
+    """The placements for a tensor of `shape` that takes the place of `old` on its mesh.
+
+    A sharded dim keeps its cut, or is cut evenly if its length differs. A Partial becomes Replicate, and so
+    does everything if the number of dims differs.
+    """
+    return [
+        (p if shape[p.dim] == old.shape[p.dim] else Shard(p.dim))
+        if isinstance(p, Shard) and len(shape) == old.ndim
+        else Replicate()
         for p in old.placements
     ]
-    return Spec.of(meta, old.mesh, Layout.of(placements, old.mesh, meta.shape).reduced())
 
 
 def wrap(rt: Runtime, ref: Ref) -> Tensor:

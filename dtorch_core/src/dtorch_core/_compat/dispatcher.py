@@ -1,0 +1,187 @@
+"""Torch's dispatcher: spare dispatch keys, modes, and the layers that act before `__torch_dispatch__`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._library import simple_registry
+from torch.autograd import forward_ad
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device, _python_dispatch
+
+from dtorch_core._compat.overloads import OpOverload
+from dtorch_core._interrupts import uninterrupted
+
+_C: Any = torch._C
+
+no_autocast: Any = _C._DisableAutocast
+RULES_FILE = simple_registry.__file__  # torch looks there before each call of a dispatch mode
+
+# A dispatch key that torch reserves but does not use, above autograd and autocast. Only dt.Tensors carry
+# it, so a kernel there sees `linear` before torch takes it apart, and costs plain tensors nothing.
+_SPARE = "DeferredInit"
+SPARE_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_SPARE))
+_kept_whole: set[OpOverload] = set()
+
+
+@cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "IMPL")
+
+
+_library("_").fallback(torch.library.fallthrough_kernel, _SPARE)
+
+
+_grad_enabled, _needs_grad = torch.is_grad_enabled, _C._any_requires_grad
+_autocast, _functorch = _C._is_any_autocast_enabled, _C._are_functorch_transforms_active
+_dispatch_modes, function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
+
+
+def bypassable(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    """Whether no layer of torch, such as autograd, autocast or a mode, acts on a call with these arguments."""
+    if _grad_enabled() and _needs_grad(*args, **kwargs):
+        return False
+    return not (
+        forward_ad._current_level >= 0 or _autocast() or _functorch() or (_dispatch_modes() and _has_mode())
+    )
+
+
+def _has_mode() -> bool:
+    """Whether some dispatch mode wants to see the calls on dt.Tensors."""
+    modes = map(_C._get_dispatch_stack_at, range(_dispatch_modes()))
+    return not all(isinstance(mode, DispatchMode) and mode.transparent for mode in modes)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    """A `TorchDispatchMode` that is local to its thread, and does not import torch's compiler.
+
+    A subclass sets `transparent` if it need not see the calls on dt.Tensors, which then keep their fast path.
+    """
+
+    transparent = False
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first call would import the compiler
+
+    # torch's own two also set flags of the whole process, which threads would restore in the wrong order.
+
+    def __enter__(self) -> None:
+        _C._push_on_torch_dispatch_stack(self)
+
+    def __exit__(self, *error: object) -> None:
+        _C._pop_torch_dispatch_stack(None)
+
+
+FunctionMode = TorchFunctionMode
+dispatch_modes: Callable[[], int] = _dispatch_modes
+any_requires_grad: Callable[..., bool] = _needs_grad
+
+
+def is_intercepted() -> bool:
+    """Whether forward-mode AD, a transform such as vmap, a tracer or a mode wants to see each call."""
+    if forward_ad._current_level >= 0 or _functorch() or _dispatch_modes() or _C._is_tracing():
+        return True
+    return bool(function_modes()) and len(default_devices()) < function_modes()
+
+
+def default_devices() -> tuple[torch.device, ...]:
+    """The devices set by `torch.set_default_device` and `with torch.device(...)`, which are modes too."""
+    modes = map(_C._get_function_stack_at, range(function_modes()))
+    return tuple([mode.device for mode in modes if type(mode) is _device.DeviceContext])
+
+
+def autocast_state() -> Any:
+    if not _autocast():
+        return None
+    return tuple([torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda")])
+
+
+def keep_whole(op: OpOverload, serve: Callable[..., Any]) -> None:
+    """Send calls of a composite `op` to `serve` in one piece, unless a layer of torch must see them first."""
+    if op in _kept_whole:
+        return
+    _kept_whole.add(op)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if not bypassable(args, kwargs):
+            return op.redispatch(keys - SPARE_KEYS, *args, **kwargs)
+        return serve(None, op, (), args, kwargs)
+
+    _library(op.namespace).impl(op, kernel, _SPARE, with_keyset=True)
+
+
+def intercept(op: OpOverload, function: Callable[..., Any]) -> None:
+    """Send calls of `op` on dt.Tensors to `function(proceed, *args, **kwargs)` before autograd sees them."""
+
+    def proceed(*args: Any, **kwargs: Any) -> Any:
+        with _C._ExcludeDispatchKeyGuard(SPARE_KEYS):
+            return op(*args, **kwargs)
+
+    _kept_whole.add(op)
+    _library(op.namespace).impl(op, lambda *args, **kwargs: function(proceed, *args, **kwargs), _SPARE)
+
+
+_DEFAULT_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect) | _C.DispatchKeySet(
+    _C.DispatchKey.ADInplaceOrView
+)
+_AUTOCAST_KEYS = _C.DispatchKeySet(_C.DispatchKey.AutocastCPU) | _C.DispatchKeySet(
+    _C.DispatchKey.AutocastCUDA
+)
+
+
+class plain_torch(uninterrupted):
+    """Run calls as a new thread would: free of modes, autocast, and the keys that dispatch switches off."""
+
+    def __enter__(self) -> None:
+        super().__enter__()  # or Ctrl-C could leave the thread so
+        self._guards = _C._ForceDispatchKeyGuard(_DEFAULT_KEYS, _AUTOCAST_KEYS), _C.DisableTorchFunction()
+        for guard in self._guards:
+            guard.__enter__()
+        self._grad = _grad_enabled()
+        _C._set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        _C._set_grad_enabled(self._grad)
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
+        super().__exit__(*error)
+
+
+# Another key that torch leaves unused. Only some views in long chains carry it.
+_MARK = "TESTING_ONLY_GenericWrapper"
+_MARK_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_MARK))
+MARKED_KEYS = SPARE_KEYS | _MARK_KEYS
+_VIEWS = """
+    alias diagonal expand permute select.int slice.Tensor split.Tensor split_with_sizes squeeze squeeze.dim
+    squeeze.dims t transpose.int unbind.int unfold unsqueeze view
+"""
+
+
+def intercept_marked_views(function: Callable[..., Any]) -> None:
+    """As `intercept`, for the views of wrappers whose last argument was MARKED_KEYS."""
+
+    def kernel(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+        with _C._ExcludeDispatchKeyGuard(_MARK_KEYS):
+            return function(op, *args, **kwargs)
+
+    _library("_").fallback(torch.library.fallthrough_kernel, _MARK)
+    for name, _, variant in (each.partition(".") for each in _VIEWS.split()):
+        op = getattr(getattr(torch.ops.aten, name), variant or "default")
+        _library("aten").impl(op, partial(kernel, op), _MARK)
+
+
+_AUTOGRAD = _C.DispatchKey.AutogradFunctionality
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    """Whether it has a forward-mode tangent that autograd has not dealt with in an outer call."""
+    if forward_ad._current_level < 0 or _C._dispatch_tls_is_dispatch_key_excluded(_AUTOGRAD):
+        return False
+    return forward_ad.unpack_dual(tensor).tangent is not None
