@@ -130,3 +130,8 @@ def _check_core_version(distribution: importlib_metadata.Distribution) -> None:
 @cache
 def plugins() -> Plugins:
     return Plugins()
+
+
+def loaded_packs() -> dict[str, str]:
+    """The version of each distribution whose plugin is loaded. A worker process needs the controller's."""
+    return {each.distribution: each.version for each in plugins().found if each.status == "loaded"}

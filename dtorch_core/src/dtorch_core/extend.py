@@ -2,34 +2,33 @@
 
 from dtorch_core._capture.python_state import PythonState
 from dtorch_core._compat import DispatchMode, bypassable
-from dtorch_core._dispatch.pipeline_stages import one_batch
+from dtorch_core._errors import worker_error
+from dtorch_core._execution.communicator import Communicator
 from dtorch_core._execution.device import DeviceContext
+from dtorch_core._execution.device_worker import DeviceWorker
 from dtorch_core._execution.eager import EagerGraphExecutor
-from dtorch_core._execution.exchange import Exchange, Transport
 from dtorch_core._execution.executor import MAX_HOST_DEVICES, Batch, Executor
-from dtorch_core._execution.reports import ErrorLog
-from dtorch_core._execution.worker import Worker
 from dtorch_core._graph.fuse_op import FuseOp
-from dtorch_core._graph.graph import LogicalGraph, Node
+from dtorch_core._graph.graph import Handle, LogicalGraph, Node
 from dtorch_core._graph.program import Program
 from dtorch_core._graph.subgraph_op import SubGraphOp
 from dtorch_core._interrupts import Monitor, uninterrupted
 from dtorch_core._layout.cost import CostModel
 from dtorch_core._operators.inferred import InferredOp
-from dtorch_core._operators.operand import Handle
-from dtorch_core._runtime.runtime import scratch_runtime, used_meshes
+from dtorch_core._plugins import loaded_packs
+from dtorch_core._runtime.runtime import one_batch, scratch_runtime, used_meshes
 from dtorch_core._tensor.tensor import placements_like
 from dtorch_core._tracing.spans import note_span
 
 __all__ = [
     "MAX_HOST_DEVICES",
     "Batch",
+    "Communicator",
     "CostModel",
     "DeviceContext",
+    "DeviceWorker",
     "DispatchMode",
     "EagerGraphExecutor",
-    "ErrorLog",
-    "Exchange",
     "Executor",
     "FuseOp",
     "Handle",
@@ -40,13 +39,13 @@ __all__ = [
     "Program",
     "PythonState",
     "SubGraphOp",
-    "Transport",
-    "Worker",
     "bypassable",
+    "loaded_packs",
     "note_span",
     "one_batch",
     "placements_like",
     "scratch_runtime",
     "uninterrupted",
     "used_meshes",
+    "worker_error",
 ]

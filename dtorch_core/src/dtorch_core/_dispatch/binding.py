@@ -20,7 +20,7 @@ from dtorch_core._plugins import plugins
 from dtorch_core._runtime.runtime import Runtime, runtime
 from dtorch_core._runtime.strategy import CallStrategy, strategy_for
 from dtorch_core._tensor import overlap
-from dtorch_core._tensor.tensor import Tensor, wrap_view
+from dtorch_core._tensor.tensor import Tensor, gather, wrap_view
 
 _aten = torch.ops.aten
 
@@ -171,5 +171,5 @@ def _writes_plain(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bo
 def _write_plain(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     rt, site = runtime(), current_site()
     unsharded_call.check_plain_write(str(op), site)
-    args, kwargs = map_tensors(lambda x: unsharded_call.gather(rt, [x], site, str(op))[0], args, kwargs)
+    args, kwargs = map_tensors(lambda x: gather(rt, [x], site, str(op))[0], args, kwargs)
     return op(*args, **kwargs)

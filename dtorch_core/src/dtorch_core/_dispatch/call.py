@@ -15,10 +15,10 @@ from dtorch_core._errors import InputError
 from dtorch_core._execution.future import Future
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._operators.factory import OperatorFactory, common_mesh, spec_of
+from dtorch_core._operators.kernel import compute_unsharded
 from dtorch_core._operators.operator import Operator, OpParam
 from dtorch_core._runtime import runtime as _runtime
 from dtorch_core._runtime.strategy import strategy_for
-from dtorch_core._runtime.whole import compute_whole
 from dtorch_core._tensor.aliasing import current
 from dtorch_core._tensor.plain_gradients import keep_plain
 from dtorch_core._tensor.tensor import Tensor
@@ -78,7 +78,7 @@ def _call(param: OpParam, device_mesh: DeviceMesh | None, inputs: Any) -> tuple[
             return apply(rt, strategy, inputs, site), operator
     if mesh is not None:
         return run_on_controller(rt, strategy, inputs, site), operator
-    result = compute_whole(
+    result = compute_unsharded(
         operator, inputs, next((x.device for x in inputs if x is not None), torch.device("cpu"))
     )
     if strategy.inferred is not None and not operator.outputs:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from dtorch_core._call_site import Site
-from dtorch_core._graph.graph import Node
+from dtorch_core._graph.graph import Handle, Node
 from dtorch_core._operators.factory import dense_meta
 from dtorch_core._operators.inferred import InferredOp
-from dtorch_core._operators.operand import Handle, Operand
+from dtorch_core._operators.operand import Operand
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._runtime.strategy import freeze
 from dtorch_core._tensor.aliasing import current

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dtorch_core._dispatch.arguments import map_tensors, written_tensors
 from dtorch_core._errors import PlacementError
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.spec import Spec
-from dtorch_core._runtime.runtime import runtime
 from dtorch_core._tensor.tensor import Tensor
 
 
@@ -44,24 +42,3 @@ def run_on_stage(op: Any, mesh: DeviceMesh, /, *args: Any, **kwargs: Any) -> Any
 
     args, kwargs = map_tensors(send, args, kwargs)
     return op(*args, **kwargs)
-
-
-@contextmanager
-def one_batch() -> Iterator[None]:
-    """Hand the calls made inside to the workers together, at the end, unless a value is read before.
-
-    The client may be only a few batches ahead of any device. In a pipeline it has to be a micro-batch ahead
-    of the last stage, or the first would idle.
-    """
-    eager = runtime().eager
-    with eager.lock:
-        eager.holds += 1
-        eager.room = float("inf")
-    try:
-        yield
-    finally:
-        with eager.lock:
-            eager.holds -= 1
-            if not eager.holds:
-                eager.room = 0  # even if Ctrl-C cuts the flush
-                eager.flush()

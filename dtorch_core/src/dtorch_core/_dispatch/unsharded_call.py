@@ -12,25 +12,14 @@ from dtorch_core._call_site import Site, describe_site
 from dtorch_core._errors import CaptureError, PlacementError
 from dtorch_core._layout.spec import Spec, allocate
 from dtorch_core._layout.tensor_meta import TensorMeta
+from dtorch_core._operators.kernel import compute_unsharded
 from dtorch_core._operators.operator import Operator
 from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._runtime.strategy import CallStrategy
-from dtorch_core._runtime.whole import compute_whole
 from dtorch_core._tensor import aliasing, overlap
-from dtorch_core._tensor.tensor import Tensor, wrap
+from dtorch_core._tensor.tensor import Tensor, gather, wrap
 from dtorch_core._tracing.trace import note_fallback, strictness
-
-
-def gather(rt: Runtime, values: Sequence[Any], site: Site, name: str) -> list[Any]:
-    """`values` with each distributed tensor replaced by its global value. It waits without the lock."""
-    tensors = {id(x): x for x in values if isinstance(x, Tensor)}
-    with rt.lock:
-        futures = {
-            k: data_movement.read(rt, aliasing.current(rt, x._ref, site), site, name)
-            for k, x in tensors.items()
-        }
-    return [futures[id(x)].result() if isinstance(x, Tensor) else x for x in values]
 
 
 def check_plain_write(name: str, site: Site) -> None:
@@ -95,7 +84,7 @@ def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any
         overlap.check(strategy, tensors)
     device = rt.executor.controller_device(mesh) if rt.executor.holds_values else torch.device("meta")
     inputs = _whole_inputs(rt, operator, tensors, device, site)
-    results = compute_whole(operator, inputs, device)
+    results = compute_unsharded(operator, inputs, device)
 
     def scatter(value: torch.Tensor, like: Spec | None) -> Any:
         layout = like.layout.reduced() if like and like.meta.shape == value.shape else None

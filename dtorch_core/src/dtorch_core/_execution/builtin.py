@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from dtorch_core._execution.executor import Executor
-from dtorch_core._execution.in_process import InlineExecutor, MetaExecutor
+from dtorch_core._execution.inline import InlineExecutor
+from dtorch_core._execution.meta import MetaExecutor
 from dtorch_core._execution.threads import ThreadsExecutor
 from dtorch_core.hookspecs import hookimpl
 

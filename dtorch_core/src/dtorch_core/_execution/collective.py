@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from dtorch_core._errors import WorkerError
 from dtorch_core._execution import streams
 from dtorch_core._layout.mesh import Device
-from dtorch_core._layout.ranges import put, region_shape, take
+from dtorch_core._layout.ranges import Region, put, region_shape, take
 from dtorch_core._layout.spec import allocate
 from dtorch_core._layout.transfer import Transfer
 
 _ZERO_COPY_BYTES = 32 * 1024  # a smaller shard is copied, which costs less than tracking its readers
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
+Outcome = Sequence[torch.Tensor] | WorkerError
+Exchange = Callable[
+    [Callable[[Sequence[Region | None]], Outcome], Callable[[Mapping[Device, torch.Tensor]], Outcome]],
+    Outcome,
+]
+
 
 class Collective:
-    def __init__(self, transfer: Transfer, device: Device, torch_device: torch.device) -> None:
+    def __init__(
+        self, transfer: Transfer, device: Device, torch_device: torch.device, exchange: Exchange | None
+    ) -> None:
+        self.exchange = exchange  # with one, the peers are in other processes, and senders cut the pieces
         sources, targets = transfer.source.mesh.devices, transfer.target.mesh.devices
         self.dtype = transfer.source.meta.dtype  # a weight may be held in a narrower one
         self.shifts = transfer.kind == "shift"
@@ -60,6 +70,12 @@ class Collective:
             and self._routes == [(self.senders[:2], None, None)]
             and len(self.senders) == 2
         )
+        if exchange:
+            self._routes = [(senders, None, target) for senders, _, target in self._routes]
+
+    def cut(self, message: streams.Message, regions: Sequence[Region | None]) -> list[torch.Tensor]:
+        shard = streams.unpack(message).to(self.dtype)
+        return [shard if region is None else take(shard, region) for region in regions]
 
     def pack(self, shard: torch.Tensor) -> streams.Message:
         return streams.pack(shard.to(self.dtype, copy=not self.zero_copy))

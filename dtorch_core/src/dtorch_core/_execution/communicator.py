@@ -18,13 +18,15 @@ import torch
 from dtorch_core._call_site import describe_site
 from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
+from dtorch_core._execution.collective import Exchange
+from dtorch_core._execution.cores import Cores
 from dtorch_core._execution.future import report
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device
+from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operator import Operator, Stream
 from dtorch_core._plugins import plugins
 
-MAILBOX_BYTES = (1024 + 64) * 1024
 _MAX_ERRORS = 64
 
 
@@ -34,37 +36,52 @@ def _origin(error: WorkerError) -> str:
 
 
 class Signal:
-    """A one-time signal from one thread to another, with a value and the giver's CUDA event."""
+    """A one-time signal from one thread to another, with a value and the setter's CUDA event."""
 
     done = False
     value: Any = None
-    event: Any = None
+    event: torch.cuda.Event | None = None
 
     def __init__(self) -> None:
-        self._gate = threading.Lock()
-        self._gate.acquire()
+        self._gate: SimpleQueue[None] = SimpleQueue()  # unlike a lock, it may be opened twice
 
     def set(self, value: Any, device: torch.device | None = None) -> None:
         if device is not None and device.type == "cuda":
             with suppress(RuntimeError):  # a broken CUDA context fails the next kernel; here it must not hang
                 self.event = streams.mark(device)
         self.value, self.done = value, True
-        self._gate.release()
+        self.wake()
+
+    def wake(self) -> None:
+        """End every wait for it, whether or not it is set."""
+        self._gate.put(None)
 
     def wait(self) -> None:
-        if not self.done and self._gate.acquire():
-            self._gate.release()
+        self._gate.put(self._gate.get())
 
 
 class Communicator:
-    """`stopped` is one byte, so that a native runner can watch it. It is set when work is abandoned."""
+    """What the devices of one process share: the way to their peers, their errors, and the cores.
+
+    An executor whose devices are other processes gives each `DeviceWorker` an instance of a subclass, which
+    overrides `prepare_collective`, `mailbox`, `pack_error`, `unpack_error` and `keep`.
+    `stopped` is one byte, so that a native runner can watch it. It is set when work is abandoned.
+    """
+
+    mailbox_bytes = (1024 + 64) * 1024
+    """The size of a mailbox."""
+
+    error_bytes = 256 * 1024
+    """The most that `pack_error` may return."""
 
     def __init__(self) -> None:
         self.stopped = bytearray(1)
+        self.cores = Cores()
         self.abandoned = WorkerError("the runtime was shut down before this value was computed")
         self.lost = WorkerError("this value was never computed: the call that makes it was interrupted")
         self._broken = False
         self._channels: dict[tuple[Device, Device, str], SimpleQueue[Any]] = {}
+        self._awaited: list[Signal] = []
         self._mailboxes: dict[tuple[Device, Device], mmap.mmap] = {}
         self._posted: dict[bytes, WorkerError] = {}
         self._tickets = count()
@@ -74,20 +91,31 @@ class Communicator:
         self._after = plugins().observer("dtorch_after_compute")
         self.observed = bool(self._before or self._after)
 
+    def prepare_collective(self, inferred: InferredOp, device: Device) -> Exchange | None:
+        """How `device` does its part of `inferred.transfer`, or None to pass shards within this process.
+
+        The result is called as `exchange(cut, build)` each time that the collective runs, on its stream.
+        `cut(regions)` gives those parts of the device's shard, where None means all of it, or else the
+        shard's error. `build({sender: piece})` makes the new shard from the source regions of the device's
+        routes. `exchange` returns what `build` did, or an error, or `[]` if the device gets no shard.
+        """
+        return None
+
     def mailbox(self, sender: Device, receiver: Device) -> memoryview | None:
         """Memory that both devices see, at first all zero, for a runner's own collectives. Or else None."""
         with self._lock:
             if (sender, receiver) not in self._mailboxes:
-                self._mailboxes[sender, receiver] = mmap.mmap(-1, MAILBOX_BYTES)
+                self._mailboxes[sender, receiver] = mmap.mmap(-1, self.mailbox_bytes)
             return memoryview(self._mailboxes[sender, receiver])
 
     def pack_error(self, error: WorkerError) -> bytes:
-        """At most `Transport.report_bytes`, for one peer to pass to `unpack_error`."""
+        """A message of at most `error_bytes`, for one peer to pass to `unpack_error`."""
         ticket = b"%d" % next(self._tickets)
         self._posted[ticket] = error
         return ticket
 
     def unpack_error(self, message: bytes) -> WorkerError:
+        """The error that a peer passed to `pack_error`."""
         return self._posted.pop(message)
 
     def channel(self, sender: Device, receiver: Device, stream_kind: str) -> SimpleQueue[Any]:
@@ -100,11 +128,22 @@ class Communicator:
         channel = self.channel(sender, receiver, stream_kind)  # first, so that `abandon` finds it
         return (self.abandoned, None) if self._broken and channel.empty() else channel.get()
 
+    def wait(self, signal: Signal) -> Any:
+        """The signal's value once it is set, or the error `abandoned` if a worker dies first."""
+        if not signal.done:
+            self._awaited.append(signal)  # first, so that `abandon` finds it
+            if not self._broken:
+                signal.wait()
+            self._awaited.remove(signal)
+        return signal.value if signal.done else self.abandoned
+
     def abandon(self, error: WorkerError) -> None:
-        """A worker has died. Give up all work, and wake the devices that wait for a message."""
+        """A worker has died. Give up all work, and wake the devices that wait for a message or a signal."""
         self.abandoned, self.stopped[0], self._broken = error, True, True
         for channel in list(self._channels.values()):
             channel.put((error, None))
+        for signal in self._awaited[:]:
+            signal.wake()
 
     def reset_channels(self) -> None:
         self._channels.clear()
@@ -131,6 +170,7 @@ class Communicator:
         return self.keep(f"{scope} {list(map(hash, node.outputs))} {line} {name}", error)
 
     def keep(self, key: object, error: WorkerError) -> WorkerError:
+        """Store an error for `raise_unseen`, and return the first that was stored under `key`."""
         with self._lock:
             if len(self._errors) >= _MAX_ERRORS:
                 self._errors = dict(

@@ -14,9 +14,10 @@ from typing import Any
 
 import torch
 
+from dtorch_core import _compat
 from dtorch_core._errors import WorkerError
 from dtorch_core._execution import streams
-from dtorch_core._execution.collective import Collective
+from dtorch_core._execution.collective import Collective, Exchange, Outcome
 from dtorch_core._execution.communicator import Communicator, Signal
 from dtorch_core._execution.invocation import Invocation
 from dtorch_core._execution.memory import CpuMemory, CudaMemory
@@ -31,7 +32,6 @@ from dtorch_core._tracing.spans import Span, Stopwatch
 
 _MAX_SIDE_JOBS = 32
 _MAX_SHIFTS = 2  # or a device far ahead of its neighbour would keep every block of a ring alive
-Outcome = Sequence[torch.Tensor] | WorkerError
 
 
 class Pending:
@@ -174,7 +174,7 @@ class DeviceContext:
     def send(self, node: Node, inputs: list[Any]) -> None:
         """Of a collective: offer this device's shard, or its error, to those that need it."""
         task = self._task(node.inferred) if node.inferred.transfer else None
-        if type(task) is not Collective or not task.receivers:
+        if type(task) is not Collective or task.exchange or not task.receivers:
             return
         shards = self._fetch(inputs)
         message: Any = shards if isinstance(shards, WorkerError) else self._guard(node)(task.pack, shards[0])
@@ -192,6 +192,8 @@ class DeviceContext:
         task = self._task(node.inferred)
         if type(task) is Kernel:
             return self._compute(node, task, inputs, lowering)
+        if type(task) is Collective and task.exchange:
+            return self._exchange(node, task, task.exchange, inputs)
         if type(task) is Collective and task.is_target:
             return self._on_stream(node, partial(self._receive, node, task, self._observed(node)))
         return ()
@@ -205,7 +207,8 @@ class DeviceContext:
 
     def _new_task(self, inferred: InferredOp) -> Kernel | Collective:
         if inferred.transfer:
-            return Collective(inferred.transfer, self.device, self.torch_device)
+            exchange = self.communicator.prepare_collective(inferred, self.device)
+            return Collective(inferred.transfer, self.device, self.torch_device, exchange)
         return Kernel(inferred, inferred.mesh.devices.index(self.device), self.torch_device, self._memory)
 
     def _shards(self) -> list[torch.Tensor]:
@@ -218,9 +221,9 @@ class DeviceContext:
         return outcome
 
     def _await(self, signal: Signal) -> Any:
-        signal.wait()
+        value = self.communicator.wait(signal)
         streams.wait(signal.event, self.torch_device)
-        return signal.value
+        return value
 
     def _await_side_jobs(self) -> None:
         while self._side_jobs:
@@ -308,6 +311,25 @@ class DeviceContext:
             read.set(None, self.torch_device)
         return outcome
 
+    def _exchange(self, node: Node, task: Collective, exchange: Exchange, inputs: list[Any]) -> Sequence[Any]:
+        """Both halves of a collective between processes, where a send may have to wait for a receive."""
+        shards = self._fetch(inputs) if task.is_source else []
+        message = streams.pack(shards[0]) if shards and not isinstance(shards, WorkerError) else None
+        read, guard, observed = Signal(), self._guard(node), self._observed(node)
+        if message and node.inferred.stream_kind != "compute":
+            self._add_reader(message.tensor, read)
+
+        def work() -> Outcome:
+            try:
+                return exchange(
+                    lambda regions: guard(task.cut, message, regions) if message else shards,
+                    lambda pieces: observed(lambda: [task.build(pieces)]),
+                )
+            finally:
+                read.set(None, self.torch_device)
+
+        return self._on_stream(node if task.is_target else node._replace(outputs=()), work)
+
     def _on_stream(self, node: Node, work: Callable[[], Outcome]) -> Sequence[Any]:
         if (
             self.spans is not None and node.inferred.transfer
@@ -317,8 +339,10 @@ class DeviceContext:
             outcome = self._counted(work())
             return [outcome] * len(node.outputs) if isinstance(outcome, WorkerError) else outcome
         job, ended, guard = Signal(), Signal(), self._guard(node)
+        flush = _compat.flushes_denormals()
 
         def run() -> None:
+            _compat.flush_denormals(flush)
             outcome: Any = self._counted(work())
             if not isinstance(outcome, WorkerError):
                 outcome = guard(lambda: [streams.pack(tensor) for tensor in outcome])

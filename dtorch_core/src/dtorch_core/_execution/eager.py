@@ -17,13 +17,14 @@ from dtorch_core._errors import DTorchError
 from dtorch_core._execution import streams
 from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.future import Future
-from dtorch_core._graph.graph import LogicalGraph
+from dtorch_core._graph.graph import Handle, LogicalGraph
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.builtin import barrier_op
-from dtorch_core._operators.operand import Handle, Operand
+from dtorch_core._operators.operand import Operand
 from dtorch_core._plugins import plugins
 from dtorch_core._tracing import spans
+from dtorch_core._tracing.trace import note_fusions
 
 _IDLE_SECONDS = 0.05
 _RECENT_NODES = 20_000
@@ -84,7 +85,6 @@ class EagerGraphExecutor:
         self._busy: set[Device] = set()  # those that have had a batch since the last barriers
         self._barriers: list[Future[Any]] = []
         self.rewriting = True
-        self.after_rewrites: Callable[[LogicalGraph], None] | None = None
         self._rewrites = [each for _, found in plugins().collect("dtorch_rewrites", list) for each in found]
         self._observer = plugins().observer("dtorch_batch_submitted")
         self._dropped: SimpleQueue[Any] = SimpleQueue()
@@ -97,7 +97,7 @@ class EagerGraphExecutor:
         own = self.graph.append
         return any(type(each) is Handle and each.__callback__ is own for each in gc.get_objects())
 
-    def rewrite(self, graph: LogicalGraph, *, announce: bool = True) -> None:
+    def rewrite(self, graph: LogicalGraph) -> None:
         """Apply the packs' rewrites to a graph, unless they are off. One that raises is not tried again."""
         for rewrite in self._rewrites if self.rewriting else ():
             entries, held = graph.entries[:], graph.held
@@ -107,8 +107,6 @@ class EagerGraphExecutor:
                 graph.entries[:], graph.held = entries, held
                 self._rewrites = [each for each in self._rewrites if each is not rewrite]
                 warnings.warn(f"DTorch turned off the rewrite {rewrite!r}: {error!r}", stacklevel=2)
-        if announce and self.after_rewrites:
-            self.after_rewrites(graph)
 
     def flush(self, *, full: bool = False) -> None:
         """Submit all that is recorded. If the batch is merely `full`, rewrites may hold back its end."""
@@ -123,6 +121,7 @@ class EagerGraphExecutor:
             taken = LogicalGraph(self.graph.entries[:], complete=not full or self.room == 1)
             count = len(taken.entries)
             self.rewrite(taken)
+            note_fusions(taken)
             self.drained = not full or bool(self.drained and any(x.inferred.long for x in taken.held))
             self._submit(taken.entries, count, taken.held)
 

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 
 from dtorch_core._errors import WorkerError
-from dtorch_core._graph.graph import Node
+from dtorch_core._graph.graph import Handle, Node
 from dtorch_core._layout.mesh import Device, DeviceMesh
 from dtorch_core._operators.inferred import InferredOp
-from dtorch_core._operators.operand import Handle
 from dtorch_core._tracing.spans import Span
 
 MAX_HOST_DEVICES = 256

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from weakref import WeakKeyDictionary
 
 from dtorch_core._execution.memory import DeviceMemory, MemoryStats
-from dtorch_core._graph.graph import Node
+from dtorch_core._graph.graph import Handle, Node
 from dtorch_core._layout.mesh import Device
 from dtorch_core._layout.spec import Spec
-from dtorch_core._operators.operand import Handle
+
+_CACHED_SPECS = 8192
 
 
 class _Group:
@@ -34,7 +34,7 @@ class MemorySimulator:
         self._groups: dict[Device, _Group] = {}
         self._peaks: dict[Device, int] = {}  # from before a fellow's reset restarted the group's
         self._storages: dict[Handle | None, _Storage] = {}
-        self._shards: WeakKeyDictionary[Spec, Sequence[tuple[_Group, int]]] = WeakKeyDictionary()
+        self._shards: dict[Spec, Sequence[tuple[_Group, int]]] = {}
 
     def run(self, node: Node) -> None:
         bases = {position: node.inputs[source] for position, source, _ in node.inferred.shared}
@@ -71,6 +71,8 @@ class MemorySimulator:
             for device, count in zip(spec.mesh.devices, spec.local_counts, strict=True):
                 alike[self._groups.get(device), count * spec.meta.dtype.itemsize].add(device)
             shards = [(self._split(group, devices), size) for (group, size), devices in alike.items()]
+            if len(self._shards) >= _CACHED_SPECS:
+                self._shards.clear()
             self._shards[spec] = shards
         return shards
 

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from dtorch_core._graph.graph import Node
 from dtorch_core._graph.program import Program
 
-if TYPE_CHECKING:
-    from dtorch_core._execution.device import DeviceContext
+
+class StepRunner(Protocol):
+    """The two halves of a step on one device, as `DeviceContext` has them."""
+
+    def send(self, node: Node, inputs: list[Any]) -> None: ...
+
+    def finish(self, node: Node, inputs: list[Any]) -> Sequence[Any]: ...
 
 
 def run_program(
-    program: Program, devices: Sequence[DeviceContext], inputs: Sequence[list[Any]]
+    program: Program, devices: Sequence[StepRunner], inputs: Sequence[list[Any]]
 ) -> list[list[Any]]:
     """Take one or several devices through a Program in step, emptying the lists of their inputs."""
     frames = [program.frame(given) for given in inputs]

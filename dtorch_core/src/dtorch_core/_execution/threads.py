@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
 from typing import Any
-from weakref import WeakSet
 
 import torch
 
+from dtorch_core import _compat
 from dtorch_core._errors import WorkerError, worker_error
-from dtorch_core._execution import streams
 from dtorch_core._execution.communicator import Communicator
-from dtorch_core._execution.cores import Cores
-from dtorch_core._execution.device import DeviceContext
+from dtorch_core._execution.device_worker import DeviceWorker, StreamThread
 from dtorch_core._execution.executor import Batch
 from dtorch_core._execution.future import Future, report
 from dtorch_core._execution.in_process import InProcessExecutor
@@ -29,63 +27,24 @@ _MAX_QUEUED_BATCHES = 8
 _CLOSE_SECONDS = 10.0
 
 
-class _Worker:
-    """A thread with a CUDA stream of its own. It calls what it is given, until None."""
-
-    def __init__(self, name: str, device: torch.device, on_death: Callable[[BaseException], None]) -> None:
-        self._on_death = on_death
-        self.queue: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
-        self.thread = threading.Thread(target=self._loop, args=(device,), name=name, daemon=True)
-        self.thread.start()
-
-    def _loop(self, device: torch.device) -> None:
-        try:
-            streams.own_streams(device)
-            with torch.inference_mode():  # gradients are the client's business, and dispatch is faster here
-                while (job := self.queue.get()) is not None:
-                    job()
-                    del job
-        except BaseException as error:  # not a kernel's, but such as a broken CUDA context's
-            self._on_death(error)
-
-
-class _DeviceWorkers:
-    """The compute worker of a device, and its communicate worker once one is needed."""
+class _ThreadWorker(DeviceWorker):
+    """A DeviceWorker with a thread of its own for the compute stream."""
 
     def __init__(
         self,
         device: Device,
         torch_device: torch.device,
         communicator: Communicator,
-        cores: Cores,
         on_death: Callable[[BaseException], None],
     ) -> None:
-        self._on_death = on_death
-        self.context = DeviceContext(device, torch_device, communicator, self._on_side)
-        self.compute = _Worker(f"dtorch-{device}-compute", torch_device, on_death)
-        self._cores = cores
-        self._side: _Worker | None = None
-        self._share: tuple[int, int] | None = None
-
-    def _on_side(self, job: Callable[[], None]) -> None:
-        if self._side is None:
-            self._side = _Worker(
-                f"dtorch-{self.context.device}-communicate", self.context.torch_device, self._on_death
-            )
-            self._side.queue.put(partial(self._cores.use_share, 0, 1))
-            self._side.queue.put(partial(self._cores.use_threads, 1))
-        self._side.queue.put(job)
-
-    def take_share(self, share: tuple[int, int] | None) -> None:
-        if share is not None and share != self._share and self.context.device.type == "cpu":
-            self._share = share
-            self.context.cores_shared = self._cores.use_share(*share)
+        super().__init__(device, torch_device, communicator, on_death)
+        self.compute = StreamThread(f"dtorch-{device}-compute", torch_device, on_death)
 
     def join(self, deadline: float) -> None:
         self.compute.thread.join(max(0.0, deadline - time.monotonic()))
-        if self._side is not None:
-            self._side.queue.put(None)
-            self._side.thread.join(max(0.0, deadline - time.monotonic()))
+        if self.communicate is not None:
+            self.communicate.queue.put(None)
+            self.communicate.thread.join(max(0.0, deadline - time.monotonic()))
         if not self.compute.thread.is_alive():
             self.context.clear()
 
@@ -99,10 +58,10 @@ class ThreadsExecutor(InProcessExecutor):
 
     def __init__(self, *, fold: bool | None = None) -> None:
         super().__init__(fold=fold)
-        self._workers: dict[Device, _DeviceWorkers] = {}
+        self._workers: dict[Device, _ThreadWorker] = {}
         self._monitor = Monitor()
-        self._cores = Cores()
-        self._futures: WeakSet[Future[Any]] = WeakSet()
+        # Not a WeakSet, whose callback is Python code and would swallow a Ctrl-C that lands in it.
+        self._futures: list[weakref.ref[Future[Any]]] = []
 
     def _break_down(self, cause: BaseException) -> None:
         """A worker has died. Its peers may wait for it for ever, so end every wait of the client's."""
@@ -113,9 +72,12 @@ class ThreadsExecutor(InProcessExecutor):
         with self._monitor.lock:
             self.failure = self.failure or worker_error(message, cause)
             self._communicator.abandon(self.failure)
-            for future in self._futures:
+            for future in self._open_futures():
                 future.abort(self.failure)
             self._monitor.notify()
+
+    def _open_futures(self) -> list[Future[Any]]:
+        return [future for ref in self._futures if (future := ref()) and not future.done()]
 
     def check_mesh(self, mesh: DeviceMesh) -> None:
         super().check_mesh(mesh)
@@ -124,7 +86,7 @@ class ThreadsExecutor(InProcessExecutor):
 
     def _has_room(self) -> bool:
         return all(
-            workers.compute.queue.qsize() < _MAX_QUEUED_BATCHES for workers in list(self._workers.values())
+            worker.compute.queue.qsize() < _MAX_QUEUED_BATCHES for worker in list(self._workers.values())
         )
 
     def wait_for_room(self) -> None:
@@ -134,7 +96,8 @@ class ThreadsExecutor(InProcessExecutor):
         nodes = [entry for entry in batch.entries if type(entry) is Node]
         with self._monitor.lock:
             futures = [node.payload for node in nodes if type(node.payload) is Future]
-            self._futures.update(futures)
+            if futures:
+                self._futures = list(map(weakref.ref, self._open_futures() + futures))
             if self.failure:
                 for future in futures:
                     future.abort(self.failure)
@@ -142,8 +105,8 @@ class ThreadsExecutor(InProcessExecutor):
         devices = tuple(sorted(batch.devices))
         for device in devices:
             if device not in self._workers:
-                self._workers[device] = _DeviceWorkers(
-                    device, self._torch_device(device), self._communicator, self._cores, self._break_down
+                self._workers[device] = _ThreadWorker(
+                    device, self._torch_device(device), self._communicator, self._break_down
                 )
         members = [self._workers[device] for device in devices]
         # Only nodes decide the shares. Which frees a batch holds can depend on timing, and results must not.
@@ -155,31 +118,35 @@ class ThreadsExecutor(InProcessExecutor):
         }
         busy = sorted(set[Device]().union(*computing))
         arguments = next(self._numbers), list(invocations(batch.entries)), batch.spans
-        works = [partial(workers.context.run_batch, *arguments) for workers in members]
-        for workers, work in zip(members, works, strict=True):
-            device = workers.context.device
+        flush = _compat.flushes_denormals()  # the one switch that torch keeps for each thread
+        for worker in members:
+            device = worker.context.device
             share = (busy.index(device), len(busy)) if device in busy else None
-            workers.compute.queue.put(partial(self._work, workers, share, work))
+            work = partial(worker.context.run_batch, *arguments)
+            worker.compute.queue.put(partial(self._work, worker, work, share, flush))
 
-    def _work(self, workers: _DeviceWorkers, share: tuple[int, int] | None, work: Callable[[], None]) -> None:
+    def _work(
+        self,
+        worker: _ThreadWorker,
+        work: Callable[[], None],
+        share: tuple[int, int] | None = None,
+        flush: bool = False,
+    ) -> None:
         self._monitor.notify()  # its queue has room again
-        workers.take_share(share)
+        if share is not None:
+            worker.share_cores(*share)
+        _compat.flush_denormals(flush)
         work()
 
-    def _drain(self, context: DeviceContext, drained: list[WorkerError | None]) -> None:
-        try:
-            context.drain()
-        except RuntimeError as error:  # CUDA reports a kernel's fault only now
-            drained.append(worker_error(f"a kernel failed on {context.device}: {error}", error))
-        else:
-            drained.append(None)
+    def _drain(self, worker: _ThreadWorker, drained: list[WorkerError | None]) -> None:
+        drained.append(worker.drain())
         self._monitor.notify()
 
     def synchronize(self) -> None:
         members, drained = list(self._workers.values()), list[WorkerError | None]()
-        for workers in members:
-            drain = partial(self._drain, workers.context, drained)
-            workers.compute.queue.put(partial(self._work, workers, None, drain))
+        for worker in members:
+            drain = partial(self._drain, worker, drained)
+            worker.compute.queue.put(partial(self._work, worker, drain))
         self._monitor.wait_for(lambda: self.failure or len(drained) == len(members))
         if self.failure:
             raise report(self.failure)
@@ -190,8 +157,8 @@ class ThreadsExecutor(InProcessExecutor):
     def close(self) -> None:
         self._communicator.stopped[0] = True
         closing, self._workers = self._workers.values(), {}
-        for workers in closing:
-            workers.compute.queue.put(None)
+        for worker in closing:
+            worker.compute.queue.put(None)
         deadline = time.monotonic() + (0 if self.failure else _CLOSE_SECONDS)
-        for workers in closing:
-            workers.join(deadline)
+        for worker in closing:
+            worker.join(deadline)

@@ -9,13 +9,12 @@ from typing import Any, Self
 import torch
 
 from dtorch_core._errors import PluginError
-from dtorch_core._graph.graph import LogicalGraph, Node
+from dtorch_core._graph.graph import Handle, LogicalGraph, Node
 from dtorch_core._graph.program import Program, storages
 from dtorch_core._layout.spec import ShardInfo
-from dtorch_core._layout.tensor_meta import TensorMeta
+from dtorch_core._operators.builtin import PresetOperator
 from dtorch_core._operators.kernel import Kernel
-from dtorch_core._operators.operand import Handle, Operand
-from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, OpParam
+from dtorch_core._operators.operator import Cost, Operator, OpParam
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class FuseParam(OpParam):
     options: Any
 
 
-class FuseOp(Operator):
+class FuseOp(PresetOperator):
     """A subgraph run as one kernel, which gives the output of its last call. Make one with `of`.
 
     By itself it runs the composite: each call's own kernel, in turn. A subclass that has something faster
@@ -75,11 +74,8 @@ class FuseOp(Operator):
             raise PluginError(f"{name} cannot return a view of one of its inputs")
         last = nodes[-1].inferred
         dominant = dominant or max([node.operator for node in nodes], key=lambda each: each.cost()).op_type
-        stand_ins: list[Any] = [specs[x] for x in inputs]
-        fused = cls(FuseParam(name, dominant, program, options), list(map(Operand, stand_ins)), last.mesh)
-        fused.outputs, fused.output_metas = [Operand(last.outputs[0])], [last.outputs[0].meta]
-        fused.assign_info = OperatorAssignInfo.on(last.mesh)
-        return fused
+        param = FuseParam(name, dominant, program, options)
+        return cls._preset(param, [specs[x] for x in inputs], last.outputs, last.mesh)
 
     @property
     def dominant(self) -> str:
@@ -102,9 +98,6 @@ class FuseOp(Operator):
     @property
     def traceable(self) -> bool:
         return not self.uses_kernel and all(operator.traceable for operator in self.operators)
-
-    def infer_output_meta(self) -> Sequence[TensorMeta]:
-        return self.output_metas
 
     def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
         return [self.composite(shard)(*inputs)]

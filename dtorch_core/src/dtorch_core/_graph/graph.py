@@ -2,18 +2,34 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dtorch_core._call_site import Site, describe_site
 from dtorch_core._errors import PluginError
-from dtorch_core._operators.operand import Handle, Operand
-
-if TYPE_CHECKING:
-    from dtorch_core._operators.inferred import InferredOp
-    from dtorch_core._operators.operator import Operator
+from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.operand import Operand
+from dtorch_core._operators.operator import Operator
 
 _new = object.__new__
+
+
+class Handle(weakref.ref[Operand]):
+    """The key under which nodes and workers know an operand. It does not keep the operand alive.
+
+    When the operand dies, its handle joins the graph's entries, which is the order to free its shards.
+    """
+
+    # The callback that does so is a C function: a `__del__` would swallow Ctrl-C.
+    __slots__ = ("inferred", "watcher")
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+    inferred: InferredOp
+    """The operator that made the operand, which knows its devices."""
+
+    watcher: weakref.ref[Operand]  # of a large operand: see EagerGraphExecutor.watch
 
 
 class Node(NamedTuple):

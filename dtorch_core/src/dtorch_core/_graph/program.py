@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from dtorch_core._graph.graph import LogicalGraph, Node
+from dtorch_core._graph.graph import Handle, LogicalGraph, Node
 from dtorch_core._layout.mesh import Device
-from dtorch_core._operators.operand import Handle, Operand
-
-if TYPE_CHECKING:
-    from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.operand import Operand
 
 Slot = Any
 """A number, or in a batch's Program the operand's handle."""

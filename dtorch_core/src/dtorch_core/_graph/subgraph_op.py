@@ -9,13 +9,12 @@ from functools import cached_property
 from typing import Any, Self
 
 from dtorch_core._errors import PluginError
-from dtorch_core._graph.graph import LogicalGraph, Node
+from dtorch_core._graph.graph import Handle, LogicalGraph, Node
 from dtorch_core._graph.program import Program
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.spec import ShardInfo, Spec
-from dtorch_core._layout.tensor_meta import TensorMeta
-from dtorch_core._operators.operand import Handle, Operand
-from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, OpParam
+from dtorch_core._operators.builtin import PresetOperator
+from dtorch_core._operators.operator import Cost, OpParam
 
 
 @dataclass(frozen=True)
@@ -31,7 +30,7 @@ class SubGraphParam(OpParam):
     compile: bool
 
 
-class SubGraphOp(Operator):
+class SubGraphOp(PresetOperator):
     """An operator that holds a Program, collectives included. A device runs that in its place."""
 
     op_type = "dtorch::subgraph"
@@ -46,11 +45,8 @@ class SubGraphOp(Operator):
             k: spec for call in calls for k, spec in zip(call.outputs, call.inferred.outputs, strict=True)
         }
         meshes = [spec.mesh for spec in inputs] + [call.inferred.mesh for call in calls]
-        operator = cls(param, [Operand(spec) for spec in inputs], _union(meshes))
-        operator.outputs = [Operand(made[k]) for k in results[: len(results) - len(param.written)]]
-        operator.output_metas = [y.meta for y in operator.outputs]
-        operator.assign_info = OperatorAssignInfo.on(operator.device_mesh)
-        return operator
+        outputs = [made[k] for k in results[: len(results) - len(param.written)]]
+        return cls._preset(param, inputs, outputs, _union(meshes))
 
     @property
     def program(self) -> Program:
@@ -78,9 +74,6 @@ class SubGraphOp(Operator):
         """The entries that do the work of `node`, a call of this operator."""
         slots = self.program.inputs + self.program.results
         return self.program.graph(dict(zip(slots, (*node.inputs, *node.outputs), strict=True)))[0].entries
-
-    def infer_output_meta(self) -> Sequence[TensorMeta]:
-        return self.output_metas
 
     def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
         raise PluginError("an executor must run a SubGraphOp from its program, or from operator.expand(node)")

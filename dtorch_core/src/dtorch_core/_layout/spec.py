@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import threading
+import weakref
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 
@@ -15,9 +16,35 @@ from dtorch_core._layout.layout import Layout
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.placement import Placement
 from dtorch_core._layout.ranges import Region, region_shape
-from dtorch_core._layout.tensor_meta import TensorMeta, dense_stride, dim_order
+from dtorch_core._layout.tensor_meta import TensorMeta, dense_stride
 
-_interned: WeakValueDictionary[tuple[TensorMeta, DeviceMesh, Layout], Spec] = WeakValueDictionary()
+_FIRST_SWEEP = 1024
+_Key = tuple[TensorMeta, DeviceMesh, Layout]
+
+
+class _Interned:
+    """The living specs. A WeakValueDictionary's callback is Python code, and would swallow a Ctrl-C."""
+
+    def __init__(self) -> None:
+        self.refs: dict[_Key, weakref.ref[Spec]] = {}
+        self._sweep_at = _FIRST_SWEEP
+        self._lock = threading.RLock()
+
+    def find(self, key: _Key) -> Spec | None:
+        ref = self.refs.get(key)
+        return ref and ref()
+
+    def add(self, key: _Key) -> Spec:
+        with self._lock:
+            if len(self.refs) >= self._sweep_at:
+                self.refs = {old: ref for old, ref in self.refs.items() if ref()}
+                self._sweep_at = _FIRST_SWEEP + 2 * len(self.refs)
+            spec = self.find(key) or Spec(*key)
+            self.refs[key] = weakref.ref(spec)
+            return spec
+
+
+_interned = _Interned()
 
 
 class Spec:
@@ -36,11 +63,11 @@ class Spec:
     @staticmethod
     def of(meta: TensorMeta, mesh: DeviceMesh, layout: Layout | None = None) -> Spec:
         key = (meta, mesh, layout or Layout.replicated(mesh, meta.ndim))
-        spec = _interned.get(key)
+        spec = _interned.find(key)
         if spec is None:
             if key[2].reduce_op in ("max", "min") and meta.dtype.is_complex:
                 raise PlacementError(f"complex numbers have no order, so no Partial({key[2].reduce_op!r})")
-            spec = _interned.setdefault(key, Spec(*key))
+            spec = _interned.add(key)
         return spec
 
     def moved(self, layout: Layout, mesh: DeviceMesh | None = None) -> Spec:
@@ -80,7 +107,7 @@ class Spec:
     def local_meta(self, index: int) -> TensorMeta:
         """A fresh shard keeps the global order of dims, so a view that is legal globally is legal on it."""
         shape = self.local_shape(index)
-        return TensorMeta(shape, dense_stride(shape, dim_order(self.meta.stride)), self.meta.dtype)
+        return TensorMeta(shape, dense_stride(shape, self.meta.dim_order), self.meta.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spec.of, (self.meta, self.mesh, self.layout)
@@ -91,9 +118,11 @@ class Spec:
 
 def retire_specs(reason: str) -> None:
     """Mark the specs of all present tensors as dead. They then miss every cache, and a miss checks them."""
-    for spec in list(_interned.values()):
-        spec.retired = reason
-    _interned.clear()
+    global _interned
+    old, _interned = _interned, _Interned()
+    for ref in list(old.refs.values()):
+        if spec := ref():
+            spec.retired = reason
 
 
 def allocate(meta: TensorMeta, device: torch.device) -> torch.Tensor:

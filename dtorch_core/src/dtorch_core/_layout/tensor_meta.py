@@ -9,11 +9,6 @@ from dataclasses import dataclass
 import torch
 
 
-def dim_order(stride: Sequence[int]) -> list[int]:
-    """The dims from outermost to innermost in memory."""
-    return sorted(range(len(stride)), key=lambda dim: -stride[dim])
-
-
 def dense_stride(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     stride, step = [0] * len(shape), 1
     for dim in reversed(order):
@@ -87,7 +82,7 @@ class TensorMeta:
 
     def compact(self) -> TensorMeta:
         """The meta of a copy: no gaps, and the same order of dims. A broadcast tensor becomes contiguous."""
-        order = dim_order(self.stride)
+        order = self.dim_order
         if self.has_order(order):
             return self
         return TensorMeta.dense(self.shape, self.dtype, range(self.ndim) if self.overlaps else order)

@@ -12,7 +12,6 @@ from dtorch_core._layout.layout import Layout
 from dtorch_core._layout.placement import Shard
 from dtorch_core._layout.ranges import Ranges, Region, region_shape
 from dtorch_core._layout.spec import Spec
-from dtorch_core._layout.tensor_meta import dim_order
 
 _COST = CostModel()
 
@@ -159,7 +158,7 @@ class Transfer:
         parts = math.prod([source.mesh.shape[dim] for dim in self.reduced])
         if self.kind != "all_reduce" or parts < 3 or target.partial:
             return (self,)
-        for dim in dim_order(target.meta.stride):
+        for dim in target.meta.dim_order:
             if target.meta.shape[dim] >= parts and target.layout.pieces[dim] is None:
                 cut = [Shard(dim) if k in self.reduced else p for k, p in enumerate(target.placements)]
                 middle = target.moved(Layout.of(cut, target.mesh, target.meta.shape))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -22,28 +22,37 @@ from dtorch_core._operators.operator import Cost, Operator, OperatorAssignInfo, 
 _OVERLAP_BYTES = 256 * 1024
 
 
-class _Movement(Operator):
-    param_type = OpParam
+class PresetOperator(Operator):
+    """An operator whose output specs are given when it is made, so that it needs no inference."""
+
+    @classmethod
+    def _preset(
+        cls,
+        param: object,
+        inputs: Sequence[Spec],
+        outputs: Sequence[Spec],
+        mesh: DeviceMesh,
+        stream: StreamKind = "compute",
+    ) -> Self:
+        operator = cls(param, [Operand(spec) for spec in inputs], mesh)
+        operator.outputs = [Operand(spec) for spec in outputs]
+        operator.output_metas = [spec.meta for spec in outputs]
+        operator.assign_info = OperatorAssignInfo.on(mesh, stream)
+        return operator
 
     def infer_output_meta(self) -> Sequence[TensorMeta]:
         return self.output_metas
 
+
+class _Builtin(PresetOperator):
+    param_type = OpParam
+
     @classmethod
-    def inferred(
-        cls,
-        inputs: Sequence[Spec],
-        outputs: Sequence[Spec],
-        param: Any = None,
-        stream: StreamKind = "compute",
-    ) -> InferredOp:
-        operator = cls(param, [Operand(spec) for spec in inputs], (outputs or inputs)[0].mesh)
-        operator.outputs = [Operand(spec) for spec in outputs]
-        operator.output_metas = [spec.meta for spec in outputs]
-        operator.assign_info = OperatorAssignInfo.on(operator.device_mesh, stream)
-        return InferredOp(operator, param if isinstance(param, Transfer) else None)
+    def inferred(cls, inputs: Sequence[Spec], outputs: Sequence[Spec], param: object = None) -> InferredOp:
+        return InferredOp(cls._preset(param, inputs, outputs, (outputs or inputs)[0].mesh))
 
 
-class Redistribute(_Movement):
+class Redistribute(_Builtin):
     """One collective or local slice. Executors run it from its Transfer, which is its param."""
 
     op_type = "dtorch::redistribute"
@@ -55,7 +64,7 @@ class Redistribute(_Movement):
         return f"{self.op_type} ({self.param.kind})"
 
 
-class Upload(_Movement):
+class Upload(_Builtin):
     """Takes each device's piece of a plain tensor from the node's payload. The param says if it is shared."""
 
     op_type = "dtorch::upload"
@@ -64,7 +73,7 @@ class Upload(_Movement):
         return [inputs[0].to(shard.device, copy=self.param)]
 
 
-class Read(_Movement):
+class Read(_Builtin):
     """Copies shards out for the controller: all, or with a false param one of each set of replicas."""
 
     op_type = "dtorch::read"
@@ -76,7 +85,7 @@ class Read(_Movement):
         return None if spare and not self.param else inputs[0].to(self.inputs[0].dtype, copy=True)
 
 
-class Fill(_Movement):
+class Fill(_Builtin):
     """A constant, or uninitialised memory if the param is None."""
 
     op_type = "dtorch::fill"
@@ -93,7 +102,7 @@ class Fill(_Movement):
         return [local]
 
 
-class Arange(_Movement):
+class Arange(_Builtin):
     """Integers from a start by a step, which are its param."""
 
     op_type = "dtorch::arange"
@@ -104,7 +113,7 @@ class Arange(_Movement):
         return [(shard.output_ranges[0][0].indices(shard.device) * step + start).to(self.outputs[0].dtype)]
 
 
-class Assign(_Movement):
+class Assign(_Builtin):
     """Overwrites its first input with its second, which has the same layout."""
 
     op_type = "dtorch::assign"
@@ -128,7 +137,7 @@ class Touch(Assign):
         return Cost(0, 0)
 
 
-class Barrier(_Movement):
+class Barrier(_Builtin):
     """Answers once both streams of a device have run all earlier calls."""
 
     op_type = "dtorch::barrier"
@@ -141,19 +150,19 @@ class Barrier(_Movement):
 @lru_cache(maxsize=2048)
 def barrier_op(device: Device) -> InferredOp:
     with plain_torch():
-        operator = Barrier(None, (), DeviceMesh(device.type, [device.id]))
-    operator.assign_info = OperatorAssignInfo.on(operator.device_mesh)
-    return InferredOp(operator)
+        return InferredOp(Barrier._preset(None, (), (), DeviceMesh(device.type, [device.id])))
 
 
 @lru_cache(maxsize=2048)
 def redistribution_ops(source: Spec, target: Spec) -> tuple[InferredOp, ...]:
-    def stream(step: Transfer) -> StreamKind:
-        return "communicate" if step.bytes >= _OVERLAP_BYTES * step.target.mesh.size() else "compute"
+    """The one or two collectives that turn `source` into `target`."""
 
-    return tuple(
-        Redistribute.inferred([s.source], [s.target], s, stream(s)) for s in transfers(source, target)
-    )
+    def collective(step: Transfer) -> InferredOp:
+        mesh = step.target.mesh
+        stream: StreamKind = "communicate" if step.bytes >= _OVERLAP_BYTES * mesh.size() else "compute"
+        return InferredOp(Redistribute._preset(step, [step.source], [step.target], mesh, stream), step)
+
+    return tuple(map(collective, transfers(source, target)))
 
 
 @lru_cache(maxsize=2048)
@@ -174,7 +183,6 @@ def read_op(spec: Spec, replicas: bool) -> InferredOp:
 
 def fill_op(spec: Spec, value: complex | None) -> InferredOp:
     if value is not None:
-        torch.empty((), dtype=spec.meta.dtype, device="cpu").fill_(
-            value
-        )  # so that an overflow raises at the call
+        # So that an overflow raises at the call.
+        torch.empty((), dtype=spec.meta.dtype, device="cpu").fill_(value)
     return Fill.inferred([], [spec], value)

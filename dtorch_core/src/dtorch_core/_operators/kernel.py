@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 
+from dtorch_core._compat import plain_torch
 from dtorch_core._errors import PluginError
-from dtorch_core._layout.spec import allocate
-from dtorch_core._layout.tensor_meta import TensorMeta, dim_order
+from dtorch_core._layout.ranges import Ranges, Region
+from dtorch_core._layout.spec import ShardInfo, allocate
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.factory import OperatorFactory
 from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.operator import Operator
 
 Function = Callable[[Sequence[Any]], list[torch.Tensor]]
 """From a device's input shards to the shards of the InferredOp's outputs."""
@@ -95,8 +98,20 @@ class Kernel:
             # Later views and writes rely on a new tensor having its own memory, in the declared order.
             taken = taken or {x.untyped_storage().data_ptr() for x in inputs if x is not None}
             address = local.untyped_storage().data_ptr()
-            in_order = local.stride() == meta.stride or TensorMeta.of(local).has_order(dim_order(meta.stride))
+            in_order = local.stride() == meta.stride or TensorMeta.of(local).has_order(meta.dim_order)
             if (address and address in taken) or not in_order or local.device != device:
                 results[position] = allocate(meta, device).copy_(local)
             taken.add(address)
         return results + [inputs[source] for source in self._unreturned]
+
+
+def compute_unsharded(operator: Operator, inputs: Sequence[Any], device: torch.device) -> Any:
+    """Call the operator's `compute` on plain tensors, as a device that holds all of each would."""
+
+    def region(shape: Sequence[int]) -> Region:
+        return tuple([Ranges.span(0, length) for length in shape])
+
+    held = tuple([None if x is None else region(x.shape) for x in inputs])
+    made = tuple([region(meta.shape) for meta in operator.output_metas])
+    with plain_torch():
+        return operator.compute(inputs, ShardInfo(device, (0,) * operator.device_mesh.ndim, held, made))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
@@ -15,23 +14,15 @@ from dtorch_core._layout.ranges import Region
 from dtorch_core._layout.spec import Spec
 from dtorch_core._layout.tensor_meta import TensorMeta
 
-if TYPE_CHECKING:
-    from dtorch_core._graph.graph import Node
-    from dtorch_core._operators.inferred import InferredOp
 
+class Link(Protocol):
+    """What an operand knows of a node of the graph, which is an `extend.Node`."""
 
-class Handle(weakref.ref["Operand"]):
-    """What nodes and workers know an operand by. It does not keep the operand alive.
+    @property
+    def inputs(self) -> Sequence[object]: ...
 
-    Its callback, which puts it in the graph to be freed, is a C function: a `__del__` would swallow Ctrl-C.
-    """
-
-    __slots__ = ("watcher", "inferred")
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
-
-    inferred: InferredOp  # the one that made it, which knows its devices
-    watcher: object
+    @property
+    def outputs(self) -> Sequence[object]: ...
 
 
 class Operand:
@@ -64,16 +55,16 @@ class Operand:
         """A token that all operands in the same memory share."""
         return self._storage or self.handle or self
 
-    def _pending_nodes(self) -> list[Any]:
+    def _pending_nodes(self) -> list[Link]:
         entries = self.handle.__callback__.__self__ if self.handle else []
-        return [entry for entry in entries[:] if not isinstance(entry, Handle)]
+        return [entry for entry in entries[:] if isinstance(entry, tuple)]
 
     @property
-    def producer(self) -> Node | None:
+    def producer(self) -> Link | None:
         return next((node for node in self._pending_nodes() if self.handle in node.outputs), None)
 
     @property
-    def consumers(self) -> list[Node]:
+    def consumers(self) -> list[Link]:
         return [node for node in self._pending_nodes() if self.handle in node.inputs]
 
     @property

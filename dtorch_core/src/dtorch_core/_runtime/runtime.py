@@ -29,7 +29,6 @@ from dtorch_core._tracing.trace import (
     boundary_hooks,
     note_collective,
     note_fallback,
-    note_fusions,
     note_operator,
     open_traces,
 )
@@ -59,7 +58,6 @@ class Runtime:
         self.executor = executor
         self.rng = "torch"
         self.eager = EagerGraphExecutor(executor)
-        self.eager.after_rewrites = note_fusions
         self.lock, self.mutex = self.eager.lock, self.eager.mutex
         self.bindings = Cache()  # by torch call
         self.strategies = Cache()  # by param and specs
@@ -223,6 +221,27 @@ def scratch_runtime(executor: str, **options: Any) -> Iterator[None]:
             inner, active = active, outer
         if inner is not None:
             inner.eager.close()
+
+
+@contextmanager
+def one_batch() -> Iterator[None]:
+    """Hand the calls made inside to the workers together, at the end, unless a value is read before.
+
+    The client may be only a few batches ahead of any device. In a pipeline it has to be a micro-batch ahead
+    of the last stage, or the first would idle.
+    """
+    eager = runtime().eager
+    with eager.lock:
+        eager.holds += 1
+        eager.room = float("inf")
+    try:
+        yield
+    finally:
+        with eager.lock:
+            eager.holds -= 1
+            if not eager.holds:
+                eager.room = 0  # even if Ctrl-C cuts the flush
+                eager.flush()
 
 
 def used_meshes() -> list[DeviceMesh]:

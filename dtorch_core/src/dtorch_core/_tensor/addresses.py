@@ -15,8 +15,8 @@ from dtorch_core import _compat
 from dtorch_core._errors import DTorchError
 from dtorch_core._layout.spec import allocate
 from dtorch_core._layout.tensor_meta import TensorMeta
+from dtorch_core._operators.kernel import compute_unsharded
 from dtorch_core._runtime.strategy import CallStrategy
-from dtorch_core._runtime.whole import compute_whole
 from dtorch_core._tensor.aliasing import Ref
 
 _META = torch.device("meta")
@@ -32,7 +32,7 @@ def _view_offsets(strategy: CallStrategy) -> list[int]:
     if strategy.offsets is None:
         with _compat.plain_torch():
             inputs = [spec and allocate(spec.meta, _META) for spec in strategy.given]
-        views = compute_whole(strategy.operator, inputs, _META)
+        views = compute_unsharded(strategy.operator, inputs, _META)
         strategy.offsets = [view.storage_offset() * view.dtype.itemsize for view in views]
     return strategy.offsets
 

@@ -6,16 +6,13 @@ from typing import Any
 
 import torch
 from torch.utils.hooks import unserializable_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
+from dtorch_core import _compat
 from dtorch_core._call_site import current_site
-from dtorch_core._dispatch.unsharded_call import gather
 from dtorch_core._errors import PlacementError
 from dtorch_core._runtime.runtime import runtime
-from dtorch_core._tensor.tensor import Tensor
+from dtorch_core._tensor.tensor import Tensor, gather
 from dtorch_core._tracing.trace import strictness
-
-_hooked: Any = WeakIdKeyDictionary()
 
 
 def _to_plain(grad: Any) -> Any:
@@ -40,8 +37,8 @@ def is_plain_hook(hook: object) -> bool:
 
 def keep_plain(tensor: torch.Tensor) -> None:
     """See that a plain tensor which is used with distributed ones gets a plain gradient."""
-    if tensor not in _hooked:
-        _hooked[tensor] = True
+    hooks, _ = _compat.gradient_hooks(tensor)
+    if not (hooks and any(map(is_plain_hook, hooks.values()))):
         tensor.register_hook(_to_plain)
     # After a write in place, the tensor's hooks stay with its earlier node.
     node: Any = tensor.grad_fn

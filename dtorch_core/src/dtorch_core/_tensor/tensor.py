@@ -10,7 +10,7 @@ import torch
 from torch.utils.hooks import unserializable_hook
 
 from dtorch_core import _compat
-from dtorch_core._call_site import current_site
+from dtorch_core._call_site import Site, current_site
 from dtorch_core._errors import DTorchError, PlacementError
 from dtorch_core._execution.future import Future
 from dtorch_core._interrupts import uninterrupted
@@ -373,6 +373,16 @@ def lift(value: torch.Tensor, spec: Spec) -> Tensor:
         tensor = wrap(rt, Ref(data_movement.upload(rt, value, spec, site)))
     data_movement.note_shards("scatter", spec, None, site)
     return tensor
+
+
+def gather(rt: Runtime, values: Sequence[Any], site: Site, name: str) -> list[Any]:
+    """`values` with each distributed tensor replaced by its global value. It waits without the lock."""
+    tensors = {id(x): x for x in values if isinstance(x, Tensor)}
+    with rt.lock:
+        futures = {
+            k: data_movement.read(rt, current(rt, x._ref, site), site, name) for k, x in tensors.items()
+        }
+    return [futures[id(x)].result() if isinstance(x, Tensor) else x for x in values]
 
 
 def _as_gradient(grad: torch.Tensor, like: Spec) -> Tensor:

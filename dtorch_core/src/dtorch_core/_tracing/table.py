@@ -5,40 +5,35 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from dtorch_core._tracing.trace import Trace
-
-
-def summary(trace: Trace) -> str:
-    moved = sum(record.bytes for record in trace.collectives)
-    return (
-        f"operators: {len(trace.operators):,}, collectives: {len(trace.collectives):,} ({moved:,} bytes), "
-        f"fallbacks: {len(trace.fallbacks):,}, FLOPs: {trace.flops:,}"
-    )
+from dtorch_core._tracing.records import CollectiveRecord, FallbackRecord, FusionRecord, OperatorRecord
 
 
-def table(trace: Trace) -> str:
-    """A section for each kind of record, with like records on one row and the costliest first."""
+def sections(
+    operators: Sequence[OperatorRecord],
+    collectives: Sequence[CollectiveRecord],
+    fallbacks: Sequence[FallbackRecord],
+    fusions: Sequence[FusionRecord],
+) -> list[str]:
+    """A table for each kind of record, with like records on one row and the costliest first."""
     # Calls with no tensors go by type: a model's ranges have hundreds of names.
-    operators = _totals(
+    calls = _totals(
         ((each.name if each.operator.inputs or each.operator.outputs else each.op_type,), each.flops)
-        for each in trace.operators
+        for each in operators
     )
-    collectives = _totals(
+    moved = _totals(
         ((each.kind, list(each.mesh_dims), each.cause or "(explicit)", _short(each.location)), each.bytes)
-        for each in trace.collectives
+        for each in collectives
     )
-    fallbacks = _totals(((each.name, each.reason, _short(each.location)), None) for each in trace.fallbacks)
-    fusions = _totals(((each.name, each.ran, _short(each.location)), None) for each in trace.fusions)
-    sections = [
-        _section(["Operator", "Calls", "FLOPs"], operators),
-        _section(["Collective", "Calls", "Bytes", "Mesh dims", "Cause", "Line"], collectives),
-        _section(["Fallback", "Calls", "Reason", "Line"], fallbacks),
-        _section(["Fused", "Calls", "Ran", "Line"], fusions),
+    slow = _totals(((each.name, each.reason, _short(each.location)), None) for each in fallbacks)
+    fused = _totals(((each.name, each.ran, _short(each.location)), None) for each in fusions)
+    return [
+        _section(["Operator", "Calls", "FLOPs"], calls),
+        _section(["Collective", "Calls", "Bytes", "Mesh dims", "Cause", "Line"], moved),
+        _section(["Fallback", "Calls", "Reason", "Line"], slow),
+        _section(["Fused", "Calls", "Ran", "Line"], fused),
     ]
-    return "\n\n".join([*filter(None, sections), summary(trace)])
 
 
 def _totals(records: Iterable[tuple[Sequence[Any], int | None]]) -> list[list[Any]]:
