@@ -198,7 +198,7 @@ class Sealer:
             raise Unrepeatable("it uses both CPU and GPU meshes")
         recorded = Program.of(steps, inputs, [*self._results, *written.values()])
         graph, handles = recorded.graph()
-        recorder.rt.eager.rewrite(graph, announce=False)
+        recorder.rt.eager.rewrite(graph)
         outer = [[handles.get(slot) for slot in slots] for slots in (recorded.inputs, recorded.results)]
         program = Program.of(graph.nodes, *outer)
         labels = {
