@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 import dtorch_core as dt
 from dtorch_cluster import _compat
-from dtorch_cluster._groups import GlooTransport, GpuTransport, Groups
-from dtorch_core import extend
+from dtorch_cluster._transport.base import Exchange
+from dtorch_cluster._transport.process_groups import GlooTransport, GpuTransport, Groups
 
 MEMBERS = [dt.Device("cpu", number) for number in range(4)]
 WIDE, NARROW = dt.TensorMeta((3, 2), (1, 3), torch.float64), dt.TensorMeta((1, 2), (2, 1), torch.float64)
@@ -29,7 +29,7 @@ def test_pieces_and_reports_reach_their_receivers():
     def member(rank):
         host, direct = (Groups(MEMBERS[rank], partial(dist.PrefixStore, name, store), gloo) for name in "ab")
         transport = GpuTransport(GlooTransport(host), direct, torch.device("cpu"), lambda device: True)
-        swap = transport.prepare(extend.Exchange("compute", MEMBERS, *PARTS[rank]))
+        swap = transport.prepare(Exchange("compute", MEMBERS, *PARTS[rank]))
         good = [[wide], [], [narrow], []][rank]
 
         def use(arrived):

@@ -14,7 +14,10 @@ import torch
 import zmq
 
 import dtorch_core as dt
-from dtorch_cluster import _channel, _forks, _hosts, _supervisor, worker
+from dtorch_cluster import worker
+from dtorch_cluster._executors import cluster as _hosts
+from dtorch_cluster._protocol import sockets as _channel
+from dtorch_cluster._workers import pool, supervisor
 from dtorch_core import Replicate, Shard
 from dtorch_core._runtime.runtime import runtime
 from dtorch_testing import executor_checks
@@ -177,7 +180,7 @@ def test_a_malformed_request_is_refused(cluster, frames):
 
 def test_another_version_of_a_pack_names_host_and_pack(cluster, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(dt.PluginError) as caught:
-        patch.setattr(_forks, "software", lambda ours=_forks.software: ours() | {"dtorch-ops-standard": "9"})
+        patch.setattr(pool, "software", lambda ours=pool.software: ours() | {"dtorch-ops-standard": "9"})
         dt.init("cluster")
     caught.match(rf"on {socket.gethostname()} \(rank 0 at .*\) have dtorch-ops-standard [\d.]+, not 9")
     assert works()
@@ -220,10 +223,10 @@ def test_an_address_without_workers_is_a_clear_error(monkeypatch):
 def test_a_master_whose_name_means_loopback_is_refused_for_all_interfaces(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", "29500")
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    assert _supervisor._reachable("0.0.0.0") == "127.0.0.1"
+    assert supervisor._reachable("0.0.0.0") == "127.0.0.1"
     monkeypatch.setenv("MASTER_ADDR", "127.0.1.1")  # what Debian makes of a host's own name
     with pytest.raises(dt.DeviceError, match="means loopback on this host"):
-        _supervisor._reachable("0.0.0.0")
+        supervisor._reachable("0.0.0.0")
 
 
 def test_a_worker_needs_torchrun_and_a_secret(monkeypatch, capsys):

@@ -16,7 +16,10 @@ import pytest
 import torch
 
 import dtorch_core as dt
-from dtorch_cluster import _forks, _pickling, _remote, _settings
+from dtorch_cluster._executors import remote
+from dtorch_cluster._protocol import pickling
+from dtorch_cluster._protocol import settings as _settings
+from dtorch_cluster._workers import pool
 from dtorch_core import Replicate, Shard
 from dtorch_core._runtime.runtime import runtime
 from dtorch_testing import executor_checks
@@ -44,14 +47,14 @@ def mesh():
 @pytest.fixture
 def sent(monkeypatch):
     """The messages to the first worker."""
-    messages, send = [], _remote.RemoteExecutor._send
+    messages, send = [], remote.RemoteExecutor._send
 
     def spy(self, peer, number, message):
         messages.append(peer.device.id == 0 and message)
         send(self, peer, number, message)
 
-    monkeypatch.setattr(_remote.RemoteExecutor, "_send", spy)
-    return lambda: [_remote.Run(*message) for message in messages if isinstance(message, tuple)]
+    monkeypatch.setattr(remote.RemoteExecutor, "_send", spy)
+    return lambda: [remote.Run(*message) for message in messages if isinstance(message, tuple)]
 
 
 @pytest.mark.parametrize("check", executor_checks("processes"), ids=str)
@@ -171,7 +174,7 @@ def test_a_library_operator_of_the_program_reaches_the_workers(mesh):
 
 
 def test_a_memory_format_is_sent_by_its_name_in_torch():
-    modules = {each for _, each, _ in pickletools.genops(_pickling.dump_value(torch.channels_last, None))}
+    modules = {each for _, each, _ in pickletools.genops(pickling.dump_value(torch.channels_last, None))}
     assert {each for each in modules if isinstance(each, str) and each in sys.modules} <= {
         "builtins",
         "cloudpickle.cloudpickle",
@@ -329,19 +332,19 @@ def test_a_kernel_that_ends_its_process_is_named(mesh):
 
 
 def test_ctrl_c_while_a_batch_is_sent_loses_nothing(mesh, monkeypatch):
-    x, send = dt.ones(2, device_mesh=mesh, placements=[Shard(0)]).add_(1), _remote.send
+    x, send = dt.ones(2, device_mesh=mesh, placements=[Shard(0)]).add_(1), remote.send
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_remote, "send", lambda *args: signal.raise_signal(signal.SIGINT) or send(*args))
+        patch.setattr(remote, "send", lambda *args: signal.raise_signal(signal.SIGINT) or send(*args))
         x.sum().item()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert x.sum().item() == 4
 
 
 def test_a_batch_that_is_sent_in_part_is_an_error_not_a_hang(mesh, monkeypatch):
-    x, sends = dt.ones(2, device_mesh=mesh, placements=[Shard(0)]), [_remote.send]
+    x, sends = dt.ones(2, device_mesh=mesh, placements=[Shard(0)]), [remote.send]
     with monkeypatch.context() as patch, pytest.raises(IndexError):
-        patch.setattr(_remote, "send", lambda *args: sends.pop()(*args))
+        patch.setattr(remote, "send", lambda *args: sends.pop()(*args))
         x.sum().item()
     with pytest.raises(dt.WorkerError, match="a batch could not be sent: IndexError"):
         x.tolist()
@@ -373,7 +376,7 @@ def test_auto_picks_it_for_several_gpus(monkeypatch):
 
 def test_other_packs_are_an_error_at_start(monkeypatch):
     change = {"dtorch-core": "9", "acme": "1.0"}
-    monkeypatch.setattr(_forks, "software", lambda ours=_forks.software: ours() | change)
+    monkeypatch.setattr(pool, "software", lambda ours=pool.software: ours() | change)
     message = rf"on {os.uname().nodename} have dtorch-core [\d.]+, not 9; no working acme \(1.0 is needed"
     with pytest.raises(dt.PluginError, match=message):
         dt.init("processes")

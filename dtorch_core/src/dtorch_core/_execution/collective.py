@@ -18,10 +18,9 @@ _ZERO_COPY_BYTES = 32 * 1024  # a smaller shard is copied, which costs less than
 _COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 Outcome = Sequence[torch.Tensor] | WorkerError
-Exchange = Callable[
-    [Callable[[Sequence[Region | None]], Outcome], Callable[[Mapping[Device, torch.Tensor]], Outcome]],
-    Outcome,
-]
+_Cut = Callable[[Sequence[Region | None]], Outcome]
+_Build = Callable[[Mapping[Device, torch.Tensor]], Outcome]
+Exchange = Callable[[_Cut, _Build], Outcome]  # see `Communicator.prepare_collective`
 
 
 class Collective:

@@ -16,7 +16,7 @@ __all__: list[str] = []
 def _processes(
     *, timeout: float | None = None, fold: bool | None = None, keep_warm: bool | None = None
 ) -> extend.Executor:
-    from dtorch_cluster._local import ProcessesExecutor
+    from dtorch_cluster._executors.processes import ProcessesExecutor
 
     return ProcessesExecutor(timeout, fold, keep_warm)
 
@@ -28,7 +28,7 @@ def _cluster(
     timeout: float | None = None,
     connect_timeout: float | None = None,
 ) -> extend.Executor:
-    from dtorch_cluster._hosts import ClusterExecutor
+    from dtorch_cluster._executors.cluster import ClusterExecutor
 
     return ClusterExecutor(address, secret_file, timeout, connect_timeout)
 

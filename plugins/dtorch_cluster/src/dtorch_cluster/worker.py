@@ -7,8 +7,8 @@ import os
 import sys
 
 import dtorch_core as dt
-from dtorch_cluster._channel import DEFAULT_PORT, LOOPBACK, find_secret, seconds
-from dtorch_cluster._supervisor import Supervisor
+from dtorch_cluster._protocol.sockets import DEFAULT_PORT, LOOPBACK, find_secret, seconds
+from dtorch_cluster._workers.supervisor import Supervisor
 
 __all__ = ["main"]
 

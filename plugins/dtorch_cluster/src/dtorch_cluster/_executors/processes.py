@@ -10,11 +10,11 @@ from contextlib import suppress
 import torch
 
 import dtorch_core as dt
-from dtorch_cluster import _shared
-from dtorch_cluster._channel import LOOPBACK, seconds
-from dtorch_cluster._forks import check_software
-from dtorch_cluster._remote import Peer, RemoteExecutor
-from dtorch_cluster._template import Template
+from dtorch_cluster._executors.remote import Peer, RemoteExecutor
+from dtorch_cluster._protocol.sockets import LOOPBACK, seconds
+from dtorch_cluster._transport import shared_memory
+from dtorch_cluster._workers.fork_server import Template
+from dtorch_cluster._workers.pool import check_software
 
 _IMPORT_SECONDS = 600.0  # torch may lie on a slow network file system
 _MOST_DEVICES = 256
@@ -31,7 +31,7 @@ class ProcessesExecutor(RemoteExecutor):
 
     def __init__(self, timeout: float | None, fold: bool | None, keep_warm: bool | None) -> None:
         timeout = seconds("timeout", timeout, 10.0)
-        _shared.check_limit()
+        shared_memory.check_limit()
         self._fold, self._keep_warm = _switch("fold", fold), _switch("keep_warm", keep_warm)
         self._template = _warm.pop() if _warm else Template()
         if not self._template.alive:
@@ -44,8 +44,8 @@ class ProcessesExecutor(RemoteExecutor):
             raise
         super().__init__(timeout)
         self._threads, self._cores = torch.get_num_threads(), os.sched_getaffinity(0)
-        self._files = [_shared.create(), _shared.create(0)]  # the second is NCCL's store
-        self.spill = _shared.Spill(self._files[0], None)
+        self._files = [shared_memory.create(), shared_memory.create(0)]  # the second is NCCL's store
+        self.spill = shared_memory.Spill(self._files[0], None)
 
     def check_mesh(self, mesh: dt.DeviceMesh) -> None:
         if mesh.size() > _MOST_DEVICES:
@@ -53,8 +53,10 @@ class ProcessesExecutor(RemoteExecutor):
                 f"the mesh has {mesh.size():,} devices, and the most on one host is {_MOST_DEVICES}"
             )
         highest = max(mesh.devices)
-        if highest.id >= _shared.MOST_DEVICES:
-            raise dt.DeviceError(f"the mesh asks for {highest}, but ids end at {_shared.MOST_DEVICES - 1}")
+        if highest.id >= shared_memory.MOST_DEVICES:
+            raise dt.DeviceError(
+                f"the mesh asks for {highest}, but ids end at {shared_memory.MOST_DEVICES - 1}"
+            )
         if mesh.device_type == "cuda":
             present = torch.cuda.device_count()
             if not present:
@@ -75,7 +77,7 @@ class ProcessesExecutor(RemoteExecutor):
         return torch.device("cuda", mesh.devices[0].id % torch.cuda.device_count())
 
     def start(self, device: dt.Device) -> None:
-        _shared.add_rings(self._files[0], device, self.peers)
+        shared_memory.add_rings(self._files[0], device, self.peers)
         duty = device, torch.cuda.device_count(), self._threads, dict(os.environ), self._cores
         try:
             contact = self._template.ask("start", *duty, files=self._files, timeout=self.timeout)

@@ -16,6 +16,7 @@ import torch
 import dtorch_core as dt
 from dtorch_cluster import _tensors
 from dtorch_cluster._compat import dist
+from dtorch_cluster._transport.base import Exchange, Transport
 from dtorch_core import extend
 
 # A peer may be busy for any time. It is the controller that notices a dead one.
@@ -39,8 +40,8 @@ class Groups:
         self._stores: dict[str, Any] = {}  # a lane that waits on its connection would hold up the other
         self._groups: dict[tuple[Any, ...], Any] = {}
 
-    def get(self, exchange: extend.Exchange) -> Any:
-        lane, members = exchange.lane, exchange.members
+    def get(self, exchange: Exchange) -> Any:
+        lane, members = exchange.stream, exchange.members
         if (key := (lane, *members)) not in self._groups:
             if lane not in self._stores:
                 self._stores[lane] = self._store()
@@ -57,16 +58,16 @@ def _report_length(message: torch.Tensor) -> memoryview:
     return _tensors.memory(message)[:8].cast("q")
 
 
-class GlooTransport(extend.Transport):
+class GlooTransport(Transport):
     """A message is the length of a report, then a piece. If that length is not 0, the report follows."""
 
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
 
-    def prepare(self, exchange: extend.Exchange) -> Callable[[Any, Use], Any]:
+    def prepare(self, exchange: Exchange) -> Callable[[Any, Use], Any]:
         return partial(self._swap, exchange)
 
-    def _swap(self, exchange: extend.Exchange, pieces: Any, use: Use) -> Any:
+    def _swap(self, exchange: Exchange, pieces: Any, use: Use) -> Any:
         group, rank = self._groups.get(exchange), exchange.members.index
         inbox = [
             (_bytes(_HEAD_BYTES + meta.nbytes), meta, rank(sender)) for meta, sender in exchange.receives
@@ -87,7 +88,7 @@ class GlooTransport(extend.Transport):
         for work, (message, _, sender) in zip(receiving, inbox, strict=True):
             work.wait()
             if length := _report_length(message)[0]:
-                if not 0 < length <= self.report_bytes:
+                if not 0 < length <= extend.Communicator.error_bytes:
                     raise dt.WorkerError(f"{exchange.members[sender]} sent a malformed message")
                 group.recv([report := _bytes(length)], sender, 1).wait()
                 reports.append(bytes(_tensors.memory(report)))
@@ -98,7 +99,7 @@ class GlooTransport(extend.Transport):
         )
 
 
-class GpuTransport(extend.Transport):
+class GpuTransport(Transport):
     """One all-to-all on the caller's stream, for the exchanges whose members are all `direct`.
 
     `host` carries the others. It also tells of failures, so that no worker need wait for its GPU to look.
@@ -106,7 +107,7 @@ class GpuTransport(extend.Transport):
 
     def __init__(
         self,
-        host: extend.Transport,
+        host: Transport,
         groups: Groups,
         device: torch.device,
         direct: Callable[[dt.Device], bool],
@@ -116,7 +117,7 @@ class GpuTransport(extend.Transport):
         self._device = device
         self._direct = direct
 
-    def prepare(self, exchange: extend.Exchange) -> Callable[[Any, Use], Any]:
+    def prepare(self, exchange: Exchange) -> Callable[[Any, Use], Any]:
         if not all(map(self._direct, exchange.members)):
             return self._host.prepare(exchange)
         tokens = [torch.zeros(1, dtype=torch.uint8, device="cpu")] * len(exchange.sends)

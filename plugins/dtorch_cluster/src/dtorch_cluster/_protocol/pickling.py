@@ -19,8 +19,8 @@ import torch
 
 import dtorch_core as dt
 from dtorch_cluster import _compat, _tensors
-from dtorch_cluster._shared import Spill
-from dtorch_cluster._variables import Mirror, Variables, is_library_code
+from dtorch_cluster._protocol.variables import Mirror, Variables, is_library_code
+from dtorch_cluster._transport.shared_memory import Spill
 from dtorch_core import extend
 
 _BULK_BYTES = 32 * 1024  # a smaller tensor costs less to encrypt than its pages cost to share

@@ -18,9 +18,9 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 import dtorch_core as dt
-from dtorch_cluster._channel import DEFAULT_PORT, LOOPBACK, find_secret, join_address, seconds
-from dtorch_cluster._forks import check_software
-from dtorch_cluster._remote import Peer, RemoteExecutor
+from dtorch_cluster._executors.remote import Peer, RemoteExecutor
+from dtorch_cluster._protocol.sockets import DEFAULT_PORT, LOOPBACK, find_secret, join_address, seconds
+from dtorch_cluster._workers.pool import check_software
 
 _RETRY_SECONDS = 0.2
 _REFUSALS = 3  # fewer may come from a worker that is just being restarted

@@ -19,15 +19,16 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_cluster import _device, _libc
-from dtorch_cluster._channel import listen
+from dtorch_cluster import _libc
+from dtorch_cluster._protocol.sockets import listen
+from dtorch_cluster._workers import server
 from dtorch_core import extend
 
 
 def software() -> dict[str, str]:
     """What a controller and its workers must have alike. Builds of torch, such as for CPU, may differ."""
     python = ".".join(platform.python_version_tuple()[:2])
-    return {"Python": python, "torch": torch.__version__.partition("+")[0], **extend.Worker.packs()}
+    return {"Python": python, "torch": torch.__version__.partition("+")[0], **extend.loaded_packs()}
 
 
 def check_software(host: str, theirs: dict[str, str]) -> None:
@@ -55,7 +56,7 @@ class Forks:
         self._running: set[int] = set()
         gc.freeze()  # or each worker's collector would copy the pages of all these objects
 
-    def start(self, host: str, duty: Callable[[], _device.Duty]) -> dict[str, Any]:
+    def start(self, host: str, duty: Callable[[], server.Duty]) -> dict[str, Any]:
         """Fork a worker that listens on `host`, and say how to reach it. `duty` is called in the worker."""
         secret, parent = secrets.token_hex(), os.getpid()
         with listen(host) as commands, listen(host) as events:
@@ -65,7 +66,7 @@ class Forks:
                     _libc.die_with_parent()
                     if os.getppid() == parent:
                         _detach([commands.fileno(), events.fileno()])
-                        _device.serve(duty(), secret.encode(), commands, events)
+                        server.serve(duty(), secret.encode(), commands, events)
                 except BaseException:
                     traceback.print_exc()
                 finally:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import dtorch_core as dt
-from dtorch_cluster._pickling import InferredOps
+from dtorch_cluster._protocol.pickling import InferredOps
 from dtorch_core import extend
 
 MAX_QUEUED_BATCHES = 8

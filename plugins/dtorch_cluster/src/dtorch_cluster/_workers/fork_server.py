@@ -21,13 +21,13 @@ from functools import partial
 from typing import Any
 
 import dtorch_core as dt
-from dtorch_cluster._channel import LOOPBACK
 from dtorch_cluster._compat import dist
-from dtorch_cluster._device import Duty
-from dtorch_cluster._forks import Forks
-from dtorch_cluster._groups import FOREVER
-from dtorch_cluster._rings import RingTransport
-from dtorch_cluster._shared import Spill
+from dtorch_cluster._protocol.sockets import LOOPBACK
+from dtorch_cluster._transport.process_groups import FOREVER
+from dtorch_cluster._transport.rings import RingTransport
+from dtorch_cluster._transport.shared_memory import Spill
+from dtorch_cluster._workers.pool import Forks
+from dtorch_cluster._workers.server import Duty
 
 _MESSAGE_BYTES = 1 << 22
 _POLL_SECONDS = 0.25

@@ -18,11 +18,12 @@ from typing import Any
 import zmq
 
 import dtorch_core as dt
-from dtorch_cluster import _settings
-from dtorch_cluster._channel import Endpoints, Inbox, send
-from dtorch_cluster._pickling import dump_value, load_value
-from dtorch_cluster._shared import Spill
-from dtorch_cluster._wire import MAX_QUEUED_BATCHES, Encoded, Encoder, Run
+from dtorch_cluster._protocol import settings as _settings
+from dtorch_cluster._protocol.batches import MAX_QUEUED_BATCHES, Encoded, Encoder, Run
+from dtorch_cluster._protocol.error_reports import ErrorLog
+from dtorch_cluster._protocol.pickling import dump_value, load_value
+from dtorch_cluster._protocol.sockets import Endpoints, Inbox, send
+from dtorch_cluster._transport.shared_memory import Spill
 from dtorch_core import extend
 
 _WEIGHT_PER_WORKER = 64  # each gets a message for each batch, so batches grow with their number
@@ -60,7 +61,7 @@ class RemoteExecutor(extend.Executor):
         self.endpoints = Endpoints(timeout)
         self.peers: dict[dt.Device, Peer] = {}
         self._encoder = Encoder()
-        self._errors = extend.ErrorLog()
+        self._errors = ErrorLog()
         self._numbers = itertools.count(1)
         self._sending = threading.RLock()
         self._changed = extend.Monitor()
@@ -162,9 +163,9 @@ class RemoteExecutor(extend.Executor):
         uploads: dict[dt.Device, dict[int, bytes]] = {}
         for token, node in encoded.payloads.items():
             if not isinstance(node.payload, dt.Future):
-                for index, piece in enumerate(extend.Worker.pieces(node.payload)):
+                for index, piece in enumerate(node.payload):
                     own = uploads.setdefault(node.inferred.mesh.devices[index], {})
-                    own[token] = dump_value((index, piece), self.spill)
+                    own[token] = dump_value({index: piece}, self.spill)
         return uploads
 
     def _send(self, peer: Peer, number: int, message: Any) -> None:
@@ -225,7 +226,7 @@ class RemoteExecutor(extend.Executor):
 
     def _deliver(self, peer: Peer, future: dt.Future[Any], index: int, value: Any, report: Any) -> None:
         if report is not None:
-            return future.deliver(index, error=self._errors.error(report))
+            return future.deliver(index, error=self._errors.decode(report))
         try:
             if isinstance(value, str):
                 raise TypeError(value)

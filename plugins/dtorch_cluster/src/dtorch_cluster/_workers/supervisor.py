@@ -21,11 +21,11 @@ import zmq
 
 import dtorch_core as dt
 from dtorch_cluster import _compat
-from dtorch_cluster._channel import Endpoints, join_address, listen
 from dtorch_cluster._compat import dist
-from dtorch_cluster._device import Duty
-from dtorch_cluster._forks import Forks
-from dtorch_cluster._groups import FOREVER, GlooTransport, Groups
+from dtorch_cluster._protocol.sockets import Endpoints, join_address, listen
+from dtorch_cluster._transport.process_groups import FOREVER, GlooTransport, Groups
+from dtorch_cluster._workers.pool import Forks
+from dtorch_cluster._workers.server import Duty
 
 _POLL_MILLISECONDS = 250
 

@@ -20,11 +20,11 @@ from dtorch_core import extend
 MOST_DEVICES = 1024  # of each type
 _PLACES = 2 * MOST_DEVICES
 SLOTS = 2
-SLOT_BYTES = 2 * extend.Transport.report_bytes
+SLOT_BYTES = 2 * extend.Communicator.error_bytes
 _LANES = ("compute", "communicate")
 _AREAS = (*_LANES, "mailbox")  # of each pair of devices
 _HEAD_BYTES = 64 * 1024  # a multiple of every page size
-_AREA_BYTES = max(_HEAD_BYTES + SLOTS * SLOT_BYTES, extend.Transport.mailbox_bytes)
+_AREA_BYTES = max(_HEAD_BYTES + SLOTS * SLOT_BYTES, extend.Communicator.mailbox_bytes)
 _SPILL_BYTES = 1 << 48  # each process's own range of the file. The rings lie in the first
 _FILE_BYTES = (_PLACES + 2) * _SPILL_BYTES
 

@@ -10,8 +10,8 @@ from typing import Any
 import dtorch_core as dt
 from dtorch_cluster import _libc, _tensors
 from dtorch_cluster._libc import post, try_wait
-from dtorch_cluster._shared import SLOT_BYTES, SLOTS, Ring, area
-from dtorch_core import extend
+from dtorch_cluster._transport.base import Exchange, Transport
+from dtorch_cluster._transport.shared_memory import SLOT_BYTES, SLOTS, Ring, area
 
 _SPIN_SECONDS = 1e-3  # a peer in step arrives within this, and sooner than a sleeper could be woken
 _GLANCE_SECONDS = 40e-6
@@ -20,7 +20,7 @@ _CROWDED_SECONDS = 0.05
 Use = Callable[[Any], Any]
 
 
-class RingTransport(extend.Transport):
+class RingTransport(Transport):
     """Pieces on a GPU can pass through it too."""
 
     def __init__(self, file: int, device: dt.Device) -> None:
@@ -37,8 +37,8 @@ class RingTransport(extend.Transport):
     def mailbox(self, sender: dt.Device, receiver: dt.Device) -> memoryview:
         return memoryview(area(self._file, sender, receiver, "mailbox"))
 
-    def prepare(self, exchange: extend.Exchange) -> Callable[[Any, Use], Any]:
-        own, lane = self._device, exchange.lane
+    def prepare(self, exchange: Exchange) -> Callable[[Any, Use], Any]:
+        own, lane = self._device, exchange.stream
         sends = [
             (self._ring(own, receiver, lane), meta, index)
             for index, (meta, receivers) in enumerate(exchange.sends)

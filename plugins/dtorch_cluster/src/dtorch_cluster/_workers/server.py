@@ -11,19 +11,24 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import zmq
 
 import dtorch_core as dt
-from dtorch_cluster import _compat, _settings
-from dtorch_cluster._channel import Endpoints, Inbox, send
+from dtorch_cluster import _compat
 from dtorch_cluster._compat import dist
-from dtorch_cluster._groups import FOREVER, GpuTransport, Groups
-from dtorch_cluster._pickling import dump_value, load_value
-from dtorch_cluster._shared import Spill
-from dtorch_cluster._wire import MAX_QUEUED_BATCHES, Decoder, Run
+from dtorch_cluster._protocol import settings
+from dtorch_cluster._protocol.batches import MAX_QUEUED_BATCHES, Decoder, Run
+from dtorch_cluster._protocol.error_reports import report_of
+from dtorch_cluster._protocol.pickling import dump_value, load_value
+from dtorch_cluster._protocol.sockets import Endpoints, Inbox, send
+from dtorch_cluster._transport.base import Transport
+from dtorch_cluster._transport.process_groups import FOREVER, GpuTransport, Groups
+from dtorch_cluster._transport.shared_memory import Spill
+from dtorch_cluster._workers.communicator import ProcessCommunicator
 from dtorch_core import extend
 
 _MOST_TRACED = 64  # batches whose spans may wait for a synchronize
@@ -40,7 +45,7 @@ class Duty:
     device: dt.Device
     gpu: int
     threads: int
-    host: extend.Transport
+    host: Transport
     store: Callable[[], Any]
     direct: Callable[[dt.Device], bool]
     spill: Spill | None = None
@@ -63,9 +68,8 @@ class _Server:
         self._sending = threading.RLock()  # both streams answer
         self._decoder = Decoder()
         self._traced: dict[int, list[dt.Span]] = {}
-        self._share: tuple[int, int] | None = None
 
-    def _start(self) -> extend.Worker:
+    def _start(self) -> extend.DeviceWorker:
         duty, transport = self._duty, self._duty.host
         threading.current_thread().name = f"dtorch-{duty.device}-compute"
         os.environ.pop("DTORCH_EXECUTOR", None)  # a module that a kernel imports must start no workers
@@ -74,7 +78,8 @@ class _Server:
         if place.type == "cuda" and dist.is_available() and dist.is_nccl_available():
             groups = Groups(duty.device, duty.store, partial(_compat.nccl_group, timeout=FOREVER))
             transport = GpuTransport(transport, groups, place, duty.direct)
-        return extend.Worker(duty.device, place, transport, partial(self._send, "error"), self.die)
+        self._communicator = ProcessCommunicator(transport, partial(self._send, "error"))
+        return extend.DeviceWorker(duty.device, place, self._communicator, self.die)
 
     def loop(self) -> None:
         """A message is a Run, or a number that asks for both streams to be idle."""
@@ -83,13 +88,14 @@ class _Server:
             number, drains = self._obey(worker)
             spans, untold = {}, untold + 1
             if drains := drains or len(self._traced) > _MOST_TRACED:
-                worker.drain()
+                if fault := worker.drain():
+                    self._communicator.keep(f"{number} {fault}", fault)
                 spans, self._traced = self._traced, {}
             if drains or untold >= MAX_QUEUED_BATCHES // 2:  # each message costs the controller
                 self._send("done", number, spans)
                 untold = 0
 
-    def _obey(self, worker: extend.Worker) -> tuple[int, bool]:
+    def _obey(self, worker: extend.DeviceWorker) -> tuple[int, bool]:
         while (data := self._inbox.take(self._commands.recv())) is None:
             pass
         message = pickle.loads(data)
@@ -99,27 +105,26 @@ class _Server:
         self._run(worker, run := Run(*message))
         return run.number, False
 
-    def _run(self, worker: extend.Worker, run: Run) -> None:
+    def _run(self, worker: extend.DeviceWorker, run: Run) -> None:
         def payload(token: int) -> Any:
             if token in run.uploads:
-                return worker.upload(*load_value(run.uploads.pop(token), self._duty.spill))
-            return worker.reply(partial(self._answer, token))
+                return load_value(run.uploads.pop(token), self._duty.spill)
+            return SimpleNamespace(deliver=partial(self._answer, token))
 
         if run.settings is not None:
-            _settings.apply(run.settings)
-        if run.share is not None and run.share != self._share:
-            self._share = run.share
+            settings.apply(run.settings)
+        if run.share is not None:
             worker.share_cores(*run.share)
         spans = self._traced.setdefault(run.number, []) if run.traced else None
         worker.run(run.number, self._decoder.decode(run, payload), spans)
 
-    def _answer(self, token: int, index: int, value: Any, report: bytes | None) -> None:
+    def _answer(self, token: int, index: int, value: Any = None, error: dt.WorkerError | None = None) -> None:
         with self._sending:
             try:
                 data: bytes | str = dump_value(value, self._duty.spill)
-            except Exception as error:
-                data = f"{type(error).__name__}: {error}"
-            self._send("answer", token, index, data, report)
+            except Exception as cause:
+                data = f"{type(cause).__name__}: {cause}"
+            self._send("answer", token, index, data, error and report_of(error))
 
     def _send(self, *message: Any) -> None:
         with self._sending:

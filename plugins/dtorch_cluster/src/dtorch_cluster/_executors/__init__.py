@@ -1,0 +1,1 @@
+"""The controller's side: the executors `processes` and `cluster`."""
