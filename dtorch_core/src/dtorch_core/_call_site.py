@@ -44,6 +44,7 @@ def current_site(skip: int = 1) -> Site:
 
 
 def describe_site(site: Site) -> str:
+    """A site as "file:line"."""
     if site is None:
         return "an unknown line"
     if isinstance(site, str):

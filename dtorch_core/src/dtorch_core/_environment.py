@@ -4,6 +4,6 @@ import os
 
 
 def switch(name: str, default: bool) -> bool:
-    """Whether a variable is on. One that is unset or blank gives the default."""
+    """Whether an environment variable is on. One that is unset or blank gives the default."""
     text = os.environ.get(name, "").strip().lower()
     return text not in ("0", "false", "off", "no") if text else default

@@ -32,7 +32,11 @@ class CaptureError(DTorchError):
 
 
 class WorkerError(DTorchError):
-    """A kernel failed on a device. It is raised where a value that depends on it is read."""
+    """A kernel failed on a device. It is raised where a value that depends on it is read.
+
+    The kernel's exception is its `__cause__`. If that is an IndexError, ValueError, NotImplementedError or
+    MemoryError, so is this error.
+    """
 
     reported = False  # once the user has seen it, synchronize() does not raise it again
     noted_at = reported_at = 0  # by `time.monotonic_ns`

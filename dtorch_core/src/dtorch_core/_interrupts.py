@@ -15,7 +15,7 @@ _PATIENCE_SECONDS = 1.0
 
 
 class uninterrupted:
-    """A `with` block at whose end a Ctrl-C from inside it is raised. Use each instance once.
+    """A `with` block that defers Ctrl-C until its end. Use each instance once.
 
     A second Ctrl-C, a second or more after the first, is raised at once: some kernel may never end.
     """
@@ -50,14 +50,14 @@ def _on_main_thread() -> bool:
 
 
 class Monitor:
-    """A lock under which threads change some state, and wait for it to be as they need it."""
+    """A condition variable that Ctrl-C cannot leave locked. Change the shared state under its `lock`."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._sleepers: list[threading.Lock] = []
 
     def notify(self) -> None:
-        """Wake those that wait. Call it after a change."""
+        """Wake the threads in `wait_for`. Call it after a change."""
         with self.lock:
             while self._sleepers:
                 self._sleepers.pop().release()

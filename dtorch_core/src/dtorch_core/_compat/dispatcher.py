@@ -41,7 +41,7 @@ _dispatch_modes, function_modes = _C._len_torch_dispatch_stack, _C._len_torch_fu
 
 
 def bypassable(args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
-    """Whether no layer of torch, such as autograd, autocast or a mode, acts on a call with these arguments."""
+    """Whether no layer of torch, such as autograd, autocast or a mode, acts on a call with these."""
     if _grad_enabled() and _needs_grad(*args, **kwargs):
         return False
     return not (

@@ -17,7 +17,7 @@ _set_flush_denormal = torch.set_flush_denormal  # before `wrap_switch_setters` r
 
 
 def flushes_denormals() -> bool:
-    """Whether `torch.set_flush_denormal` is on in this thread. It has no getter, but Python's floats obey it."""
+    """Whether `torch.set_flush_denormal` is on in this thread. It has no getter, but floats obey it."""
     return sys.float_info.min / 2 == 0
 
 

@@ -35,6 +35,7 @@ def wrapper_args(
 
 
 def set_flags(wrapper: torch.Tensor, conj: bool, neg: bool) -> None:
+    """Set the conjugate and negative bits of a tensor."""
     _C._set_conj(wrapper, conj)
     _C._set_neg(wrapper, neg)
 

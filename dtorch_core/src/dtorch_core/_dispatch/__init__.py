@@ -1,1 +1,1 @@
-"""From a torch call on a `dt.Tensor` to nodes of the graph."""
+"""Dispatch: from a torch call on a `dt.Tensor` to nodes of the graph."""

@@ -1,7 +1,6 @@
-"""Giving each call the backend switches, such as `sdpa_kernel` and TF32, that held when it was made.
+"""Giving each call the switches that held when it was made: `sdpa_kernel`, TF32, flushed denormals and so on.
 
-Torch keeps them for the whole process and reads them as a kernel runs. So before one is set, the calls so far
-are run.
+Torch reads them as a kernel runs. So before one is set, the calls so far are run.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Finding what serves a torch call. This runs once for each distinct call; torch_dispatch.py caches the answer."""
+"""Finding what serves a torch call. This runs once for each distinct call, and the answer is cached."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site
+from dtorch_core._compat import OpOverload
 from dtorch_core._dispatch import conjugate_views, pipeline_stages, storage_calls, unsharded_call
 from dtorch_core._dispatch.arguments import map_tensors, written_tensors
 from dtorch_core._errors import PluginError
@@ -30,7 +31,7 @@ def _detach(tensor: Tensor) -> Tensor:
 
 
 # These belong to the tensor itself, so they work with no pack installed.
-BUILT_IN: dict[Any, Callable[..., Any]] = {
+BUILT_IN: dict[OpOverload, Callable[..., Any]] = {
     _aten.detach.default: _detach,
     _aten.alias.default: _detach,
     _compat.LOCAL_SCALAR_DENSE: lambda tensor: tensor._read().item(),
@@ -40,11 +41,11 @@ BUILT_IN: dict[Any, Callable[..., Any]] = {
 
 
 class Binding:
-    """Either a `function` of the call's own arguments, or a `strategy`.
+    """What serves a torch call: either a `function` of the call's own arguments, or a `strategy`.
 
     `positions` says which of the call's tensors, counted in order, is each input of the strategy. `fresh` and
-    `view` mark the two commonest cases, which torch_dispatch.py serves itself: the tensors in order, distributed
-    and well placed, giving one new tensor or one view.
+    `view` mark the two commonest cases, which take the fast path: the tensors are in order, distributed and
+    well placed, and give one new tensor or one view.
     """
 
     function: Callable[..., Any] | None = None
@@ -54,14 +55,19 @@ class Binding:
     package: Callable[[list[Any]], Any]
     fresh = view = False
 
-    def __init__(self, op: Any) -> None:
+    def __init__(self, op: OpOverload) -> None:
         self.op = op  # keeps its id, which is in the key, from being reused
         self.writes: bool = _compat.schema(op).is_mutable
 
 
 def bind(
-    rt: Runtime, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], tensors: Sequence[Any]
+    rt: Runtime,
+    op: OpOverload,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    tensors: Sequence[torch.Tensor],
 ) -> Binding:
+    """Try in order: the tensor's own calls, an operator, torch's composite, and the packs' fallback."""
     binding = Binding(op)
     mixed = pipeline_stages.spans_stages(tensors)
     mesh = next(x.device_mesh for x in tensors if isinstance(x, Tensor)) if mixed else common_mesh(tensors)
@@ -127,7 +133,12 @@ def bind(
 
 
 def _on_controller(
-    strategy: CallStrategy, positions: list[int | None], package: Any, /, *args: Any, **kwargs: Any
+    strategy: CallStrategy,
+    positions: list[int | None],
+    package: Callable[[list[Any]], Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     tensors: list[Any] = []
     map_tensors(tensors.append, args, kwargs)
@@ -136,7 +147,7 @@ def _on_controller(
 
 
 @cache
-def _fallback(op: Any) -> Any:
+def _fallback(op: OpOverload) -> Any:
     found = OperatorFactory.default().fallback(op)
     if found is None:
         broken = [f" The plugin {p} is {p.status}." for p in plugins().found if p.status != "loaded"]
@@ -151,7 +162,7 @@ def _single(results: list[Any]) -> Any:
     return results[0]
 
 
-def _packager(op: Any) -> Callable[[list[Any]], Any]:
+def _packager(op: OpOverload) -> Callable[[list[Any]], Any]:
     """How to give a list of outputs the form that the overload's schema returns."""
     lists = [isinstance(result.type, torch.ListType) for result in _compat.schema(op).returns]
     if not lists:
@@ -163,12 +174,13 @@ def _packager(op: Any) -> Callable[[list[Any]], Any]:
     return tuple
 
 
-def _writes_plain(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+def _writes_plain(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     targets = written_tensors(op, args, kwargs)
     return bool(targets) and not any(isinstance(target, Tensor) for target in targets)
 
 
-def _write_plain(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _write_plain(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Serve a call that writes a plain tensor, by gathering its distributed inputs."""
     rt, site = runtime(), current_site()
     unsharded_call.check_plain_write(str(op), site)
     args, kwargs = map_tensors(lambda x: gather(rt, [x], site, str(op))[0], args, kwargs)

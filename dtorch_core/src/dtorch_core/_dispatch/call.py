@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -38,11 +39,17 @@ def register(cls: _OperatorType) -> _OperatorType:
 
 
 def call(param: OpParam, *inputs: torch.Tensor | None, device_mesh: DeviceMesh | None = None) -> Any:
-    """Run the operator whose `param_type` is `param`'s.
+    """Run the operator whose `param_type` is the type of `param`.
 
-    Returns a tensor, a tuple if there are several, or with none a Future of each device's Python value,
-    or None if the operator does not answer.
-    If all inputs are plain and no mesh is given, it runs at once and gives plain tensors.
+    Args:
+        param: The arguments that are not tensors.
+        *inputs: Distributed or plain tensors, or None for an absent optional one.
+        device_mesh: The mesh to run on, if no input is distributed. With neither, the operator runs at once
+            and gives plain tensors.
+
+    Returns:
+        The output, or a tuple of several. An operator with no output tensor gives a `Future` of each device's
+            Python value, or None if it does not answer.
     """
     if any(isinstance(x, torch.Tensor) and _compat.has_tangent(x) for x in inputs):
         raise InputError(f"dt.call has no forward-mode derivative, and {param} got an input with a tangent")
@@ -58,7 +65,7 @@ def call(param: OpParam, *inputs: torch.Tensor | None, device_mesh: DeviceMesh |
     return result[0] if len(result) == 1 else tuple(result) or None
 
 
-def _call(param: OpParam, device_mesh: DeviceMesh | None, inputs: Any) -> tuple[Any, Operator]:
+def _call(param: OpParam, device_mesh: DeviceMesh | None, inputs: Sequence[Any]) -> tuple[Any, Operator]:
     rt, site = _runtime.runtime(), current_site()
     cls = OperatorFactory.default().for_param(param)
     mesh, given = common_mesh(inputs, device_mesh), inputs

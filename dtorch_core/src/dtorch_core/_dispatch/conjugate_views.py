@@ -57,13 +57,14 @@ def _bare(x: Any) -> Any:
     return _flagged(x, False, False) if isinstance(x, FlaggedTensor) else x
 
 
-FLIPS: dict[Any, Callable[..., Any]] = {
+FLIPS: dict[_compat.OpOverload, Callable[..., Any]] = {
     _compat.CONJ_VIEW: lambda x: _flagged(x, not x.is_conj(), x.is_neg()),
     _compat.NEG_VIEW: lambda x: _flagged(x, x.is_conj(), not x.is_neg()),
 }
 
 
-def serve(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def serve(op: _compat.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Serve a call that has a flagged tensor among its arguments."""
     if op in FLIPS:
         return FLIPS[op](*args)
     if _compat.is_composite(op):
@@ -87,7 +88,7 @@ def serve(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _view(op: Any, args: Any, kwargs: Any) -> Any:
+def _view(op: _compat.OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     x = args[0]
     if op is _aten.view.dtype or (op is _aten.view_as_real.default and x.is_conj()):
         raise InputError(

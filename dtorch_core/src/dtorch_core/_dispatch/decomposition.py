@@ -13,6 +13,7 @@ from dtorch_core._errors import PluginError
 from dtorch_core._graph.graph import LogicalGraph, Node
 from dtorch_core._graph.program import Program
 from dtorch_core._layout.spec import Spec
+from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
 from dtorch_core._runtime.data_movement import copy_to
@@ -34,7 +35,7 @@ class Decomposition:
         self._known = {None, *inputs}
 
     def emit(
-        self, inferred: InferredOp, inputs: Sequence[Operand | None], payload: Any, cause: str | None
+        self, inferred: InferredOp, inputs: Sequence[Operand | None], payload: object, cause: str | None
     ) -> Sequence[Operand]:
         if payload is not None or not self._known.issuperset(inputs):
             raise PluginError(
@@ -49,7 +50,7 @@ class Decomposition:
         return outputs
 
     def seal(self, inputs: Sequence[Operand | None], outputs: Sequence[Operand]) -> None:
-        """The Program's results are the outputs, then the copies of the Partial inputs that it reduces."""
+        """End the recording. The Program returns the outputs, then the reduced copies of Partial inputs."""
         reduced = {position: x.reduced for position, x in enumerate(inputs) if x and x.reduced}
         self._reduced, self._count = list(reduced), len(outputs)
         self._program = Program.of(self._nodes, inputs, [*outputs, *reduced.values()])
@@ -96,7 +97,7 @@ def try_decompositions(strategy: CallStrategy, inputs: Sequence[Any]) -> list[An
 
 
 def record(rt: Runtime, strategy: CallStrategy) -> None:
-    """Set `strategy.decomposition` if a decomposition takes its placements. Either way, none is tried again."""
+    """Record the first decomposition that takes the strategy's placements, if any does. It is tried once."""
     inputs = [Operand(spec) if spec else None for spec in strategy.given]
     tape, outer = Decomposition(strategy.operator.op_type, inputs), rt.tape
     rt.tape = tape
@@ -119,7 +120,7 @@ def record(rt: Runtime, strategy: CallStrategy) -> None:
     strategy.decompositions = []
 
 
-def _as_declared(rt: Runtime, operand: Operand, meta: Any, taken: set[object]) -> Operand:
+def _as_declared(rt: Runtime, operand: Operand, meta: TensorMeta, taken: set[object]) -> Operand:
     """Give an output the inferred strides, and memory that nothing else holds."""
     steps = zip(meta.shape, meta.stride, operand.stride, strict=True)
     if operand.storage in taken or any(length > 1 and wanted != own for length, wanted, own in steps):

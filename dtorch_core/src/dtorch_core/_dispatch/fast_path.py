@@ -1,7 +1,8 @@
-"""The two steps of every cached call: building its key, and recording it. Flat, because calls cost time."""
+"""The fast path of a cached call: building its key, and recording it. It is inlined for speed."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ _new: Any = object.__new__
 _new_tuple: Any = tuple.__new__
 
 
-def add_keys(rt: Runtime, values: Any, key: list[Any], tensors: list[Any], site: Site) -> None:
+def add_keys(rt: Runtime, values: Iterable[Any], key: list[Any], tensors: list[Any], site: Site) -> None:
     """Add to `key` all that inference may depend on, and to `tensors` the tensors, in order."""
     for value in values:
         kind = type(value)
@@ -53,7 +54,7 @@ def add_keys(rt: Runtime, values: Any, key: list[Any], tensors: list[Any], site:
 
 
 def record(rt: Runtime, inferred: InferredOp, tensors: list[Any], site: Site) -> Operand:
-    """`Runtime.emit` for an InferredOp with one output, on current tensors that are its leading inputs."""
+    """An inlined `Runtime.emit` for one output. `tensors` are up to date, and are the leading inputs."""
     special = inferred.slow_path or open_traces or rt.tape or rt.recorders or rt.observer
     if special or len(tensors) != len(inferred.inputs):
         absent = [None] * (len(inferred.inputs) - len(tensors))

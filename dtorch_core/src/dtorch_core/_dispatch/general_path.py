@@ -10,7 +10,9 @@ from dtorch_core._call_site import Site
 from dtorch_core._dispatch import decomposition
 from dtorch_core._errors import InputError
 from dtorch_core._execution.future import Future
+from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.operand import Operand
 from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._runtime.strategy import CallStrategy, strategy_for
@@ -61,7 +63,8 @@ def apply(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any], site: Sit
     return _record(rt, strategy, tensors, operands, site)
 
 
-def _again(rt: Runtime, strategy: CallStrategy, specs: Sequence[Any]) -> CallStrategy:
+def _again(rt: Runtime, strategy: CallStrategy, specs: Sequence[Spec | None]) -> CallStrategy:
+    """The strategy of the same operator and param for other input specs."""
     operator = strategy.operator
     return strategy_for(rt, type(operator), operator.param, specs, operator.device_mesh)
 
@@ -78,7 +81,7 @@ def _use_reduced(rt: Runtime, strategy: CallStrategy, operands: list[Any]) -> Ca
 
 
 def _upload_plain(
-    rt: Runtime, specs: Sequence[Any], tensors: Sequence[Any], operands: list[Any], site: Site
+    rt: Runtime, specs: Sequence[Spec | None], tensors: Sequence[Any], operands: list[Any], site: Site
 ) -> None:
     for index, spec in enumerate(specs):
         if spec is not None and operands[index] is None:
@@ -86,8 +89,8 @@ def _upload_plain(
 
 
 def _detach_writes(
-    rt: Runtime, inferred: InferredOp, tensors: Sequence[Any], outputs: Sequence[Any], site: Site
-) -> dict[int, Any]:
+    rt: Runtime, inferred: InferredOp, tensors: Sequence[Any], outputs: Sequence[Operand], site: Site
+) -> dict[int, Operand]:
     """Copy the results that are views of one storage: carrying one back to the base could undo another."""
     roots = {position: aliasing.root_of(tensors[index]._ref) for index, position in inferred.written.items()}
     counts = Counter(roots.values())

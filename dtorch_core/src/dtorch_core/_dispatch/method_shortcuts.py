@@ -61,6 +61,7 @@ def _shortcut(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _learn(rt: _runtime.Runtime, key: Any, tensors: list[Any], call: Callable[[], Any]) -> Any:
+    """Make the call through torch's dispatcher, and remember whether it can be recorded directly."""
     eager = rt.eager
     flushes, start = eager.flushes, len(eager.graph.entries)
     result = call()

@@ -96,7 +96,7 @@ def _is_bare(x: Tensor) -> bool:
     return not aliasing.root_of(x._ref).operand.meta.numel
 
 
-def _resize(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Tensor:
+def _resize(x: Tensor, size: Sequence[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
     try:
         with _compat.plain_torch():
             like = torch.empty(0, dtype=x.dtype, device="meta").resize_(size, memory_format=memory_format)
@@ -107,7 +107,9 @@ def _resize(x: Tensor, size: Sequence[int], *, memory_format: Any = None) -> Ten
     return _restride(x, TensorMeta.of(like), x.storage_offset())
 
 
-def _resize_as(x: torch.Tensor, the_template: torch.Tensor, *, memory_format: Any = None) -> torch.Tensor:
+def _resize_as(
+    x: torch.Tensor, the_template: torch.Tensor, *, memory_format: torch.memory_format | None = None
+) -> torch.Tensor:
     """A tensor with an empty storage also takes the template's placements, which is what `out=` needs."""
     if not isinstance(x, Tensor):
         like = torch.empty_strided(the_template.shape, the_template.stride(), device="meta")
@@ -145,7 +147,7 @@ def _is_set_to(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def can_share_data(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether `a.data = b` is allowed. A plain `a` would be left with no memory, and crash at its next use."""
+    """Whether `a.data = b` is allowed. A plain `a` would have no memory, and crash at its next use."""
     return isinstance(a, Tensor) and isinstance(b, Tensor)
 
 

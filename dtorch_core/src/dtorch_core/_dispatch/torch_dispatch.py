@@ -1,4 +1,4 @@
-"""Where torch's dispatcher hands over each call on a dt.Tensor."""
+"""`__torch_dispatch__`: where torch's dispatcher hands over each call on a dt.Tensor."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ from dtorch_core._tensor.tensor import Tensor, wrap, wrap_view
 _default_dtype = torch.get_default_dtype
 
 
-def dispatch(cls: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+def dispatch(cls: object, op: _compat.OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
+    """Look up the call's Binding by its arguments' specs, and record the call."""
     rt = _runtime.active or _runtime.runtime()
     site = current_site(2)
     with rt.mutex:

@@ -1,4 +1,4 @@
-"""Running an operator once, on whole tensors, in the caller's thread."""
+"""Running an operator once on the controller, on gathered tensors, and scattering its results."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from dtorch_core._errors import CaptureError, PlacementError
 from dtorch_core._layout.spec import Spec, allocate
 from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.kernel import compute_unsharded
+from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator
 from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime
@@ -23,6 +24,7 @@ from dtorch_core._tracing.trace import note_fallback, strictness
 
 
 def check_plain_write(name: str, site: Site) -> None:
+    """Raise under `strict`, or else note the fallback, for a write into a plain tensor."""
     if strictness.get():
         raise PlacementError(
             f"{name} writes a distributed value into a plain tensor, which has to gather and wait, and "
@@ -57,9 +59,9 @@ def _whole_inputs(
 
 
 def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any], site: Site) -> list[Any]:
-    """For an operator that is random, has data-dependent shapes, or writes to a plain tensor.
+    """Run an operator that is random, has data-dependent shapes, or writes to a plain tensor.
 
-    It may wait for the devices, so the caller does not hold the lock.
+    It may wait for the devices, so the caller must not hold the lock.
     """
     operator, mesh = strategy.operator, strategy.operator.device_mesh
     name = operator.describe()
@@ -86,7 +88,7 @@ def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any
     inputs = _whole_inputs(rt, operator, tensors, device, site)
     results = compute_unsharded(operator, inputs, device)
 
-    def scatter(value: torch.Tensor, like: Spec | None) -> Any:
+    def scatter(value: torch.Tensor, like: Spec | None) -> Operand:
         layout = like.layout.reduced() if like and like.meta.shape == value.shape else None
         spec = Spec.of(TensorMeta.of(value).compact(), mesh, layout)
         data_movement.note_shards("scatter", spec, name, site)
@@ -110,6 +112,7 @@ def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any
 
 
 def needs_controller(strategy: CallStrategy, tensors: Sequence[Any]) -> bool:
+    """Whether the call cannot run on the devices, and must go to `run_on_controller`."""
     return strategy.inferred is None or any(
         not isinstance(tensors[k], Tensor) for k in strategy.inferred.written
     )

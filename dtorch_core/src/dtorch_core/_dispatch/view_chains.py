@@ -17,7 +17,7 @@ from dtorch_core._tensor.tensor import Tensor
 
 
 def _from_twin(proceed: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
-    """One that needs a gradient keeps its chain, since the gradient must pass through every view in it."""
+    """Make a view from a twin of `x`, unless a gradient must pass through every view of the chain."""
     base: Any = _compat.base_of(x)
     alike = (
         type(x) is type(base) is Tensor and base.dtype == x.dtype and root_of(base._ref) is root_of(x._ref)

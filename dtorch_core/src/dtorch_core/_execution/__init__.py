@@ -1,1 +1,1 @@
-"""Running recorded calls on devices."""
+"""Execution: batching the graph, the executors, and running Programs on devices."""

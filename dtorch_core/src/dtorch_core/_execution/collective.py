@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 
@@ -15,7 +14,11 @@ from dtorch_core._layout.spec import allocate
 from dtorch_core._layout.transfer import Transfer
 
 _ZERO_COPY_BYTES = 32 * 1024  # a smaller shard is copied, which costs less than tracking its readers
-_COMBINE: dict[str, Any] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[..., torch.Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 Outcome = Sequence[torch.Tensor] | WorkerError
 _Cut = Callable[[Sequence[Region | None]], Outcome]
@@ -24,6 +27,8 @@ Exchange = Callable[[_Cut, _Build], Outcome]  # see `Communicator.prepare_collec
 
 
 class Collective:
+    """One device's part in a Transfer. It sends its shard to `receivers`, and reads those of `senders`."""
+
     def __init__(
         self, transfer: Transfer, device: Device, torch_device: torch.device, exchange: Exchange | None
     ) -> None:
@@ -77,14 +82,16 @@ class Collective:
         return [shard if region is None else take(shard, region) for region in regions]
 
     def pack(self, shard: torch.Tensor) -> streams.Message:
+        """The message for the receivers: a large shard itself, or else a copy."""
         return streams.pack(shard.to(self.dtype, copy=not self.zero_copy))
 
     def assemble(self, messages: Mapping[Device, streams.Message]) -> list[torch.Tensor]:
         return [self.build({sender: streams.unpack(message) for sender, message in messages.items()})]
 
     def build(self, shards: Mapping[Device, torch.Tensor]) -> torch.Tensor:
+        """The device's new shard, from the shard of each sender."""
         if self._pair:  # the commonest all-reduce is one call
-            result: torch.Tensor = self._combine(shards[self.senders[0]], shards[self.senders[1]])
+            result = self._combine(shards[self.senders[0]], shards[self.senders[1]])
             if result.stride() == self._meta.stride:
                 return result
         result = allocate(self._meta, self._device)

@@ -38,9 +38,9 @@ class Cores:
             _on_new_thread(lambda: torch.set_num_threads(default[0]))
 
     def use_share(self, position: int, count: int) -> bool:
-        """Keep the calling worker to its part of the cores. Linux often wakes a thread on the waker's own.
+        """Pin the calling worker to its part of the cores. Returns whether workers outnumber cores.
 
-        Return whether there are more workers than cores.
+        Unpinned, Linux often wakes a thread on the core of its waker.
         """
         self.use_threads(max(1, self._threads // count))
         total = len(self._allowed)

@@ -17,7 +17,7 @@ from dtorch_core._errors import DTorchError
 from dtorch_core._execution import streams
 from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.future import Future
-from dtorch_core._graph.graph import Handle, LogicalGraph
+from dtorch_core._graph.graph import Handle, LogicalGraph, Node
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import Device
 from dtorch_core._operators.builtin import barrier_op
@@ -62,10 +62,10 @@ class CallLock:
 
 
 class EagerGraphExecutor:
-    """Takes batches off a LogicalGraph and feeds them to an Executor.
+    """Takes batches off a LogicalGraph, applies the rewrites, and feeds them to an Executor.
 
-    Where a batch ends depends only on the program, never on timing. Hold `lock` to add to the graph.
-    `mutex`, which `lock` includes, is enough to add one node that changes no tensor.
+    Where a batch ends depends only on the program, never on timing. Hold `lock` to add to the graph. `mutex`,
+    which `lock` includes, is enough to add one node that changes no tensor.
     """
 
     def __init__(self, executor: Executor) -> None:
@@ -79,7 +79,7 @@ class EagerGraphExecutor:
         self.drained = True  # the last batch ended in a read or a wait, so the devices may be idle
         # Python collects garbage when objects pile up, as a batch's nodes do, and a full pass takes 0.2 s.
         # If an old node dies for each new one, none pile up. These hold no data.
-        self.recent: deque[Any] = deque(maxlen=_RECENT_NODES)
+        self.recent: deque[Node] = deque(maxlen=_RECENT_NODES)
         self.uploaded = 0  # bytes of plain tensors that the devices may not have taken yet
         self._submitted = False  # since the queue last had room
         self._busy: set[Device] = set()  # those that have had a batch since the last barriers
@@ -87,7 +87,7 @@ class EagerGraphExecutor:
         self.rewriting = True
         self._rewrites = [each for _, found in plugins().collect("dtorch_rewrites", list) for each in found]
         self._observer = plugins().observer("dtorch_batch_submitted")
-        self._dropped: SimpleQueue[Any] = SimpleQueue()
+        self._dropped: SimpleQueue[weakref.ref[Operand] | None] = SimpleQueue()
         self._closed = False
         threading.Thread(target=self._free_when_idle, name="dtorch-free", daemon=True).start()
 
@@ -125,7 +125,7 @@ class EagerGraphExecutor:
             self.drained = not full or bool(self.drained and any(x.inferred.long for x in taken.held))
             self._submit(taken.entries, count, taken.held)
 
-    def _submit(self, entries: list[Any], count: int, kept: list[Any]) -> None:
+    def _submit(self, entries: list[Node | Handle], count: int, kept: list[Node | Handle]) -> None:
         """Submit `entries`, and leave `kept` in place of the graph's first `count`.
 
         Only those are touched, since handles may join the graph's end at any moment, from any thread.
@@ -183,12 +183,14 @@ class EagerGraphExecutor:
                 future.result()
 
     def synchronize(self) -> None:
+        """Submit all that is recorded, wait for it, and raise the first error that nobody has seen."""
         self.flush()
         start = time.perf_counter_ns()
         self.executor.synchronize()
         spans.note_span("synchronize", start, spans.WAIT)
 
     def close(self) -> None:
+        """Close the executor. Calls that have not run are abandoned."""
         self._closed = True
         self._dropped.put(None)
         self.executor.close()

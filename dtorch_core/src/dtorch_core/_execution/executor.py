@@ -31,6 +31,7 @@ class Batch(NamedTuple):
 
     @property
     def nodes(self) -> list[Node]:
+        """The entries without the frees."""
         return [entry for entry in self.entries if isinstance(entry, Node)]
 
 
@@ -47,7 +48,8 @@ class Executor(ABC):
     """If false, plain tensors are not copied for upload."""
 
     failure: WorkerError | None = None
-    """What broke it for good, if anything has. Once that is `reported`, `dt.shutdown()` does not raise it."""
+    """The error that broke it for good, if any. Once that is `reported`, `dt.shutdown()` does not raise it.
+    """
 
     def check_mesh(self, mesh: DeviceMesh) -> None:  # noqa: B027
         """Raise `dt.DeviceError` if a device of the mesh is absent."""
@@ -57,7 +59,7 @@ class Executor(ABC):
         return torch.device("cpu")
 
     def adopt(self, inferred: InferredOp) -> None:  # noqa: B027
-        """Told of the InferredOp of a torch call, a `dt.call` or a capture before it is recorded."""
+        """Hear of the InferredOp of a torch call, a `dt.call` or a capture before it is first recorded."""
 
     def wait_for_room(self) -> None:  # noqa: B027
         """Block while the queue is full. `submit` should not block, since Ctrl-C waits for it."""

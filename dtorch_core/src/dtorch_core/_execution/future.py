@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def report(error: Exception) -> Exception:
-    """The error to raise. A stored one is copied, since its traceback would keep the user's tensors alive."""
+    """Mark an error as seen, and return a copy to raise: a traceback would keep the user's tensors alive."""
     if not isinstance(error, WorkerError):
         return error
     error.reported, error.reported_at = True, time.monotonic_ns()
@@ -23,7 +23,7 @@ def report(error: Exception) -> Exception:
 
 
 class Future(Generic[T]):
-    """Wait for it with `result()`, or `await` it. It is done once every device has answered."""
+    """A result that the devices deliver later. Wait for it with `result()`, or `await` it."""
 
     def __init__(self, count: int, finish: Callable[[list[Any]], T]) -> None:
         self._values: list[Any] = [None] * count
@@ -58,6 +58,7 @@ class Future(Generic[T]):
                 self._callbacks.pop()()
 
     def done(self) -> bool:
+        """Whether every device has answered, so that `result()` will not wait."""
         return not self._missing
 
     def result(self, timeout: float | None = None) -> T:

@@ -11,10 +11,10 @@ from dtorch_core._graph.subgraph_op import SubGraphOp
 
 
 class Invocation(NamedTuple):
-    """A Program, with the handles under which a device keeps its inputs and results.
+    """A Program to run, with the handles under which a device keeps its inputs and results.
 
-    The `released` handles are dropped as it starts. `runners` is where a Program that runs again keeps them,
-    or None if the core must run it.
+    The `released` handles are dropped as it starts. `runners` caches each device's runner for a Program that
+    runs again, and is None if the core must run it.
     """
 
     program: Program
@@ -31,7 +31,7 @@ def _of_entries(entries: Sequence[Any]) -> Invocation:
 
 
 def invocations(entries: Sequence[Any]) -> Iterator[Invocation]:
-    """A replayed capture brings its own Program. The entries between two of them make one."""
+    """Split a batch into Programs. A replayed capture brings its own, and the entries between make one."""
     start = 0
     for at, entry in enumerate(entries):
         if type(entry) is Node and type(operator := entry[0].operator) is SubGraphOp:

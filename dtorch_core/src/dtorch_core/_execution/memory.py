@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -17,7 +16,10 @@ COUNTED_BYTES = 32 * 1024  # counting a smaller result would cost a good part of
 
 @dataclass(frozen=True)
 class MemoryStats:
-    """One device's memory in bytes. Read a field as `stats.allocated` or `stats["allocated"]`."""
+    """One device's memory in bytes. Read a field as `stats.allocated` or `stats["allocated"]`.
+
+    `allocated` is what tensors take, and `reserved` what the allocator holds, which on a CPU is the same.
+    """
 
     allocated: int
     peak_allocated: int
@@ -30,7 +32,7 @@ class MemoryStats:
 
 
 class DeviceMemory(ABC):
-    """What an operator with no tensors finds in `shard.memory`."""
+    """One device's memory counter. An operator with no tensors finds it in `shard.memory`."""
 
     exact = False
     """Whether it must be told of every result, however small."""
@@ -53,15 +55,16 @@ class CudaMemory(DeviceMemory):
 
 
 class CpuMemory(DeviceMemory):
-    """Counts a storage from when it is shown one until torch frees it, so freeing costs the workers nothing.
+    """Counts each storage that it is shown until torch frees it, so freeing costs the workers nothing.
 
     Small results are left out of the peak, except from a reset of the peak until the next plain reading.
     """
 
     def __init__(self, held: Callable[[], Iterable[torch.Tensor]]) -> None:
         self._held = held
-        self._sizes: dict[Any, int] = {}
-        self._freed: deque[Any] = deque()  # the callback is a C function: any thread may run it, at any time
+        self._sizes: dict[weakref.ref[torch.UntypedStorage], int] = {}
+        # The callback that fills it is a C function: any thread may run it, at any time.
+        self._freed: deque[weakref.ref[torch.UntypedStorage]] = deque()
         self._lock = threading.RLock()
         self._now = self._peak = 0
 

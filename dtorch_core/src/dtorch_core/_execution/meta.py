@@ -14,7 +14,7 @@ from dtorch_core._graph.subgraph_op import SubGraphOp
 
 
 class MetaExecutor(Executor):
-    """Infers and runs nothing, so any devices will do."""
+    """Runs no kernel and holds no values, so a mesh may name any devices."""
 
     holds_values = False
 
@@ -34,7 +34,7 @@ class MetaExecutor(Executor):
                 self._answer(entry)
 
     def _answer(self, node: Node) -> None:
-        """An operator with no tensors at all can run here, and is told of the memory that would be held."""
+        """Run an operator that has no tensors at all, and show it the memory that would be held."""
         for index, device in enumerate(node.inferred.mesh.devices):
             try:
                 if node.inputs:

@@ -1,4 +1,4 @@
-"""The memory that a program would take, from its specs alone."""
+"""The memory that a program would take under the `meta` executor, from its specs alone."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class MemorySimulator:
 
     def __init__(self) -> None:
         self._groups: dict[Device, _Group] = {}
-        self._peaks: dict[Device, int] = {}  # from before a fellow's reset restarted the group's
+        self._peaks: dict[Device, int] = {}  # from before another member's reset restarted the group's
         self._storages: dict[Handle | None, _Storage] = {}
         self._shards: dict[Spec, Sequence[tuple[_Group, int]]] = {}
 
@@ -59,8 +59,8 @@ class MemorySimulator:
         group = self._groups.get(device) or _Group(set())
         peak = max(group.peak, self._peaks.get(device, 0))
         if reset_peak:
-            for fellow in group.devices if group.peak > group.now else ():
-                self._peaks[fellow] = max(group.peak, self._peaks.get(fellow, 0))
+            for member in group.devices if group.peak > group.now else ():
+                self._peaks[member] = max(group.peak, self._peaks.get(member, 0))
             group.peak, self._peaks[device] = group.now, 0
         return MemoryStats(group.now, peak, group.now, peak)
 
@@ -91,7 +91,7 @@ class MemorySimulator:
 
 
 class SimulatedMemory(DeviceMemory):
-    """One device's page of a simulator."""
+    """One device's figures in a MemorySimulator."""
 
     def __init__(self, simulator: MemorySimulator, device: Device) -> None:
         self._simulator, self._device = simulator, device

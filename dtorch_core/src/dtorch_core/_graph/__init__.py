@@ -1,1 +1,1 @@
-"""Operands and the graph of calls that have been recorded but not yet run."""
+"""Recording: the graph of calls that have not run yet, and the Programs that are made from it."""

@@ -48,7 +48,8 @@ class FuseOp(PresetOperator):
         """Fuse `nodes`, which are in program order and read only `inputs` and each other's outputs.
 
         `dominant` is the `op_type` that the whole stands for, by default that of the costliest call.
-        `options` is for a subclass, and must pickle. `extend.InferredOp(fuse_op)` then serves all like subgraphs.
+        `options` is for a subclass, and must pickle. One `InferredOp(fuse_op)` then serves all like
+        subgraphs.
         """
         known: set[Any] = {None, *inputs}
         specs: dict[Handle | None, Any] = {}
@@ -79,6 +80,7 @@ class FuseOp(PresetOperator):
 
     @property
     def dominant(self) -> str:
+        """The `op_type` that the whole stands for."""
         return self.param.dominant
 
     @property

@@ -33,10 +33,15 @@ class Handle(weakref.ref[Operand]):
 
 
 class Node(NamedTuple):
-    """One call of an operator. Calls that infer alike share one `inferred`, so a node is only links.
+    """One call of an operator in the graph.
 
-    `payload` is a Future to deliver to if the operator has no output tensor, a Message for each device if the
-    node uploads a plain tensor, and otherwise None.
+    Attributes:
+        inferred: The operator and its specs, shared by all calls that infer alike.
+        inputs: The handle of each input, or None for an absent one.
+        outputs: The handle of each of `inferred.outputs`.
+        site: Where the user made the call. `location` gives it as text.
+        payload: The Future to deliver to, if the operator has no output tensor. For an upload, each device's
+            piece of the plain tensor. Otherwise None.
     """
 
     inferred: InferredOp
@@ -47,21 +52,22 @@ class Node(NamedTuple):
 
     @property
     def operator(self) -> Operator:
+        """The Operator that it calls."""
         return self.inferred.operator
 
     @property
     def location(self) -> str:
-        """The user's file and line. It may stand in for `site`, which does not pickle."""
+        """The user's file and line. It is also a valid `site`, and unlike that one it pickles."""
         return describe_site(self.site)
 
 
 class LogicalGraph:
-    """Nodes in program order, which is always a valid schedule.
+    """Nodes in program order, which is always a valid schedule. A rewrite edits its `entries`.
 
-    When the last holder of an operand lets go, its handle joins `entries`, after its last use. That is the
-    order to free it. So an output whose handle does not follow may still be read later.
-
-    A graph is `complete` unless it was cut off only by a full batch. Then a rewrite may `hold` its end.
+    Attributes:
+        entries: Nodes, and Handles to free. A handle joins when its operand dies, after its last use. So an
+            output whose handle does not follow may still be read later.
+        complete: False if only a full batch cut the graph off here. A rewrite may then `hold` its end.
     """
 
     def __init__(self, entries: list[Node | Handle] | None = None, *, complete: bool = True) -> None:
@@ -77,7 +83,7 @@ class LogicalGraph:
         self.entries[start:], self.held = LogicalGraph(self.entries[start:] + self.held).split_idle()
 
     def split_idle(self) -> tuple[list[Node | Handle], list[Node | Handle]]:
-        """The frees of operands that no node here touches, and the other entries."""
+        """Split the entries in two: the frees of operands that no node here touches, and the rest."""
         used = {handle for node in self.nodes for handle in (*node.inputs, *node.outputs)}
         return (
             [entry for entry in self.entries if type(entry) is Handle and entry not in used],
@@ -89,9 +95,8 @@ class LogicalGraph:
     ) -> tuple[Node, list[Operand]]:
         """Link one more call into the graph, creating its outputs."""
         outputs, made, append = [], [], self.append
-        for (
-            spec
-        ) in inferred.outputs:  # flat, since a captured step has an output for each tensor that it writes
+        # Inlined, since a captured step has an output for each tensor that it writes.
+        for spec in inferred.outputs:
             output = _new(Operand)
             output.spec = spec
             output.handle = handle = Handle(output, append)
@@ -108,6 +113,7 @@ class LogicalGraph:
 
     @property
     def nodes(self) -> list[Node]:
+        """The entries without the frees."""
         return [entry for entry in self.entries if isinstance(entry, Node)]
 
     def __iter__(self) -> Iterator[Node]:

@@ -23,9 +23,11 @@ Step = Any
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Calls, collectives and frees, in order. Each slot is filled once.
+    """An immutable list of calls, collectives and frees on slots. Each slot is filled once.
 
-    A runner starts with the `inputs` filled, takes the `steps` in turn, and returns the `results`.
+    A runner starts with the `inputs` filled, takes the `steps` in turn, and returns the `results`. A slot is
+    a number, or in a batch's Program an operand's handle. A step is a Node whose operands are slots, or a
+    slot to free.
     """
 
     steps: tuple[Step, ...]
@@ -68,14 +70,16 @@ class Program:
 
     @cached_property
     def inferred_ops(self) -> frozenset[InferredOp]:
+        """The distinct InferredOps of its calls."""
         return frozenset([call[0] for call in self.calls])
 
     @cached_property
     def devices(self) -> frozenset[Device]:
+        """The devices that have a part in it."""
         return frozenset[Device]().union(*{inferred.devices for inferred in self.inferred_ops})
 
     def frame(self, inputs: Iterable[Any]) -> dict[Slot, Any]:
-        """The slots as a run starts."""
+        """A new table of slots for one run, with the inputs filled."""
         return {None: None} | dict(zip(self.inputs, inputs, strict=True))
 
     def run(self, slots: dict[Slot, Any]) -> Iterator[tuple[Step, list[Any]]]:
@@ -106,7 +110,7 @@ class Program:
 
 
 def storages(calls: Iterable[Step]) -> dict[int, int]:
-    """For each view and each new version, the operand that first had its memory."""
+    """For the slot of each view and each new version, the slot that first had its memory."""
     found: dict[int, int] = {}
     for call in calls:
         for position, source, _ in call.inferred.shared:
@@ -115,5 +119,6 @@ def storages(calls: Iterable[Step]) -> dict[int, int]:
 
 
 def written_storages(calls: Sequence[Step]) -> set[int]:
+    """The slots whose memory the calls write, each named as in `storages`."""
     first = storages(calls)
     return {first.get(call.inputs[k], call.inputs[k]) for call in calls for k in call.inferred.written}

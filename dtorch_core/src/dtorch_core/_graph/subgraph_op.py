@@ -19,7 +19,7 @@ from dtorch_core._operators.operator import Cost, OpParam
 
 @dataclass(frozen=True)
 class SubGraphParam(OpParam):
-    """The results of `program` are the operator's outputs, then the last version of each `written` input.
+    """The Program of a SubGraphOp, whose results are the outputs, then each `written` input's last version.
 
     Without `compile`, no pack's runner is offered the Program.
     """
@@ -31,7 +31,7 @@ class SubGraphParam(OpParam):
 
 
 class SubGraphOp(PresetOperator):
-    """An operator that holds a Program, collectives included. A device runs that in its place."""
+    """A captured Program as one operator, collectives included. Devices run the Program in its place."""
 
     op_type = "dtorch::subgraph"
     param_type = SubGraphParam
@@ -40,6 +40,7 @@ class SubGraphOp(PresetOperator):
 
     @classmethod
     def of(cls, param: SubGraphParam, inputs: Sequence[Spec]) -> Self:
+        """The operator for `param.program` on inputs of these specs."""
         calls, results = param.program.calls, param.program.results
         made = {
             k: spec for call in calls for k, spec in zip(call.outputs, call.inferred.outputs, strict=True)
@@ -50,6 +51,7 @@ class SubGraphOp(PresetOperator):
 
     @property
     def program(self) -> Program:
+        """The Program that it holds."""
         return self.param.program
 
     @property

@@ -16,6 +16,7 @@ Kind = int | str | None
 
 
 def kind_of(placement: Placement) -> Kind:
+    """The Kind of a placement."""
     if isinstance(placement, Shard):
         return placement.dim
     return placement.reduce_op if isinstance(placement, Partial) else None
@@ -28,10 +29,10 @@ def subdivide(pieces: Cut, shard: Shard, count: int) -> Cut:
 
 
 class Layout(NamedTuple):
-    """Which indices each device holds.
+    """A tensor's placements in normal form: which indices each device holds.
 
-    `kinds` has an entry for each mesh dim, and `pieces` for each tensor dim: None if it is whole, or else
-    the Ranges at each position of the mesh dims that shard it, in row-major order.
+    `kinds` has an entry for each mesh dim, and `pieces` for each tensor dim: None if it is whole, or else the
+    Ranges at each position of the mesh dims that shard it, in row-major order.
     """
 
     kinds: tuple[Kind, ...]
@@ -102,6 +103,7 @@ def _merge(pieces: Sequence[Ranges], count: int) -> list[Ranges]:
 
 
 def check_placements(placements: Sequence[Placement], mesh: DeviceMesh, ndim: int) -> None:
+    """Raise PlacementError unless these placements suit a tensor of `ndim` dims on `mesh`."""
     if not isinstance(mesh, DeviceMesh):
         raise PlacementError(f"expected a dt.DeviceMesh, not {mesh!r}")
     if not isinstance(placements, Sequence) or not all(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -16,7 +16,7 @@ _MOST_DEVICES = 1 << 17
 
 
 class _Name(str):
-    """A dim's name as it was typed, such as "TP". It equals the plain spelling that packs look for."""
+    """A mesh dim's name as it was typed, such as "TP". It equals the plain spelling that packs look for."""
 
     __slots__ = ()
 
@@ -31,13 +31,18 @@ class _Name(str):
 
 
 def _lenient(names: tuple[str, ...]) -> tuple[str, ...]:
-    """Names that differ only by case or spaces stay as they are."""
+    """Make names match in any letter case, unless two of them would then be equal."""
     found = tuple([_Name(x) if isinstance(x, str) and x != x.strip().lower() else x for x in names])
     return found if len(set(found)) == len(names) else names
 
 
 class Device(NamedTuple):
-    """One device of a mesh. CPU devices are numbered too, and each has a worker of its own."""
+    """One device of a mesh. CPU devices are numbered too, and each has a worker of its own.
+
+    Attributes:
+        type: "cpu" or "cuda".
+        id: Its number, from 0.
+    """
 
     type: str
     id: int
@@ -46,14 +51,33 @@ class Device(NamedTuple):
         return f"{self.type}:{self.id}"
 
 
+class _Host(Protocol):
+    """What a mesh asks of the executor."""
+
+    def check_mesh(self, mesh: DeviceMesh) -> None: ...
+
+    def controller_device(self, mesh: DeviceMesh) -> torch.device: ...
+
+
 class DeviceMesh:
-    """An N-D grid of devices. `mesh` holds their numbers, as nested lists or a tensor."""
+    """An N-D grid of devices. `init_device_mesh` makes one from a shape.
+
+    Args:
+        device_type: "cpu" or "cuda".
+        mesh: The device numbers, as nested lists or a tensor.
+        mesh_dim_names: A name for each dim, such as `("dp", "tp")`.
+
+    Attributes:
+        shape: The number of devices along each dim.
+        devices: Every `Device`, in row-major order.
+        coordinates: The position in the grid of each of `devices`.
+    """
 
     # The runtime sets this, since which devices exist depends on the executor.
-    _executor: ClassVar[Callable[[], Any]]
+    _executor: ClassVar[Callable[[], _Host]]
 
-    # Only of a mesh made by `stages`: a token that its fellows share, and its position among them.
-    pipeline: Any = None
+    # Only of a mesh made by `stages`: a token that all those stages share, and its position among them.
+    pipeline: object = None
     stage = 0
 
     def __init__(
@@ -90,12 +114,13 @@ class DeviceMesh:
         self.mesh_dim_names = names
         self.devices = tuple(Device(device_type, i) for i in ids)
         self.coordinates = tuple(product(*map(range, self.shape)))
-        self._key: tuple[Any, ...] = (device_type, self.shape, tuple(ids), names)
+        self._key: tuple[object, ...] = (device_type, self.shape, tuple(ids), names)
         self._hash = hash((self.shape, tuple(ids)))
         DeviceMesh._executor().check_mesh(self)
 
     @property
     def ndim(self) -> int:
+        """The number of mesh dims."""
         return len(self.shape)
 
     @property
@@ -106,8 +131,7 @@ class DeviceMesh:
     @property
     def controller_device(self) -> torch.device:
         """What `tensor.device` is on this mesh: a device that this process can allocate on."""
-        device: torch.device = DeviceMesh._executor().controller_device(self)
-        return device
+        return DeviceMesh._executor().controller_device(self)
 
     def size(self, mesh_dim: int | str | None = None) -> int:
         """The number of devices, in all or along one dim."""

@@ -17,15 +17,18 @@ REDUCE_OPS = ("sum", "max", "min")
 
 
 class Placement:
-    """The base of Shard, Replicate and Partial."""
+    """How a tensor lies along one mesh dim: the base of `Shard`, `Replicate` and `Partial`."""
 
     def is_shard(self, dim: int | None = None) -> bool:
+        """Whether it is a Shard, of tensor dim `dim` if that is given."""
         return isinstance(self, Shard) and dim in (None, self.dim)
 
     def is_replicate(self) -> bool:
+        """Whether it is Replicate."""
         return isinstance(self, Replicate)
 
     def is_partial(self, reduce_op: str | None = None) -> bool:
+        """Whether it is a Partial, with this `reduce_op` if that is given."""
         return isinstance(self, Partial) and reduce_op in (None, self.reduce_op)
 
 
@@ -36,7 +39,7 @@ class Replicate(Placement):
 
 @dataclass(frozen=True)
 class Partial(Placement):
-    """The value is the sum, max or min of what the devices hold."""
+    """The value is a pending reduction of what the devices hold. `reduce_op` is "sum", "max" or "min"."""
 
     reduce_op: str = "sum"
 
@@ -49,14 +52,14 @@ class Partial(Placement):
 
 
 class _Origin(NamedTuple):
-    """The tensor that a Shard was read from. One written with `ranges` has an `ndim` of 0."""
+    """The exact cuts of the tensor that a Shard was read from. With `Shard(ranges=)`, `ndim` is 0."""
 
     ndim: int
     cuts: tuple[Cut, ...]  # one for each piece that outer mesh dims leave
     irregular: bool  # the pieces are cut in different ways, so only `cuts` can describe them
 
 
-def _counts(values: Any, name: str) -> tuple[int, ...]:
+def _counts(values: object, name: str) -> tuple[int, ...]:
     if not isinstance(values, Sequence) or any(type(value) is not int or value < 0 for value in values):
         raise PlacementError(f"{name} must be a sequence of integers from 0 up, not {values!r}")
     return tuple(values)

@@ -48,7 +48,7 @@ _interned = _Interned()
 
 
 class Spec:
-    """A tensor's meta, mesh and layout. Make one with `Spec.of`."""
+    """A distributed tensor's meta, mesh and layout. Make one with `Spec.of`, so that equal specs are one."""
 
     def __init__(self, meta: TensorMeta, mesh: DeviceMesh, layout: Layout) -> None:
         self.meta = meta
@@ -71,9 +71,11 @@ class Spec:
         return spec
 
     def moved(self, layout: Layout, mesh: DeviceMesh | None = None) -> Spec:
+        """The spec of the same tensor in another layout, or on another mesh."""
         return Spec.of(self.meta, mesh or self.mesh, layout)
 
     def check_live(self) -> None:
+        """Raise if its tensors have lost their data, after `dt.shutdown()` or a fork."""
         if self.retired:
             raise DTorchError(f"this tensor {self.retired}")
 
@@ -105,7 +107,7 @@ class Spec:
         return tuple([math.prod(self.local_shape(index)) for index in range(self.mesh.size())])
 
     def local_meta(self, index: int) -> TensorMeta:
-        """A fresh shard keeps the global order of dims, so a view that is legal globally is legal on it."""
+        """The meta of a new shard. It keeps the global order of dims, so every global view is legal on it."""
         shape = self.local_shape(index)
         return TensorMeta(shape, dense_stride(shape, self.meta.dim_order), self.meta.dtype)
 
@@ -131,11 +133,15 @@ def allocate(meta: TensorMeta, device: torch.device) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class ShardInfo:
-    """What `compute` may know of the device that it runs on.
+    """What `Operator.compute` may know of the device that it runs on.
 
-    `input_ranges[i][d]` are the global indices of dim `d` that this device's shard of input `i` holds.
-    The entries of an absent optional input are None. An operator with no tensors at all finds the device's
-    `dt.DeviceMemory` in `memory`.
+    Attributes:
+        device: Where to allocate.
+        coordinate: The device's position in the mesh.
+        input_ranges: `input_ranges[i][d]` is the `Ranges` of global indices of dim `d` that the shard of
+            input `i` holds. The entry of an absent optional input is None.
+        output_ranges: The same for each output.
+        memory: The device's `DeviceMemory`, for an operator with no tensors at all. Otherwise None.
     """
 
     device: torch.device
@@ -146,8 +152,10 @@ class ShardInfo:
 
     @cached_property
     def input_shapes(self) -> tuple[Any, ...]:
+        """The shape of each input's shard, or None for an absent input."""
         return tuple(None if region is None else region_shape(region) for region in self.input_ranges)
 
     @cached_property
     def output_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The shape that each output's shard must have."""
         return tuple(region_shape(region) for region in self.output_ranges)

@@ -10,6 +10,7 @@ import torch
 
 
 def dense_stride(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
+    """The strides of a tensor without gaps whose dims lie in memory in `order`, outermost first."""
     stride, step = [0] * len(shape), 1
     for dim in reversed(order):
         stride[dim] = step
@@ -30,27 +31,32 @@ class TensorMeta:
 
     @classmethod
     def contiguous(cls, shape: Sequence[int], dtype: torch.dtype) -> TensorMeta:
+        """The meta of a tensor in row-major order."""
         return cls.dense(shape, dtype, range(len(shape)))
 
     @classmethod
     def dense(cls, shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) -> TensorMeta:
-        """A tensor without gaps whose dims lie in memory in `order`, outermost first."""
+        """The meta of a tensor without gaps whose dims lie in memory in `order`, outermost first."""
         return cls(tuple(shape), dense_stride(shape, order), dtype)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> TensorMeta:
+        """The meta of a plain or a distributed tensor."""
         return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
     @property
     def ndim(self) -> int:
+        """The number of dims."""
         return len(self.shape)
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all elements, not counting gaps."""
         return self.numel * self.dtype.itemsize
 
     @property

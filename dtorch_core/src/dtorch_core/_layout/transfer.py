@@ -28,7 +28,7 @@ class Route(NamedTuple):
 
 
 class Transfer:
-    """One collective. Devices are known by their row-major position in their mesh."""
+    """One collective from one spec to another. Devices are known by their row-major position in the mesh."""
 
     def __init__(self, source: Spec, target: Spec) -> None:
         self.source = source
@@ -121,7 +121,7 @@ class Transfer:
 
     @cached_property
     def mesh_dims(self) -> tuple[int, ...]:
-        """The mesh dims along which they pass. Empty for a send between meshes."""
+        """The mesh dims along which data passes. Empty for a send between meshes."""
         if not (self.same_mesh and self.bytes):
             return ()
         # Finding all routes takes the square of the devices, and mostly only one dim can be meant.
@@ -140,6 +140,7 @@ class Transfer:
 
     @cached_property
     def kind(self) -> str:
+        """The collective's usual name, such as "all_gather", or "local_slice" if no data passes."""
         if not self.bytes:
             return "local_slice"
         if not self.same_mesh:

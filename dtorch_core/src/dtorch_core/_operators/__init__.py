@@ -1,1 +1,1 @@
-"""What an operator declares, and how a call on given placements becomes an InferredOp."""
+"""Inference: what an operator declares, and how a call on given placements becomes an InferredOp."""

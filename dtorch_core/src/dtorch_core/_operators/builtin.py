@@ -65,7 +65,7 @@ class Redistribute(_Builtin):
 
 
 class Upload(_Builtin):
-    """Takes each device's piece of a plain tensor from the node's payload. The param says if it is shared."""
+    """Takes each device's piece of a plain tensor from the payload. Its param says if pieces are shared."""
 
     op_type = "dtorch::upload"
 
@@ -74,7 +74,7 @@ class Upload(_Builtin):
 
 
 class Read(_Builtin):
-    """Copies shards out for the controller: all, or with a false param one of each set of replicas."""
+    """Copies shards out for the controller. Its param says whether to copy every replica, or one of each."""
 
     op_type = "dtorch::read"
     narrow_inputs: Sequence[int] = (0,)
@@ -86,7 +86,7 @@ class Read(_Builtin):
 
 
 class Fill(_Builtin):
-    """A constant, or uninitialised memory if the param is None."""
+    """Makes a tensor of the constant that is its param, or of uninitialised memory if that is None."""
 
     op_type = "dtorch::fill"
     traceable = True
@@ -103,7 +103,7 @@ class Fill(_Builtin):
 
 
 class Arange(_Builtin):
-    """Integers from a start by a step, which are its param."""
+    """Makes a range of integers. Its param is the start and the step."""
 
     op_type = "dtorch::arange"
     traceable = True
@@ -126,7 +126,7 @@ class Assign(_Builtin):
 
 
 class Touch(Assign):
-    """The new version of a tensor whose base or view, the second input, was written. It moves no data."""
+    """Makes the new version of a tensor whose base or view, the second input, was written. No data moves."""
 
     op_type = "dtorch::touch"
 

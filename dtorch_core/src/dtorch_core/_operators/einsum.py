@@ -36,6 +36,8 @@ def _parse_terms(text: str) -> tuple[tuple[_Term, ...], ...]:
 
 @dataclass(frozen=True)
 class Equation:
+    """A parsed rule such as `"... k, n k -> ... n"`. See `Builder.einsum`."""
+
     text: str
     inputs: tuple[_Term, ...]
     outputs: tuple[_Term, ...]
@@ -53,6 +55,7 @@ class Equation:
     def expand(
         self, inputs: Sequence[TensorMeta | None], outputs: Sequence[TensorMeta]
     ) -> Iterator[tuple[tuple[Placement, ...], tuple[Placement, ...]]]:
+        """The input and output placements of each row that the rule gives for operands of these shapes."""
         results = () if not outputs and self.outputs == ((),) else self.outputs  # "a ->" may have no output
         if len(inputs) > len(self.inputs) or len(outputs) != len(results):
             raise PluginError(f"{self.text!r} does not cover {len(inputs)} inputs and {len(outputs)} outputs")

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from dtorch_core import _compat
+from dtorch_core._compat import OpOverload
 from dtorch_core._errors import InputError, PlacementError, PluginError
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.spec import ShardInfo, Spec
@@ -19,13 +19,13 @@ from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator, OpParam
 from dtorch_core._plugins import plugins
 
-Decomposition = Callable[[Operator, Sequence[Any]], Any]
+Decomposition = Callable[[Operator, Sequence[Any]], torch.Tensor | Sequence[torch.Tensor] | None]
 
 _SCRIPT = "dt.register"
 
 
 class OperatorFactory:
-    """Knows every operator: those of the installed packs, and those given to `dt.register`."""
+    """The registry of operators: those of the installed packs, and those given to `dt.register`."""
 
     def __init__(self) -> None:
         self._origins: dict[type[Operator], tuple[str, str]] = {}  # the plugin's name, and its name in errors
@@ -70,7 +70,7 @@ class OperatorFactory:
         self._origins, self._by_type, self._by_param, self._by_torch = origins, by_type, by_param, by_torch
 
     def register(self, cls: type[Operator]) -> None:
-        """Add an operator, replacing one of that `op_type` added this way, as a rerun notebook cell needs."""
+        """Add an operator. It replaces one of that `op_type` that was added this way, as in a notebook."""
         _checked(cls)
         kept = {
             c: origin
@@ -88,6 +88,7 @@ class OperatorFactory:
         return self._origins[cls][0]
 
     def for_param(self, param: OpParam) -> type[Operator]:
+        """The operator class whose `param_type` is that of `param`. Raises PluginError if there is none."""
         if not isinstance(param, OpParam):
             raise InputError(f"expected an instance of a dt.OpParam subclass, not {param!r}")
         if type(param) not in self._by_param:
@@ -96,14 +97,17 @@ class OperatorFactory:
             )
         return self._by_param[type(param)]
 
-    def for_torch(self, op: Any) -> type[Operator] | None:
+    def for_torch(self, op: OpOverload) -> type[Operator] | None:
+        """The operator class that lists this overload in its `torch_ops`, if one does."""
         return self._by_torch.get(op)
 
-    def fallback(self, op: Any) -> Any:
+    def fallback(self, op: OpOverload) -> Callable[..., Any] | None:
         """What serves an overload that no operator lists: an operator's class, a function, or None."""
-        return plugins().manager.hook.dtorch_fallback(op=op)
+        found: Callable[..., Any] | None = plugins().manager.hook.dtorch_fallback(op=op)
+        return found
 
-    def torch_ops(self) -> list[Any]:
+    def torch_ops(self) -> list[OpOverload]:
+        """Every overload that some operator lists."""
         return list(self._by_torch)
 
     def decompositions(self, cls: type[Operator]) -> list[Decomposition]:
@@ -123,7 +127,10 @@ class OperatorFactory:
         return list(plugins().manager.hook.dtorch_test_strategies(operator=cls))
 
     def new_operator(
-        self, param: OpParam, inputs: Sequence[Any], device_mesh: DeviceMesh | None = None
+        self,
+        param: OpParam,
+        inputs: Sequence[torch.Tensor | Operand | None],
+        device_mesh: DeviceMesh | None = None,
     ) -> Operator:
         """Create the operator for `param` and run its inference, or raise. Nothing enters the graph.
 
@@ -136,11 +143,12 @@ class OperatorFactory:
 
 
 def create(cls: type[Operator], param: OpParam, specs: Sequence[Spec | None], mesh: DeviceMesh) -> Operator:
-    """An operator on stand-in operands, so that a cached one keeps no user's tensor alive."""
+    """An operator on placeholder operands, so that a cached one keeps no user's tensor alive."""
     return cls(param, [Operand(spec) if spec else None for spec in specs], mesh)
 
 
 def dense_meta(tensor: torch.Tensor) -> TensorMeta:
+    """The meta of a plain tensor. Raises InputError for a sparse, nested or quantized one."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         hint = ": if nn.TransformerEncoder made this nested one, build it with enable_nested_tensor=False"
         raise InputError(
@@ -149,7 +157,8 @@ def dense_meta(tensor: torch.Tensor) -> TensorMeta:
     return TensorMeta.of(tensor)
 
 
-def spec_of(value: Any, mesh: DeviceMesh) -> Spec | None:
+def spec_of(value: torch.Tensor | Operand | None, mesh: DeviceMesh) -> Spec | None:
+    """The spec of an Operand or a tensor. A plain tensor counts as replicated on `mesh`."""
     if value is None:
         return None
     spec: Spec | None = value.spec if isinstance(value, Operand) else getattr(value, "_spec", None)
@@ -163,7 +172,9 @@ def spec_of(value: Any, mesh: DeviceMesh) -> Spec | None:
     return spec
 
 
-def common_mesh(values: Iterable[Any], given: DeviceMesh | None = None) -> DeviceMesh | None:
+def common_mesh(
+    values: Iterable[torch.Tensor | Operand | None], given: DeviceMesh | None = None
+) -> DeviceMesh | None:
     """The one mesh that the distributed tensors among `values` are on."""
     meshes = dict.fromkeys(
         mesh for mesh in (given, *(getattr(x, "device_mesh", None) for x in values)) if mesh
@@ -177,7 +188,7 @@ def common_mesh(values: Iterable[Any], given: DeviceMesh | None = None) -> Devic
     return next(iter(meshes), None)
 
 
-def _checked(cls: Any) -> type[Operator]:
+def _checked(cls: object) -> type[Operator]:
     if not (isinstance(cls, type) and issubclass(cls, Operator)):
         raise PluginError(f"{cls!r} is not a subclass of dt.Operator")
     if inspect.isabstract(cls):
@@ -193,7 +204,7 @@ def _checked(cls: Any) -> type[Operator]:
     ):
         raise PluginError(f"{param.__name__} must be decorated with @dataclass(frozen=True)")
     for op in cls.torch_ops:
-        if not isinstance(op, _compat.OpOverload):
+        if not isinstance(op, OpOverload):
             raise PluginError(
                 f"{cls.__name__}.torch_ops holds overloads such as torch.ops.aten.add.Tensor, not {op}"
             )

@@ -18,14 +18,27 @@ _LONG = 256
 
 
 class InferredOp:
-    """An operator with the specs that it runs on.
+    """An operator after inference, with the specs that it runs on. All calls that infer alike share one.
 
-    `outputs` are the operator's, then a new version of each mutated input that it does not return.
-    `weight` is a device's work, in units of about one tiny call.
+    Attributes:
+        operator: The `Operator`.
+        transfer: The routes of the data, if it is a collective. Otherwise None.
+        mesh: The mesh of its outputs.
+        devices: All that take part, which for a send are those of two meshes.
+        inputs: The spec of each input, or None for an absent one.
+        outputs: The specs of the operator's outputs, then of a new version of each mutated input that it does
+            not return.
+        written: For each mutated input, the output that is its new version.
+        views: For each output that is a view, its input.
+        shared: `(output, input, is_written)` for each output in the memory of an input.
+        weight: One device's work, in units of about one tiny call.
+        slow_path: Whether recording it takes more than adding a node: it is logged, or starts a batch.
+        kernels: A cache for executors and runners, under keys of their own.
+        memo: A cache for rewrites, under keys of their own.
     """
 
-    # An executor may set this, with `slow_path`. It gets the InferredOp, and a function that submits earlier calls.
     before_call: Callable[[InferredOp, Callable[[], None]], None] | None = None
+    """An executor may set this, with `slow_path`. Each call first gives it this op and a flush function."""
 
     def __init__(self, operator: Operator, transfer: Transfer | None = None) -> None:
         self.operator = operator
@@ -33,8 +46,8 @@ class InferredOp:
         self.mesh = operator.device_mesh
         self.inputs: tuple[Spec | None, ...] = tuple([x and x.spec for x in operator.inputs])
         self.devices = frozenset(self.mesh.devices + (transfer.source.mesh.devices if transfer else ()))
-        self.kernels: dict[Any, Any] = {}  # the executor's own, by device
-        self.memo: dict[Any, Any] = {}  # what each rewrite has found out about it, under a key of its own
+        self.kernels: dict[Any, Any] = {}
+        self.memo: dict[Any, Any] = {}
 
         streams = operator.assign_info.streams
         if (
@@ -46,7 +59,7 @@ class InferredOp:
 
         outputs = [y.spec for y in operator.outputs]
         aliases = dict(operator.aliases)
-        self.written: dict[int, int] = {}  # the output that is each mutated input's new version
+        self.written: dict[int, int] = {}
         for source in operator.mutates:
             returned = [position for position, base in aliases.items() if base == source]
             self.written[source] = returned[0] if returned else len(outputs)
@@ -61,7 +74,6 @@ class InferredOp:
         if len(self.views) < len(outputs):
             flops, moved = operator.cost()
             self.weight += (moved // _BYTES_PER_WEIGHT + flops // _FLOPS_PER_WEIGHT) // self.mesh.size()
-        # Recording it takes more than adding a node: it is logged, starts a batch, or is watched.
         self.slow_path = bool(
             transfer or operator.fallback or self.long or any(spec.large for spec in outputs)
         )
@@ -75,7 +87,7 @@ class InferredOp:
         return self.__dict__ | {"kernels": {}, "memo": {}, "before_call": None}
 
     def shard_info(self, index: int, device: torch.device) -> ShardInfo:
-        """What the mesh's device number `index` is told."""
+        """The ShardInfo of the mesh's device number `index`."""
         inputs = tuple([spec and spec.region(index) for spec in self.inputs])
         outputs = tuple([y.spec.region(index) for y in self.operator.outputs])
         return ShardInfo(device, self.mesh.coordinates[index], inputs, outputs)

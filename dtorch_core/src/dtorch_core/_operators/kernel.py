@@ -1,4 +1,4 @@
-"""One InferredOp on one device: choosing its kernel, and holding that to what inference declared."""
+"""Running one InferredOp on one device: choosing its kernel, and checking the results against inference."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Lowering = Callable[[Function, Sequence[Any]], list[torch.Tensor]]
 class Kernel:
     """Runs the kernel that a pack offers, or else the operator's `specialize`, or else its `compute`."""
 
-    def __init__(self, inferred: InferredOp, index: int, device: torch.device, memory: Any = None) -> None:
+    def __init__(self, inferred: InferredOp, index: int, device: torch.device, memory: object = None) -> None:
         self.index = index
         self._operator = operator = inferred.operator
         self._shard = inferred.shard_info(index, device)
@@ -47,9 +47,8 @@ class Kernel:
         narrow: Collection[int] = operator.narrow_inputs
         direct = None
         if metas and not (self._shared or operator.side_effects or any(meta.numel for meta in metas)):
-            return lambda inputs: [
-                allocate(meta, shard.device) for meta in metas
-            ]  # many kernels refuse these
+            # Many kernels refuse empty tensors.
+            return lambda inputs: [allocate(meta, shard.device) for meta in metas]
         if len(metas) == 1 and (direct := OperatorFactory.default().kernel(operator, shard)):
             narrow, self.offered = getattr(direct, "narrow_inputs", ()), True
         elif len(metas) == 1:
@@ -60,7 +59,7 @@ class Kernel:
         )
 
     def _prepare(self, inputs: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
-        """Widen for good a weight that is held in 16 bits, unless the kernel takes it so."""
+        """The function to call. A weight held in 16 bits is widened for good, unless that takes it so."""
         self._function = self._function or self._choose()
         for k in self._floats:
             if inputs[k].dtype is not torch.float32:
@@ -75,10 +74,11 @@ class Kernel:
         return self._conform(inputs, function(inputs))
 
     def answer(self, inputs: Sequence[Any]) -> tuple[Any, list[torch.Tensor]]:
-        """For an operator that answers with no output tensor: its value, and the inputs that it wrote."""
+        """Run an operator with no output tensor. Returns its Python value, and the inputs that it wrote."""
         return self._prepare(inputs)(inputs), [inputs[source] for source in self._unreturned]
 
-    def _conform(self, inputs: Sequence[Any], outputs: Any) -> list[torch.Tensor]:
+    def _conform(self, inputs: Sequence[Any], outputs: object) -> list[torch.Tensor]:
+        """Check shapes and dtypes, and copy an output whose memory is not as inference declared."""
         name, device = self._operator.op_type, self._shard.device
         if not self._metas:  # nobody waits for its answer
             outputs = []

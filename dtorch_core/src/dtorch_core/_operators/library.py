@@ -46,10 +46,16 @@ def _tensors(result: Any) -> list[Any]:
 
 
 class LibraryOperator(Operator):
-    """Set `op` to a `torch.library` operator and `rule` to an einsum-like rule, and write `examples`.
+    """Serves an existing `torch.library` operator. A subclass sets `op` and `rule`, and writes `examples`.
 
-    The rule has a term for each tensor argument, in order, and `linear` and `any_split` go with it: see
-    `Builder.einsum`. The outputs' meta comes from the op's fake kernel. `self.param["name"]` is an argument.
+    The outputs' meta comes from the op's fake kernel. `self.param["name"]` is an argument of the call.
+
+    Attributes:
+        op: The operator, as `torch.library.custom_op` returns it, or an overload.
+        rule: An einsum-like placement rule with a term for each tensor argument, in order. Without one,
+            inputs are replicated.
+        linear: The inputs in which the operator is linear, as in the builder's `einsum`.
+        any_split: Whether a device may hold several ranges of a sharded dim.
     """
 
     op: ClassVar[Any]
@@ -68,9 +74,8 @@ class LibraryOperator(Operator):
         if any("Tensor" not in str(result.type) for result in _compat.schema(op).returns):
             raise PluginError(f"{op} returns something other than tensors, so {cls.__name__} cannot serve it")
         if cls.rule is not None:
-            PlacementSignature.builder().einsum(
-                cls.rule, linear=cls.linear
-            )  # a typo fails here, not in a call
+            # So that a typo fails here, and not in a call.
+            PlacementSignature.builder().einsum(cls.rule, linear=cls.linear)
         cls.op_type = vars(cls).get("op_type", op.name())
         cls.torch_ops = (op,)
         names = {"__module__": cls.__module__, "__qualname__": f"{cls.__qualname__}.param_type"}
@@ -83,13 +88,13 @@ class LibraryOperator(Operator):
 
     @classmethod
     def from_torch(
-        cls, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+        cls, op: _compat.OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[OpParam, Sequence[Any]]:
         inputs: list[Any] = []
 
-        def hollow(value: Any, holds_tensors: bool) -> Any:
+        def template(value: Any, holds_tensors: bool) -> Any:
             if isinstance(value, list | tuple):
-                return tuple([hollow(item, holds_tensors) for item in value])
+                return tuple([template(item, holds_tensors) for item in value])
             if isinstance(value, Operand | torch.Tensor) or (holds_tensors and value is None):
                 inputs.append(value)
                 return _Input(len(inputs) - 1)
@@ -101,7 +106,9 @@ class LibraryOperator(Operator):
         if len(args) > len(schema) or given.keys() != {a.name for a in schema}:
             raise InputError(f"the arguments given do not fit {_compat.schema(op)}")
         make: Any = cls.param_type
-        return make(tuple([(a.name, hollow(given[a.name], "Tensor" in str(a.type))) for a in schema])), inputs
+        return make(
+            tuple([(a.name, template(given[a.name], "Tensor" in str(a.type))) for a in schema])
+        ), inputs
 
     @classmethod
     def to_torch(cls, param: Any, inputs: Sequence[Any]) -> tuple[Any, Sequence[Any], Mapping[str, Any]]:
@@ -120,7 +127,7 @@ class LibraryOperator(Operator):
         op, args, kwargs = self.to_torch(self.param, inputs)
         return _tensors(op(*args, **kwargs))
 
-    def _inputs_of(self, argument: Any) -> list[int]:
+    def _inputs_of(self, argument: torch.Argument) -> list[int]:
         found = _tensors(_fill(self.param[argument.name], range(len(self.inputs))))
         return [index for index in found if self.inputs[index] is not None]
 
@@ -145,17 +152,17 @@ class LibraryOperator(Operator):
 
     @property
     def random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self.op.tags
+        return _compat.is_random(self.op)
 
     @cached_property
     def _metas(self) -> list[TensorMeta]:
         with _compat.plain_torch():
-            hollow = [
+            inputs = [
                 x and torch.empty_strided(x.shape, x.stride, dtype=x.dtype, device="meta")
                 for x in self.inputs
             ]
             try:
-                return [TensorMeta.of(y) for y in self._call(hollow)]
+                return [TensorMeta.of(y) for y in self._call(inputs)]
             except (RuntimeError, ValueError, IndexError, TypeError, AssertionError) as error:
                 if "register_fake" in str(error) or "fake impl" in str(error):
                     raise PluginError(

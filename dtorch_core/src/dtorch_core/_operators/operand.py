@@ -26,14 +26,14 @@ class Link(Protocol):
 
 
 class Operand:
-    """One version of one view of a storage. It holds no data: the workers keep its shards under `handle`.
+    """A tensor as an operator sees it in inference: a global shape, strides, dtype and placements.
 
-    A write to a tensor makes a new Operand with the same `storage` and the next `version`. `producer` and
-    `consumers` are the nodes that have not been handed to the workers yet.
+    It holds no data. In the graph it is one version of one view of a storage, whose shards the workers keep
+    under `handle`. A write makes a new Operand with the same `storage` and the next `version`.
     """
 
     # Class-level defaults, since the hot path makes an operand for every call.
-    handle: Any = None  # None for a stand-in, which is in no graph
+    handle: Any = None  # an `extend.Handle`, or None for a placeholder, which is in no graph
     version = 0
     reduced: Operand | None = None  # of a Partial: its copy with the reduction done
     _storage: object = None
@@ -43,7 +43,7 @@ class Operand:
 
     @classmethod
     def of(cls, meta: TensorMeta, mesh: DeviceMesh, placements: Sequence[Placement] | None = None) -> Operand:
-        """A stand-in outside any graph, to run inference on. By default it is replicated."""
+        """A placeholder outside any graph, to run inference on. By default it is replicated."""
         return cls(Spec.of(meta, mesh, Layout.of(placements, mesh, meta.shape)))
 
     def ranges(self, device: int) -> Region:
@@ -61,38 +61,47 @@ class Operand:
 
     @property
     def producer(self) -> Link | None:
+        """The node that makes it, until that is handed to the workers."""
         return next((node for node in self._pending_nodes() if self.handle in node.outputs), None)
 
     @property
     def consumers(self) -> list[Link]:
+        """The nodes that read it and have not been handed to the workers yet."""
         return [node for node in self._pending_nodes() if self.handle in node.inputs]
 
     @property
     def meta(self) -> TensorMeta:
+        """The global shape, strides and dtype."""
         return self.spec.meta
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The global shape."""
         return self.spec.meta.shape
 
     @property
     def stride(self) -> tuple[int, ...]:
+        """The global strides, in elements."""
         return self.spec.meta.stride
 
     @property
     def dtype(self) -> torch.dtype:
+        """The type of the elements."""
         return self.spec.meta.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of dims."""
         return len(self.spec.meta.shape)
 
     @property
     def device_mesh(self) -> DeviceMesh:
+        """The mesh that it lies on."""
         return self.spec.mesh
 
     @property
     def placements(self) -> tuple[Placement, ...]:
+        """Its placement on each mesh dim."""
         return self.spec.placements
 
     def __repr__(self) -> str:

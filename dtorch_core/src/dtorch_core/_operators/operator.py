@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, final
 
 import torch
 
+from dtorch_core._compat import OpOverload
 from dtorch_core._errors import PluginError
 from dtorch_core._layout.mesh import Device, DeviceMesh
 from dtorch_core._layout.spec import ShardInfo, Spec
@@ -30,7 +31,7 @@ class OpParam:
 
 
 class Stream(NamedTuple):
-    """An ordered lane of work on a device."""
+    """An ordered queue of work on a device. `kind` is "compute" or "communicate"."""
 
     device: Device
     kind: StreamKind
@@ -44,11 +45,12 @@ class OperatorAssignInfo:
 
     @classmethod
     def on(cls, mesh: DeviceMesh, kind: StreamKind = "compute") -> OperatorAssignInfo:
+        """The streams of this kind on every device of `mesh`."""
         return cls(tuple([Stream(device, kind) for device in mesh.devices]))
 
 
 class Cost(NamedTuple):
-    """The work of one call, over the whole tensors."""
+    """The work of one call over the whole tensors: its FLOPs, and the bytes that it reads and writes."""
 
     flops: int
     bytes: int
@@ -85,9 +87,12 @@ class Operator(ABC):
     """
 
     op_type: ClassVar[str]
-    param_type: ClassVar[type[OpParam]]
+    """A unique name, such as "acme::softcap"."""
 
-    torch_ops: ClassVar[Sequence[Any]] = ()
+    param_type: ClassVar[type[OpParam]]
+    """The operator's own subclass of `OpParam`."""
+
+    torch_ops: ClassVar[Sequence[OpOverload]] = ()
     """The ATen or `torch.library` overloads that this operator serves, through `from_torch`."""
 
     overrides: ClassVar[bool] = False
@@ -164,7 +169,7 @@ class Operator(ABC):
 
     @property
     def fallback(self) -> bool:
-        """Whether it stands in for a missing rule. Traces list such calls under `fallbacks`."""
+        """Whether it serves a call that has no placement rule. Traces list such calls under `fallbacks`."""
         return False
 
     @property
@@ -174,6 +179,7 @@ class Operator(ABC):
 
     @property
     def name(self) -> str:
+        """The `op_type` and the instance's id."""
         return f"{self.op_type}#{self.id}"
 
     @final
@@ -222,6 +228,7 @@ class Operator(ABC):
         return PlacementSignature()
 
     def infer_assign_info(self) -> OperatorAssignInfo:
+        """The streams to run on. By default the compute stream of each device."""
         return OperatorAssignInfo.on(self.device_mesh)
 
     @abstractmethod
@@ -259,7 +266,7 @@ class Operator(ABC):
         raise PluginError(f"cannot differentiate through {self.op_type}: it defines no backward()")
 
     def cost(self) -> Cost:
-        """By default no FLOPs, and the bytes of the inputs and outputs."""
+        """The work of the call. By default no FLOPs, and the bytes of the inputs and outputs."""
         metas = [x.meta for x in self.inputs if x is not None] + list(self.output_metas)
         return Cost(flops=0, bytes=sum(meta.nbytes for meta in metas))
 
@@ -269,7 +276,7 @@ class Operator(ABC):
 
     @classmethod
     def from_torch(
-        cls, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+        cls, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[OpParam, Sequence[Operand | None]] | None:
         """Turn a call of one of `torch_ops`, with Operands for tensors, into a param and inputs.
 

@@ -31,7 +31,7 @@ class Row:
         return f"{list(self.inputs)} -> {list(self.outputs)}{note}"
 
     def reduces_first(self, inputs: Sequence[TensorMeta | None]) -> bool:
-        """Whether the row would scale the parts of a pending sum of floats by factors that may be unsafe.
+        """Whether a pending sum of floats must be reduced before this row, which may scale its parts.
 
         Parts of 3 and -1, times infinity, add up to NaN. So do parts that overflow where their sum does not.
         """
@@ -104,17 +104,22 @@ class Builder:
         return self
 
     def finish(self) -> PlacementSignature:
+        """The PlacementSignature with the rows declared so far."""
         return PlacementSignature(tuple(self._rules))
 
 
 @dataclass(frozen=True)
 class PlacementSignature:
-    """The placements that an operator can run on, for one mesh dim. All-Replicate always can."""
+    """The placements that an operator can run on, as rows for one mesh dim.
+
+    Make one with `PlacementSignature.builder()`. The row with every tensor replicated is always there.
+    """
 
     rules: tuple[Row | Equation, ...] = ()
 
     @staticmethod
     def builder() -> Builder:
+        """A builder: call its `add` and `einsum` to declare rows, and then `finish`."""
         return Builder()
 
     def rows(self, inputs: Sequence[TensorMeta | None], outputs: Sequence[TensorMeta]) -> list[Row]:

@@ -1,1 +1,1 @@
-"""The process's one runtime, with its cache of inference and the redistributions that it records."""
+"""The process's one runtime: its life cycle, its cache of inference, and its data movement."""

@@ -1,8 +1,8 @@
-"""Moving operands: between layouts, in from plain tensors, and out to them."""
+"""Recording data movement: between layouts, in from plain tensors, and out to them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +79,7 @@ def upload(rt: Runtime, tensor: torch.Tensor, spec: Spec, site: Site) -> Operand
 
 
 def upload_shards(rt: Runtime, shards: Sequence[torch.Tensor], spec: Spec, site: Site) -> Operand:
+    """Distribute plain tensors that are already each device's shard."""
     with _compat.plain_torch():
         payload = [_snapshot(shard, spec, k) for k, shard in enumerate(shards) if rt.executor.holds_values]
     rt.eager.uploaded += sum(message.tensor.nbytes for message in payload)
@@ -97,9 +98,13 @@ def note_shards(kind: str, spec: Spec, cause: str | None, site: Site) -> None:
 
 
 def query(
-    rt: Runtime, inferred: InferredOp, inputs: Sequence[Any], site: Site, finish: Any
+    rt: Runtime,
+    inferred: InferredOp,
+    inputs: Sequence[Operand | None],
+    site: Site,
+    finish: Callable[[list[Any]], Any],
 ) -> tuple[Future[Any], Sequence[Operand]]:
-    """Record an operator with no output tensor, and start it. `finish` gets the devices' answers."""
+    """Record an operator with no output tensor, and start it. `finish` makes the result of the answers."""
     future: Future[Any] = Future(inferred.mesh.size(), finish)
     if not inputs:  # it asks about the device, whose shards are all in its store only between Programs
         rt.eager.flush()
@@ -109,7 +114,7 @@ def query(
 
 
 def read(rt: Runtime, operand: Operand, site: Site, cause: str | None = None) -> Future[torch.Tensor]:
-    """The global value as a plain tensor."""
+    """Start reading the global value as a plain tensor."""
     operand.spec.check_live()
     operand = reduce(rt, operand, site, cause)
     spec = operand.spec
@@ -129,6 +134,8 @@ def read(rt: Runtime, operand: Operand, site: Site, cause: str | None = None) ->
 
 
 def read_shards(rt: Runtime, operand: Operand, site: Site) -> Future[list[torch.Tensor]]:
+    """Start reading a copy of each device's shard."""
+
     def copy(shards: list[torch.Tensor]) -> list[torch.Tensor]:
         with _compat.plain_torch():  # the workers' tensors are inference tensors, which refuse writes
             return [streams.unpack(streams.Message(shard, None)).clone() for shard in shards]

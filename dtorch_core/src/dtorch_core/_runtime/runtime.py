@@ -52,6 +52,8 @@ class Cache(dict[Any, Any]):
 
 
 class Runtime:
+    """The executor, the graph that feeds it, and the caches of inference. `runtime()` gives the one."""
+
     def __init__(self, name: str, options: dict[str, Any], executor: Executor) -> None:
         self.name = name
         self.options = options
@@ -105,7 +107,7 @@ class Runtime:
         return outputs
 
     def recorder(self) -> Any:
-        """That of the capture which this thread is recording, or None."""
+        """The recorder of the capture that this thread is inside, or None."""
         return self.recorders.get(threading.get_ident()) if self.tape is None else None
 
     @contextmanager
@@ -124,6 +126,7 @@ class Runtime:
 
 
 def note_costs(inferred: InferredOp, site: Site, cause: str | None) -> None:
+    """Tell the open traces and the log of a collective or a fallback."""
     if inferred.transfer and inferred.transfer.bytes:
         moved = inferred.transfer
         note_collective(moved.kind, moved.bytes, moved.mesh_dims, cause, site, inferred.operator)
@@ -151,15 +154,18 @@ def runtime() -> Runtime:
 def init(
     executor: str | None = None, *, rng: str = "torch", rewrites: bool | None = None, **options: Any
 ) -> None:
-    """Choose the executor: by default DTORCH_EXECUTOR, or else `auto`. The options go to its factory.
+    """Choose the executor and the runtime's options.
 
-    The first mesh starts the runtime anyway, so this call is optional. It can change the executor only
-    while no distributed tensor exists.
+    The first mesh starts the runtime anyway, so this call is optional. It can change the executor only while
+    no distributed tensor exists.
 
-    With `rng="torch"` random operators give the numbers of one device, which the controller draws whole.
-    With `rng="sharded"` each device draws its own part, of other numbers that are the same on every layout.
-
-    `rewrites=False`, or DTORCH_REWRITES=0, turns off the packs' rewrites, such as fusion.
+    Args:
+        executor: Its name. By default DTORCH_EXECUTOR, or else `auto`.
+        rng: With "torch", random operators give the numbers of one device, which the controller draws whole.
+            With "sharded", each device draws its own part, of other numbers that are the same on every
+            layout.
+        rewrites: False, or DTORCH_REWRITES=0, turns off the packs' rewrites, such as fusion.
+        **options: They go to the executor's factory.
     """
     global active
     if rewrites is None:

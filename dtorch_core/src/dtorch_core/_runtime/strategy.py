@@ -14,7 +14,7 @@ from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.placement import Placement, placement_key
 from dtorch_core._layout.spec import Spec
 from dtorch_core._layout.transfer import transfers
-from dtorch_core._operators.factory import OperatorFactory, create
+from dtorch_core._operators.factory import Decomposition, OperatorFactory, create
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.matching import Match, match
 from dtorch_core._operators.operand import Operand
@@ -46,10 +46,10 @@ def freeze(value: Any) -> Any:
 
 
 class CallStrategy:
-    """How to serve a call: redistribute the inputs in `redistributions`, then run `inferred`.
+    """How to serve a call: move each input in `redistributions` to its spec there, then run `inferred`.
 
-    `inferred` is None for an operator that runs on the controller. `decomposition` replaces both once one
-    has been recorded.
+    `inferred` is None for an operator that runs on the controller. `decomposition` replaces both once one has
+    been recorded.
     """
 
     def __init__(
@@ -60,9 +60,9 @@ class CallStrategy:
         self.inferred: InferredOp | None = None
         self.redistributions: dict[int, Spec] = {}
         self.decomposition: Any = None
-        self.decompositions: list[Any] = []
+        self.decompositions: list[Decomposition] = []
         self.offsets: list[int] | None = None  # of a view operator: see addresses.py
-        self.cause: str | None = operator.describe()  # of the moves, if they are implicit
+        self.cause: str | None = operator.describe()  # of the redistributions, if they are implicit
         self.partial = any(spec.partial for spec in specs if spec)
         for index in operator.mutates:
             if operator.inputs[index].meta.overlaps:
@@ -91,9 +91,8 @@ class CallStrategy:
         self.communicates = self._communicates(found)
         if self.communicates and self.partial and len(operator.rows) < len(operator.declared_rows):
             declared = match(operator.declared_rows, specs, operator.output_metas, mesh, operator.mutates)
-            if not self._communicates(
-                declared
-            ):  # reducing a sum ahead of a factor is the operator's own step
+            # Reducing a sum ahead of a factor is the operator's own step, which `strict` allows.
+            if not self._communicates(declared):
                 self.communicates, self.cause = False, None
         # With every input whole, as on one device, the kernel itself gives plain torch's very bits.
         if self.redistributions and not all(spec.whole for spec in specs if spec):
@@ -125,11 +124,11 @@ class CallStrategy:
 
     def enforce(self, rt: Runtime) -> None:
         """Raise if `strict` forbids this call. Inside a decomposition the question waits for each replay."""
-        stands_in = self.inferred is None or self.operator.fallback
+        falls_back = self.inferred is None or self.operator.fallback
         if rt.tape is not None:
-            if self.communicates or stands_in:
+            if self.communicates or falls_back:
                 rt.tape.implicit.append(self)
-        elif (mode := strictness.get()) and (self.communicates or (stands_in and mode == "fallbacks")):
+        elif (mode := strictness.get()) and (self.communicates or (falls_back and mode == "fallbacks")):
             raise PlacementError(self._explain())
 
     def _explain(self) -> str:
@@ -153,6 +152,7 @@ class CallStrategy:
 def strategy_for(
     rt: Runtime, cls: type[Operator], param: OpParam, specs: Sequence[Spec | None], mesh: DeviceMesh
 ) -> CallStrategy:
+    """The cached strategy for this operator, param and input specs. A miss runs inference."""
     key = (cls, freeze(param), mesh, torch.get_default_dtype(), *specs)
     try:
         strategy: CallStrategy | None = rt.strategies.get(key)

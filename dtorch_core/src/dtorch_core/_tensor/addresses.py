@@ -38,6 +38,7 @@ def _view_offsets(strategy: CallStrategy) -> list[int]:
 
 
 def byte_offset(ref: Ref) -> int:
+    """How many bytes into its storage the tensor would start on one device."""
     unknown = []
     while ref.parent is not None and ref.offset is None:
         unknown.append(ref)

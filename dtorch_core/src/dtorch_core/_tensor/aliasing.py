@@ -21,6 +21,11 @@ from dtorch_core._tracing.trace import strictness
 
 
 class Ref:
+    """The state that a tensor shares with its aliases: its current Operand, and how a view was made.
+
+    The root is the Ref that owns the storage, and has no `parent`.
+    """
+
     parent: Any = None
     writes = 0  # counted on the root
     recordings = 0  # of those writes, the ones by which a capture only outdated the views
@@ -42,7 +47,7 @@ class Ref:
 
 
 class Epoch:
-    """Changes whenever a root gets another spec, a parent or a rebind, so a capture need not check each."""
+    """A token that changes when any root gets another spec, a parent or a rebind. Captures guard on it."""
 
     current = object()
 
@@ -52,6 +57,7 @@ def new_epoch() -> None:
 
 
 def view_ref(parent: Ref, strategy: CallStrategy, position: int, operand: Operand) -> Ref:
+    """The Ref of a view: output `position` of a call on `parent`."""
     ref = Ref(operand)
     ref.parent = parent
     ref.root = root = parent if parent.parent is None else parent.root
@@ -65,7 +71,7 @@ def view_ref(parent: Ref, strategy: CallStrategy, position: int, operand: Operan
 
 
 class _Outgrown(Ref):
-    """A former root. Its views still name it as their root, so it passes their count of writes on."""
+    """A former root whose storage has grown. Its views still name it, so it forwards their writes."""
 
     @property
     def writes(self) -> int:
@@ -77,6 +83,7 @@ class _Outgrown(Ref):
 
 
 def root_of(ref: Ref) -> Ref:
+    """The Ref that owns the storage."""
     while ref.parent is not None:
         ref = ref.root
     return ref
@@ -110,7 +117,7 @@ def has_moved(ref: Ref) -> bool:
 
 
 def current(rt: Runtime, ref: Ref, site: Site) -> Operand:
-    """The newest version, made again from the base if a write has outdated it."""
+    """The Ref's newest Operand. A view that a write has outdated is first made again from its base."""
     if rt.recorders and (recorder := rt.recorder()):
         recorder.see(ref)
     if ref.parent is not None and ref.seen != ref.root.writes:
@@ -189,9 +196,10 @@ def assign(rt: Runtime, target: Operand, value: Operand, site: Site, cause: str)
 
 
 def commit(rt: Runtime, ref: Ref, written: Operand, site: Site, cause: str) -> None:
-    """Make `written` the value of `ref`, which is current, and give its root a new version.
+    """Make `written` the value of an up-to-date `ref`, and give its root a new version.
 
-    So do the copies that it lives in. Its other bases become outdated, except that a capture must see each.
+    Each redistributed copy that the view lives in gets one too. Its other bases become outdated, except in a
+    capture, which must see each.
     """
     root, stepwise = ref if ref.parent is None else ref.root, rt.recorder()
     root.writes += 1

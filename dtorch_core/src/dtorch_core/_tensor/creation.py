@@ -129,7 +129,7 @@ def full(
 
 
 def _fill(
-    size: Any,
+    size: object,
     value: complex | None,
     mesh: DeviceMesh,
     placements: _Placements,

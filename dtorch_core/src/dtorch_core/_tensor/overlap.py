@@ -11,6 +11,7 @@ from dtorch_core import _compat
 from dtorch_core._call_site import Site
 from dtorch_core._errors import InputError
 from dtorch_core._layout.tensor_meta import TensorMeta
+from dtorch_core._operators.operand import Operand
 from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._runtime.strategy import CallStrategy
@@ -32,7 +33,7 @@ def _sharing(strategy: CallStrategy, tensors: Sequence[Any]) -> list[tuple[int, 
 
 
 def check(strategy: CallStrategy, tensors: Sequence[Any]) -> list[int]:
-    """Raise for the overlaps that torch refuses, or that would lose a write. List the inputs to set aside.
+    """Raise for overlaps that torch refuses or that would lose a write. Returns the inputs to copy first.
 
     Shards overlap otherwise than whole tensors do, so the kernels' own checks cannot be relied on.
     """
@@ -61,7 +62,7 @@ def check(strategy: CallStrategy, tensors: Sequence[Any]) -> list[int]:
     return aside
 
 
-def checking_out(op: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def checking_out(op: _compat.OpOverload, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Check a pointwise call with `out=`, then have `function` serve it."""
     if isinstance(out := kwargs.get("out"), Tensor):
         for x in args:
@@ -72,7 +73,7 @@ def checking_out(op: Any, function: Callable[..., Any], /, *args: Any, **kwargs:
     return function(*args, **kwargs)
 
 
-def _check_order(name: str, op: Any, target: Window, source: Window) -> None:
+def _check_order(name: str, op: _compat.OpOverload | None, target: Window, source: Window) -> None:
     """Raise unless torch takes the call, and gives what reading all of `source` first would give.
 
     `op` is the overload if it reads `source` element by element, and otherwise None.
@@ -90,7 +91,7 @@ def _check_order(name: str, op: Any, target: Window, source: Window) -> None:
         )
 
 
-def _elementwise_overload(strategy: CallStrategy, index: int) -> Any:
+def _elementwise_overload(strategy: CallStrategy, index: int) -> _compat.OpOverload | None:
     """The call's overload, if its kernel reads this input element by element while it writes."""
     operator = strategy.operator
     call = operator.to_torch(operator.param, operator.inputs)
@@ -115,9 +116,8 @@ def _is_read_in_time(target: Window, source: Window, copies: bool) -> bool:
     broadcast = sorted((step for step, other in pairs if not other), reverse=True)
     for step in broadcast:
         ahead %= step
-    return not broadcast or (
-        copies and not ahead
-    )  # as in `x[:] = x[:, :1]`, which leaves its source as it is
+    # A copy such as `x[:] = x[:, :1]` leaves its source as it is.
+    return not broadcast or (copies and not ahead)
 
 
 def _steps(meta: TensorMeta) -> list[int]:
@@ -130,7 +130,7 @@ def _same_elements(a: Window, b: Window) -> bool:
     return first == second
 
 
-def set_aside(rt: Runtime, operands: list[Any], indices: Sequence[int], site: Site) -> None:
+def set_aside(rt: Runtime, operands: list[Operand], indices: Sequence[int], site: Site) -> None:
     """Copy these operands where they lie, so that a write to their storage leaves them as they were."""
     for index in dict.fromkeys(indices):
         operands[index] = data_movement.copy_to(rt, operands[index], operands[index].spec, site)

@@ -1,4 +1,4 @@
-"""Gradients on their way back to plain tensors."""
+"""Gathering the gradients of plain tensors that were used with distributed ones."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dtorch_core._tensor.tensor import Tensor, gather
 from dtorch_core._tracing.trace import strictness
 
 
-def _to_plain(grad: Any) -> Any:
+def _to_plain(grad: torch.Tensor) -> torch.Tensor:
     if not isinstance(grad, Tensor):
         return grad
     if strictness.get() and not grad._spec.whole:
@@ -25,7 +25,10 @@ def _to_plain(grad: Any) -> Any:
         )
     if grad.requires_grad and torch.is_grad_enabled():
         return grad.full_tensor()
-    return gather(runtime(), [grad._resolved()], current_site(), "the gradient of a plain tensor")[0]
+    plain: torch.Tensor = gather(
+        runtime(), [grad._resolved()], current_site(), "the gradient of a plain tensor"
+    )[0]
+    return plain
 
 
 unserializable_hook(_to_plain)  # so that saving a hooked tensor does not warn

@@ -22,7 +22,7 @@ _PLACING = -1  # the key of the placing hook. Torch's keys count up from 0
 
 
 class _Parameter(Tensor, nn.Parameter):
-    """Goes between a user's subclass and nn.Parameter, so that the user's methods come first, then ours."""
+    """The base between a user's Parameter subclass and nn.Parameter. The user's methods come before ours."""
 
     def __new__(cls, data: torch.Tensor, requires_grad: bool = True) -> Any:
         if not isinstance(data, Tensor):
@@ -38,7 +38,7 @@ def _holds_own_data(kind: type[torch.Tensor]) -> bool:
 
 @cache
 def _distributed_class(kind: type[torch.Tensor]) -> type[Tensor]:
-    """An ordinary parameter is exactly a dt.Tensor, which is what the hot paths test for."""
+    """The class of a tensor once distributed. The fast path needs ordinary ones to be exactly Tensor."""
     if kind in (torch.Tensor, nn.Parameter) or _holds_own_data(kind):
         return Tensor
     bases = kind, _Parameter if issubclass(kind, nn.Parameter) else Tensor
@@ -47,7 +47,7 @@ def _distributed_class(kind: type[torch.Tensor]) -> type[Tensor]:
 
 
 def set_data(tensor: torch.Tensor, value: Tensor) -> None:
-    """`tensor.data = value`, where `tensor` may be plain. It becomes a distributed alias of `value`.
+    """Do `tensor.data = value` even if `tensor` is plain. It becomes a distributed alias of `value`.
 
     It stays the same object, with its attributes, hooks and `.grad`, and an instance of its class.
     """
@@ -88,7 +88,7 @@ def set_data(tensor: torch.Tensor, value: Tensor) -> None:
 
 
 def _forward_gradients(old: torch.Tensor, tensor: torch.Tensor) -> None:
-    """A graph that was built before still ends in the plain tensor."""
+    """Pass on to `tensor` the gradients of autograd graphs that still end in its `old` plain self."""
     target = weakref.ref(tensor)
 
     def forward(leaf: torch.Tensor) -> None:

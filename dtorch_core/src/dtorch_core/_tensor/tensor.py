@@ -55,10 +55,12 @@ class Tensor(torch.Tensor):
 
     @property
     def device_mesh(self) -> DeviceMesh:
+        """The mesh that it lies on."""
         return self._ref.operand.spec.mesh
 
     @property
     def placements(self) -> tuple[Placement, ...]:
+        """Its placement on each mesh dim."""
         return self._spec.placements
 
     @property
@@ -150,7 +152,7 @@ class Tensor(torch.Tensor):
         return future.result()
 
     def requires_grad_(self, requires_grad: bool = True) -> Tensor:
-        """A leaf's gradient is given the leaf's placements, so that optimisers need move nothing."""
+        """As in torch. A leaf's gradient gets the leaf's placements, so that optimisers move nothing."""
         torch.Tensor.requires_grad_(self, requires_grad)
         if requires_grad and self.is_leaf and not _compat.has_gradient_hooks(self):
             self.register_hook(placing_hook(vars(self)))  # type: ignore[no-untyped-call]
@@ -167,6 +169,7 @@ class Tensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
+        """An alias that is detached from autograd. A plain tensor assigned to it is distributed alike."""
         return _compat.get_data(self)
 
     @data.setter
@@ -178,29 +181,34 @@ class Tensor(torch.Tensor):
         rebind(self, value)
 
     def storage_offset(self) -> int:
+        """The offset that it would have on one device."""
         return byte_offset(self._ref) // self.dtype.itemsize
 
     def data_ptr(self) -> Any:
+        """A value that is equal for tensors that start at one address. It is no number."""
         return Address(id(root_of(self._ref)), byte_offset(self._ref))
 
     const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        """The wrapper's own has no memory, so `share_memory_` and the like would crash on it."""
+        """Raise DTorchError: a distributed tensor has no single storage."""
         raise DTorchError("a distributed tensor has no single storage: use tensor.full_tensor()")
 
     def is_shared(self) -> bool:
+        """False: it is never in shared memory."""
         return False
 
     # Torch takes the device of these two from the tensor's dispatch keys, and cannot read ours.
 
     def new_tensor(self, data: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
+        """As in torch. The result is replicated on this tensor's mesh."""
         if isinstance(data, Tensor):
             result = data.detach().to(options.get("device"), options.get("dtype") or self.dtype, copy=True)
             return result.requires_grad_(options.get("requires_grad", False))
         return self._beside(self._plain_empty().new_tensor(data, **options))
 
     def new(self, *args: Any, **options: Any) -> torch.Tensor:  # type: ignore[override]
+        """As in torch. A new tensor is replicated on this tensor's mesh."""
         if len(args) == 1 and isinstance(args[0], torch.Tensor):
             if args[0].dtype != self.dtype:
                 raise TypeError(f"expected a tensor of {self.dtype}, not {args[0].dtype}")
@@ -236,12 +244,13 @@ class Tensor(torch.Tensor):
         return complex(self._single())
 
     def _single(self) -> torch.Tensor:
-        """The value, or if that is not one element a stand-in, for which torch raises its own error."""
+        """The value if it is one element. Otherwise a dummy of its shape, for which torch raises."""
         if self.numel() == 1:
             return self._read()
         return torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
 
     def tolist(self) -> Any:
+        """Wait for the global value, and return it as nested lists."""
         return self._read().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
@@ -340,6 +349,7 @@ def placements_like(old: Tensor, shape: Sequence[int]) -> list[Placement]:
 
 
 def wrap(rt: Runtime, ref: Ref) -> Tensor:
+    """A new dt.Tensor for a Ref."""
     spec = ref.operand.spec
     arguments = spec.wrapper_args
     if arguments is None:
@@ -357,7 +367,7 @@ def wrap(rt: Runtime, ref: Ref) -> Tensor:
 
 
 def wrap_view(rt: Runtime, ref: Ref, base: torch.Tensor) -> Tensor:
-    """torch ties a view's version counter to its base's, so both must be of one inference mode."""
+    """A new dt.Tensor for a view. It takes its base's inference mode, as they share a version counter."""
     inference = base.is_inference()
     if inference == torch.is_inference_mode_enabled():
         return wrap(rt, ref)
@@ -386,7 +396,7 @@ def gather(rt: Runtime, values: Sequence[Any], site: Site, name: str) -> list[An
 
 
 def _as_gradient(grad: torch.Tensor, like: Spec) -> Tensor:
-    """Values are global, so moving a tensor has the identity as its derivative."""
+    """The gradient placed as `like`. Values are global, so moving a tensor has the identity derivative."""
     spec = Spec.of(like.meta.compact(), like.mesh, like.layout.reduced())
     if isinstance(grad, Tensor):
         return grad.redistribute(spec.mesh, spec.placements)
@@ -394,9 +404,12 @@ def _as_gradient(grad: torch.Tensor, like: Spec) -> Tensor:
 
 
 def placing_hook(leaf: dict[str, Any]) -> Any:
-    """It holds the leaf's attributes, since the leaf itself would make a cycle that delays freeing it."""
+    """A hook that gives a leaf's gradient the leaf's placements.
 
-    def place(grad: Any) -> Any:
+    It holds the leaf's attributes, since the leaf itself would make a cycle that delays freeing it.
+    """
+
+    def place(grad: torch.Tensor | None) -> torch.Tensor | None:
         if grad is None or grad.layout != torch.strided:
             return grad
         return _as_gradient(grad, leaf["_ref"].operand.spec)
@@ -411,11 +424,11 @@ class _Redistribute(torch.autograd.Function):
         return tensor._copy_to(target)
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> torch.Tensor:
         return _as_gradient(tangents[0], ctx.target).clone()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[Tensor, None]:
         return _as_gradient(grads[0], ctx.source), None
 
 
@@ -426,9 +439,9 @@ class _Gather(torch.autograd.Function):
         return tensor._read()
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> torch.Tensor:
         return tangents[0].full_tensor() if isinstance(tangents[0], Tensor) else tangents[0].clone()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
+    def backward(ctx: Any, *grads: torch.Tensor) -> Tensor:
         return _as_gradient(grads[0], ctx.source)

@@ -11,7 +11,7 @@ from dtorch_core._operators.operator import Operator
 
 @dataclass(frozen=True)
 class OperatorRecord:
-    """One call. `location` is the user's file and line. `thread` made it at `time`, as a Span counts it."""
+    """One call, made by `thread` at `time` (`time.perf_counter_ns`). `location` is the user's line."""
 
     op_type: str
     name: str
@@ -22,7 +22,7 @@ class OperatorRecord:
 
     @property
     def flops(self) -> int:
-        """By the operator's `cost`, over the whole tensors."""
+        """The FLOPs that the operator's `cost` gives, over the whole tensors."""
         return self.operator.cost().flops
 
 

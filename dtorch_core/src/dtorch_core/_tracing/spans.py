@@ -17,9 +17,13 @@ from dtorch_core._operators.operator import Stream
 
 
 class Span(NamedTuple):
-    """A stretch of work, in nanoseconds of `time.perf_counter_ns`.
+    """A timed stretch of work on a device, or of waiting on the client.
 
-    It ran on `stream`, or if that is None, on the client's thread named `thread`.
+    Attributes:
+        name: What ran, as `Operator.describe` names it.
+        stream: Where it ran, or None for the client's thread named `thread`.
+        start: Nanoseconds of the controller's `time.perf_counter_ns`, as is `end`.
+        location: The user's file and line.
     """
 
     name: str
@@ -82,7 +86,7 @@ class Stopwatch:
         )
 
     def collect(self) -> None:
-        """With both streams idle: date the events by their distance from one that fires now."""
+        """Finish the spans timed by CUDA events. Call it when both streams are idle."""
         if not self._launched:
             return
         anchor = self._event()

@@ -59,7 +59,7 @@ def _section(header: list[str], rows: list[list[Any]]) -> str:
 
 
 def _printable(text: str) -> str:
-    """A name must not start a new row, or drive the terminal."""
+    """Escape control characters, so that a name cannot start a new row or drive the terminal."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 

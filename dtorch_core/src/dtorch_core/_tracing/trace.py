@@ -1,4 +1,4 @@
-"""Seeing and forbidding costs: the records of `trace`, the log, and the switch behind `strict`."""
+"""Seeing and forbidding costs: `trace`, the log, and `strict`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,12 @@ log = logging.getLogger("dtorch")
 class Trace:
     """What was recorded inside `with dt.trace()`, in program order. It prints as a table.
 
-    `thread` opened it at `start`, and closed it at `end`. Times are those of `time.perf_counter_ns`.
+    Attributes:
+        operators: Each call, with its `op_type`, `name`, `location` and `flops`.
+        collectives: Each exchange of data, with its `kind`, `bytes`, `mesh_dims`, `cause` and `location`.
+        fallbacks: Each call that took a slow path, with its `name`, `reason` and `location`.
+        fusions: Each fused call, with its `name`, `location`, and whether a kernel or a composite `ran`.
+        start: When `thread` opened it, by `time.perf_counter_ns`. It was closed at `end`.
     """
 
     operators: list[OperatorRecord] = field(default_factory=list)
@@ -44,7 +49,7 @@ class Trace:
 
     @property
     def flops(self) -> int:
-        """Those of all its operators. Work that replicas repeat counts once."""
+        """The FLOPs of all its operators. Work that replicas repeat counts once."""
         return sum(record.flops for record in self.operators)
 
     def _summary(self) -> str:
