@@ -47,7 +47,7 @@ def nothing_compiled(monkeypatch, tmp_path):
     _compiler.available.cache_clear()
     yield
     _compiler.available.cache_clear()
-    store._dismiss()
+    store._stop_builder()
 
 
 def halves(*inputs):
@@ -175,7 +175,7 @@ def test_the_way_to_a_triton_kernel_with_the_cpu_standing_in(nothing_compiled, c
         check(random.Random(seed))
 
     # As a new process would, find it on disk.
-    store._dismiss()
+    store._stop_builder()
     monkeypatch.setattr(store, "_loaded", {})
     check(random.Random(0))
     assert store._builder is None and capfd.readouterr().err.count("DTorch is compiling") == 1
@@ -258,3 +258,11 @@ def test_what_torch_has_to_see_runs_as_the_composite(small, monkeypatch):
         assert forward_ad.unpack_dual(fused.rms_norm(forward_ad.make_dual(x, x))).tangent is not None
     with pytest.raises(RuntimeError, match="device"):
         fused.rms_norm(x, torch.ones(WIDTH, device="meta"))
+
+
+@pytest.mark.parametrize(("variable", "below"), [("DTORCH_CACHE_DIR", ""), ("XDG_CACHE_HOME", "dtorch")])
+def test_the_cache_folder_may_start_with_a_tilde(monkeypatch, tmp_path, variable, below):
+    monkeypatch.delenv("DTORCH_CACHE_DIR", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(variable, "~/cache")
+    assert store._folder(NORM).parent == tmp_path / "cache" / below / "kernels"

@@ -1,4 +1,4 @@
-"""Fused operators and graph rewrites for DTorch."""
+"""Fused operators, for plain or distributed tensors, and the rewrites that find them in unmodified models."""
 
 from collections.abc import Callable
 

@@ -417,3 +417,29 @@ def test_the_callers_threads_are_as_before_even_after_an_error():
         run(model, logits_processor=[refuse])
     assert torch.get_num_threads() == threads
     compare(plain, model)
+
+
+@pytest.mark.parametrize("caller", ["streamer", "criterion"])
+def test_a_hook_that_a_callback_adds_acts_at_the_next_token(caller):
+    class Steering:
+        def __init__(self, model):
+            self.mlp, self.calls = model.model.layers[0].mlp, 0
+
+        def __call__(self, *_):
+            self.calls += 1
+            if self.calls == 9:
+                self.mlp.register_forward_hook(lambda _, args, output: output * -3)
+            return torch.tensor([False])
+
+        put = end = __call__
+
+    def tokens(model):
+        options = (
+            {"streamer": Steering(model)}
+            if caller == "streamer"
+            else {"stopping_criteria": [Steering(model)]}
+        )
+        return run(model, max_new_tokens=16, **options)[0].tolist()
+
+    plain, model = pair()
+    assert tokens(model) == tokens(plain)

@@ -35,8 +35,27 @@ def test_padded_tokens_are_unread_and_leave_as_in_torch(names):
     compare(plain, names, x, src_key_padding_mask=PADDING)
 
 
-def test_micro_batches():
-    compare(encoder(), ("pp",), torch.randn(4, 5, 16), src_key_padding_mask=PADDING, micro_batches=2)
+def sends(plain, padding, micro_batches):
+    with dt.trace() as trace:
+        x = torch.randn(4, 5, 16)
+        compare(plain, ("pp",), x, src_key_padding_mask=padding, micro_batches=micro_batches)
+    unsplit = [record for record in trace.fallbacks if "micro-batches" in record.reason]
+    return sum(record.kind == "send" for record in trace.collectives), bool(unsplit)
+
+
+@pytest.mark.parametrize("padding", [PADDING, PADDING.flip(1)])
+def test_micro_batches_are_used_without_the_mask_check(padding):
+    plain = encoder(mask_check=False)
+    whole, _ = sends(plain, padding, 1)
+    assert whole and sends(plain, padding, 2) == (2 * whole, False)
+
+
+def test_the_mask_check_keeps_the_batch_whole():
+    """One row that is padded at its start decides how all rows are treated."""
+    padding = torch.cat([PADDING[:3], PADDING[3:].flip(1)])
+    whole, _ = sends(encoder(), padding, 1)
+    with pytest.warns(UserWarning, match="runs without micro-batches, since it reads values"):
+        assert sends(encoder(), padding, 2) == (whole, True)
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,7 @@ def test_diffusers_transformers_match():
 def test_a_model_that_keeps_its_cache_in_its_layers_is_not_split():
     config = transformers.RecurrentGemmaConfig(**DECODER | {"num_hidden_layers": 3}, lru_width=16)
     plain, model = pair(lambda: transformers.RecurrentGemmaForCausalLM(config), 2)
-    with pytest.warns(UserWarning, match="runs without micro-batches, since a call changes its attributes"):
+    with pytest.warns(UserWarning, match="runs without micro-batches, since a call changes"):
         assert_same(model.generate(**TEXT, **GREEDY).logits, plain.generate(**TEXT, **GREEDY).logits)
 
 
@@ -221,7 +221,7 @@ class ScalesGradient(torch.autograd.Function):
         (Does(lambda _, x: x.view(5, 6)), "fails on part of a batch"),
         (Does(lambda _, x: x / 2 if x.max() > 100 else x), "reads values"),
         (Does(lambda _, x: ScalesGradient.apply(x)), "backward of ScalesGradient"),
-        (Does(count_calls), "changes its attributes"),
+        (Does(count_calls), "changes Does.calls"),
     ],
 )
 def test_a_module_whose_rows_are_not_independent_runs_whole(layer, reason):
@@ -240,7 +240,7 @@ def test_a_module_whose_rows_are_not_independent_runs_whole(layer, reason):
 def test_a_dry_run_leaves_no_trace_in_the_programs_variables():
     _, model = pair(lambda: nn.Sequential(nn.Linear(6, 6), Does(count_outside), nn.Linear(6, 6)), 2)
     CALLS.clear()
-    with pytest.warns(UserWarning, match="other Python state"):
+    with pytest.warns(UserWarning, match="a call changes a list"):
         model(noise(5, 6))
     assert CALLS == [5]
 
@@ -255,8 +255,8 @@ def test_a_proof_ends_when_an_attribute_is_assigned():
 
 
 def test_one_proof_serves_a_librarys_model_at_every_length(monkeypatch):
-    proofs, prove = [], schedule.prove
-    monkeypatch.setattr(schedule, "prove", lambda *args: proofs.append(prove(*args)))
+    proofs, prove = [], schedule.Verdict
+    monkeypatch.setattr(schedule, "Verdict", lambda *args: proofs.append(None) or prove(*args))
     _, model = pair(lambda: llama(num_hidden_layers=2), 2)
     assert [sends(model, input_ids=IDS[:, :length]) for length in (2, 3, 4)] == [2 * 3] * 3
     assert len(proofs) == 1

@@ -151,7 +151,7 @@ def test_the_dry_run_leaves_nothing_in_classes_globals_or_closures():
     assert_close(model(x), expected)
 
 
-def test_a_tensor_that_the_dry_run_left_in_another_object_is_an_error():
+def test_the_dry_run_leaves_nothing_in_other_objects():
     cache = SimpleNamespace(ones=None)
 
     class Caching(Mlp):
@@ -161,8 +161,7 @@ def test_a_tensor_that_the_dry_run_left_in_another_object_is_an_error():
             return super().forward(x) * cache.ones
 
     model = dm.parallelize(Caching(), named_mesh(tp=2))
-    with pytest.raises(dt.InputError, match="Clear that cache"):
-        model(torch.randn(2, 8))
+    assert cache.ones is None and model(torch.randn(2, 8)).shape == (2, 8)
 
 
 def test_a_warning_names_large_weights_that_stay_whole():

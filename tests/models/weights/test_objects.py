@@ -312,3 +312,19 @@ def test_dp_still_shards_after_ctrl_c():
     with model[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
         model(X)
     assert model[0](X).local_shapes == [(2, 32)] * 2
+
+
+def test_a_parameter_that_comes_later_leaves_its_old_memory_as_with_module_to():
+    plain, outside = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8)), torch.ones(32, 8)
+    model = dm.parallelize(copy.deepcopy(plain), named_mesh(tp=2))
+    for each in (plain, model):
+        each[0].weight = nn.Parameter(outside)
+    plain.to(torch.float64)
+    outside.mul_(2)
+    assert torch.equal(model[0].weight.full_tensor().double(), plain[0].weight)
+    assert torch.equal(plain[0].weight, torch.ones(32, 8))
+
+    shared = dt.distribute_tensor(outside, model[0].weight.device_mesh, model[0].weight.placements)
+    model[0].weight = nn.Parameter(shared)
+    shared.mul_(2)
+    assert torch.equal(model[0].weight.full_tensor(), 2 * outside)

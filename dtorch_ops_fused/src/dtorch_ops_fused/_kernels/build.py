@@ -32,17 +32,17 @@ _OPTIONS = {
 }
 
 
-def _samples(order: KernelSpec) -> list[Any]:
+def _samples(spec: KernelSpec) -> list[Any]:
     """Inputs whose lengths and strides all differ, so that the compiler assumes nothing about them."""
-    shape, samples = (*_LENGTHS, order.width or _DYNAMIC_WIDTH), []
-    for index, dtype in enumerate(order.inputs):
+    shape, samples = (*_LENGTHS, spec.width or _DYNAMIC_WIDTH), []
+    for index, dtype in enumerate(spec.inputs):
         inner = shape[3] + 200 + index
         middle = inner * shape[2] + 1
         stride = (middle * shape[1] + 1, middle, inner, 1)
         sample = torch.empty_strided(
-            shape, stride, dtype=getattr(torch, dtype or "float32"), device=order.device
+            shape, stride, dtype=getattr(torch, dtype or "float32"), device=spec.device
         )
-        for dim in range(3 if order.width else 4):
+        for dim in range(3 if spec.width else 4):
             _compat.mark_dynamic(sample, dim)
         samples.append(dtype and sample.normal_())
     return samples
@@ -60,9 +60,10 @@ def _describe(argument: Any, samples: list[Any]) -> list[Any]:
     raise RuntimeError(f"the compiled function takes {argument!r}, which is not among its inputs")
 
 
-def build(order: KernelSpec, folder: Path) -> None:
-    formula, dtype, samples = FORMULAS[order.formula], getattr(torch, order.output), _samples(order)
-    constants = tuple(order.constants)
+def build(spec: KernelSpec, folder: Path) -> None:
+    """Compile a kernel, check it against its formula, and store it in `folder`."""
+    formula, dtype, samples = FORMULAS[spec.formula], getattr(torch, spec.output), _samples(spec)
+    constants = tuple(spec.constants)
 
     def function(*inputs: Any) -> Any:
         return formula(*[x if x is None else x.float() for x in inputs], *constants).to(dtype).contiguous()

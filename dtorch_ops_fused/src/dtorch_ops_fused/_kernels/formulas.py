@@ -6,44 +6,46 @@ The first argument has the result's shape. All tensors are in float32 or wider.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
 
 
-def rotary_pairs(x: Any, cos: Any, sin: Any) -> Any:
+def rotary_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     x, cos, sin = (each.unflatten(-1, (-1, 2)) for each in (x, cos, sin))
     sign = torch.arange(2, device=x.device) * 2 - 1
     return (x * cos + x.flip(-1) * sign * sin).flatten(-2)
 
 
-def rotary_halves(x: Any, cos: Any, sin: Any) -> Any:
+def rotary_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     x, cos, sin = (each.unflatten(-1, (2, -1)) for each in (x, cos, sin))
     sign = torch.arange(2, device=x.device)[:, None] * 2 - 1
     return (x * cos + x.flip(-2) * sign * sin).flatten(-2)
 
 
-def _mean(x: Any) -> Any:
+def _mean(x: Tensor) -> Tensor:
     return x.sum(-1, keepdim=True) * (1 / x.shape[-1])
 
 
-def rms_norm(x: Any, weight: Any, eps: float) -> Any:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     unit = x * (_mean(x * x) + eps).rsqrt()
     return unit if weight is None else unit * weight
 
 
-def layer_norm_mul_add(x: Any, gain: Any, shift: Any, weight: Any, bias: Any, eps: float) -> Any:
+def layer_norm_mul_add(
+    x: Tensor, gain: Tensor, shift: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
     # Two plain sums are faster than the compiler's running variance.
     y = rms_norm(x - _mean(x), weight, eps)
     return (y if bias is None else y + bias) * gain + shift
 
 
-def silu_mul(a: Any, b: Any) -> Any:
+def silu_mul(a: Tensor, b: Tensor) -> Tensor:
     return a / (1 + (-a).exp()) * b
 
 
 ELEMENTWISE = frozenset(["silu_mul"])  # to these, the last dim is like any other
-FORMULAS: dict[str, Callable[..., Any]] = {
+FORMULAS: dict[str, Callable[..., Tensor]] = {
     formula.__name__: formula
     for formula in (rotary_pairs, rotary_halves, rms_norm, layer_norm_mul_add, silu_mul)
 }

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 
@@ -28,9 +27,9 @@ def available() -> bool:
     return INSTALLED and bool(import_module("dtorch_native").available())
 
 
-def launch(order: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor:
+def launch(spec: KernelSpec, inputs: Sequence[torch.Tensor | None], dims: tuple[int, ...]) -> torch.Tensor:
     """Run a kernel, giving a result whose dims lie in the order `dims`."""
-    name, places, fixed = _OPERATORS[order.formula]
+    name, places, fixed = _OPERATORS[spec.formula]
     op, tensors = getattr(torch.ops.dtorch_native, name).default, [inputs[place] for place in places]
-    result: torch.Tensor = op(*tensors, *fixed, *order.constants, getattr(torch, order.output), dims)
+    result: torch.Tensor = op(*tensors, *fixed, *spec.constants, getattr(torch, spec.output), dims)
     return result

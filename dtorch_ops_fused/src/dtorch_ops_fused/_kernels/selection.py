@@ -29,8 +29,8 @@ def _size(result: torch.Tensor | dt.Operand) -> int:
     return max(math.prod(ranges.size for ranges in result.ranges(k)) for k in devices)
 
 
-def pays(formula: str, result: torch.Tensor | dt.Operand) -> bool:
-    """Whether a result has the size for a kernel."""
+def is_worthwhile(formula: str, result: torch.Tensor | dt.Operand) -> bool:
+    """Whether a result is large enough for a kernel to beat the composite."""
     if isinstance(result, dt.Operand):
         mesh, count = result.device_mesh, result.meta.numel
         if mesh.device_type == "cpu" and mesh.size() > 1 and count and result.shape[-1:] >= (NARROWEST,):
@@ -42,7 +42,7 @@ def pays(formula: str, result: torch.Tensor | dt.Operand) -> bool:
 def choose(
     formula: str, inputs: Sequence[Any], constants: Sequence[float], result: torch.Tensor | dt.Operand
 ) -> KernelSpec | None:
-    """The kernel for a result that `pays`, or None for the composite."""
+    """The kernel for a result that `is_worthwhile`, or None if its device or dtypes have none."""
     device = result.device.type if isinstance(result, torch.Tensor) else result.device_mesh.device_type
     if not all(x is None or x.dtype in _DTYPES for x in (result, *inputs)):
         return None
@@ -54,14 +54,14 @@ def choose(
     return KernelSpec(formula, device, names, _DTYPES[result.dtype], width, tuple(map(float, constants)))
 
 
-def runs(order: KernelSpec) -> bool:
+def runs(spec: KernelSpec) -> bool:
     """Whether the kernel runs, as far as this process knows."""
-    return native.available() if order.device == "cpu" else not store.has_failed(order)
+    return native.available() if spec.device == "cpu" else not store.has_failed(spec)
 
 
-def is_traceable(order: KernelSpec | None) -> bool:
+def is_traceable(spec: KernelSpec | None) -> bool:
     """Whether the work is all torch calls. A Triton kernel is launched outside torch's dispatcher."""
-    return order is None or order.device == "cpu" or not runs(order)
+    return spec is None or spec.device == "cpu" or not runs(spec)
 
 
 def memory_order(formula: str, stride: Sequence[int]) -> tuple[int, ...]:
@@ -70,8 +70,8 @@ def memory_order(formula: str, stride: Sequence[int]) -> tuple[int, ...]:
     return tuple(sorted(range(len(stride)), key=lambda dim: (dim == last, -stride[dim])))
 
 
-def launch(order: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
+def launch(spec: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
     """Run a kernel, giving a result whose dims lie in the order `dims`. None if the composite must run."""
-    if order.device == "cpu":
-        return native.launch(order, inputs, dims) if native.available() else None
-    return triton.launch(order, inputs, dims)
+    if spec.device == "cpu":
+        return native.launch(spec, inputs, dims) if native.available() else None
+    return triton.launch(spec, inputs, dims)

@@ -10,7 +10,16 @@ LEADING = 3  # dims before the last. Their lengths and strides are arguments, so
 
 
 class KernelSpec(NamedTuple):
-    """Dtypes are names, with None for an absent input. A `width` of None makes the last dim dynamic too."""
+    """All that a kernel is specialised to.
+
+    Attributes:
+        formula: A name in `FORMULAS`.
+        device: The device, or its type.
+        inputs: The name of each input's dtype, or None for an absent input.
+        output: The name of the result's dtype.
+        width: The length of the last dim, or None if that is dynamic too.
+        constants: The formula's numbers, such as `eps`.
+    """
 
     formula: str
     device: str
@@ -24,5 +33,5 @@ class KernelSpec(NamedTuple):
 
 
 def digest_of(source: str, arguments: object) -> str:
-    """Stored with a compiled kernel, so that damage to it shows."""
+    """The checksum that is stored with a compiled kernel, so that damage to it shows."""
     return hashlib.sha256(json.dumps([source, arguments]).encode()).hexdigest()

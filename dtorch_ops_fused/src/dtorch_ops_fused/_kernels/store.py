@@ -29,7 +29,7 @@ _IDLE_SECONDS = 20  # the compiler's process stays this long for the next kernel
 
 
 class Compiled(NamedTuple):
-    """`call` takes a list, filled as `arguments` says: ("tensor", "length" or "stride", input, dim)."""
+    """A loaded kernel. `call` takes a list that has, for each of `arguments`, a tensor, length or stride."""
 
     call: Callable[[list[Any]], Any]
     arguments: list[tuple[str, int, int]]
@@ -58,8 +58,8 @@ class _Builder:
         )
         self.idle: threading.Timer | None = None
 
-    def build(self, order: KernelSpec, folder: Path) -> None:
-        print(json.dumps([order, str(folder)]), file=self._process.stdin, flush=True)
+    def build(self, spec: KernelSpec, folder: Path) -> None:
+        print(json.dumps([spec, str(folder)]), file=self._process.stdin, flush=True)
         answer = self._process.stdout.readline()
         if not answer:
             self._log.seek(0)
@@ -79,7 +79,7 @@ _loaded: dict[tuple[KernelSpec, torch.device], Compiled] = {}
 _failed: set[KernelSpec] = set()
 
 
-def _dismiss(wait: bool = True) -> None:
+def _stop_builder(wait: bool = True) -> None:
     global _builder
     if _lock.acquire(blocking=wait):
         try:
@@ -95,41 +95,41 @@ def _forget_builder() -> None:
     _builder, _lock = None, threading.RLock()
 
 
-atexit.register(_dismiss, wait=False)
+atexit.register(_stop_builder, wait=False)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_forget_builder)
 
 
-def _build(order: KernelSpec, folder: Path) -> None:
+def _build(spec: KernelSpec, folder: Path) -> None:
     global _builder
-    print(f"DTorch is compiling the kernel {order}, once, into {folder.parent}", file=sys.stderr, flush=True)
+    print(f"DTorch is compiling the kernel {spec}, once, into {folder.parent}", file=sys.stderr, flush=True)
     _builder = _builder or _Builder()
     if _builder.idle:
         _builder.idle.cancel()
     try:
-        _builder.build(order, folder)
+        _builder.build(spec, folder)
     except BaseException:  # after Ctrl-C, its answer would be taken for that of the next kernel
-        _dismiss()
+        _stop_builder()
         raise
-    _builder.idle = threading.Timer(_IDLE_SECONDS, _dismiss)
+    _builder.idle = threading.Timer(_IDLE_SECONDS, _stop_builder)
     _builder.idle.daemon = True
     _builder.idle.start()
 
 
 @cache
 def _fingerprint() -> str:
-    """All that a kernel depends on besides its order. Hosts of several kinds may share a home folder."""
+    """All that a kernel depends on besides its spec. Hosts of several kinds may share a home folder."""
     facts = [sys.version, platform.platform(), torch.__version__, str(Path(torch.__file__).parent)]
     facts += [Path(__file__).with_name(name).read_text("utf-8") for name in ("formulas.py", "build.py")]
     facts += [str(torch.cuda.get_device_capability(k)) for k in range(torch.cuda.device_count())]
     return "\n".join(facts)
 
 
-def _folder(order: KernelSpec) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    root = Path(os.environ.get("DTORCH_CACHE_DIR") or Path(home, "dtorch")).absolute()
-    digest = hashlib.sha256(f"{order!r}\n{_fingerprint()}".encode()).hexdigest()
-    return root / "kernels" / f"{order.formula}-{digest[:24]}"
+def _folder(spec: KernelSpec) -> Path:
+    chosen = os.environ.get("DTORCH_CACHE_DIR") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/dtorch"
+    root = Path(os.path.expanduser(chosen)).absolute()
+    digest = hashlib.sha256(f"{spec!r}\n{_fingerprint()}".encode()).hexdigest()
+    return root / "kernels" / f"{spec.formula}-{digest[:24]}"
 
 
 def _load(folder: Path) -> Compiled:
@@ -139,25 +139,29 @@ def _load(folder: Path) -> Compiled:
     return Compiled(_compat.load_module(record["source"]).call, record["arguments"])
 
 
-def has_failed(order: KernelSpec) -> bool:
-    return order in _failed
+def has_failed(spec: KernelSpec) -> bool:
+    return spec in _failed
 
 
-def kernel_for(order: KernelSpec, device: torch.device) -> Compiled | None:
-    """Waits while it is built, so that what runs never depends on timing. If that fails, it warns once."""
-    if (order, device) not in _loaded and order not in _failed:
+def kernel_for(spec: KernelSpec, device: torch.device) -> Compiled | None:
+    """Load a kernel, and wait for its build if need be, so that what runs never depends on timing.
+
+    If that fails, it warns once and gives None.
+    """
+    if (spec, device) not in _loaded and spec not in _failed:
         with _lock:
-            if (order, device) not in _loaded and order not in _failed:
+            if (spec, device) not in _loaded and spec not in _failed:
                 try:
-                    _loaded[order, device] = _fetch(order._replace(device=str(device)))
+                    _loaded[spec, device] = _fetch(spec._replace(device=str(device)))
                 except Exception as error:
-                    _failed.add(order)
-                    warnings.warn(f"DTorch runs {order} as separate torch calls: {error}", stacklevel=2)
-    return _loaded.get((order, device))
+                    _failed.add(spec)
+                    warnings.warn(f"DTorch runs {spec} as separate torch calls: {error}", stacklevel=2)
+    return _loaded.get((spec, device))
 
 
-def _fetch(order: KernelSpec) -> Compiled:
-    folder = _folder(order)
+def _fetch(spec: KernelSpec) -> Compiled:
+    """Load a kernel from the cache folder, where it is first built if it is absent or damaged."""
+    folder = _folder(spec)
     with suppress(*_DAMAGED):
         return _load(folder)
     from filelock import FileLock  # slow to import
@@ -167,5 +171,5 @@ def _fetch(order: KernelSpec) -> Compiled:
         with suppress(*_DAMAGED):
             return _load(folder)
         shutil.rmtree(folder, ignore_errors=True)
-        _build(order, folder)
+        _build(spec, folder)
         return _load(folder)

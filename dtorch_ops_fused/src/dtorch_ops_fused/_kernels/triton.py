@@ -56,17 +56,17 @@ def _arrange(layouts: tuple[Any, ...], order: tuple[int, ...], flat: bool) -> _L
     return _Launch(tuple([length for length, _ in dims]), strides, stride)
 
 
-def launch(order: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
+def launch(spec: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
     """Run a kernel, giving a result whose dims lie in the order `dims`. None if the composite must run."""
     x = inputs[0]
     if _compat.is_intercepted() or type(x) is not torch.Tensor or not x.numel():
         return None
-    compiled = store.kernel_for(order, x.device)
+    compiled = store.kernel_for(spec, x.device)
     if compiled is None:
         return None
     inputs = [each if each is None or not each.is_neg() else each.resolve_neg() for each in inputs]
     layouts = tuple([None if each is None else (each.shape, each.stride()) for each in inputs])
-    found = _arrange(layouts, dims, order.width is None)
+    found = _arrange(layouts, dims, spec.width is None)
     if found is None or not all(map(_suits_triton, inputs)):
         # Rare layouts are copied, so that sizes alone decide whether the kernel runs.
         dense = dt.TensorMeta.dense(x.shape, x.dtype, dims).stride
@@ -74,7 +74,7 @@ def launch(order: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> t
             None if each is None else each.new_empty_strided(x.shape, dense).copy_(each) for each in inputs
         ]
         layouts = tuple([None if each is None else (x.shape, dense) for each in inputs])
-        found = _arrange(layouts, dims, order.width is None)
+        found = _arrange(layouts, dims, spec.width is None)
         assert found is not None
     shape, strides, stride = found
     arguments = [
@@ -88,7 +88,7 @@ def launch(order: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> t
     return result.set_(result.untyped_storage(), 0, x.shape, stride)
 
 
-def _suits_triton(x: Any) -> bool:
+def _suits_triton(x: torch.Tensor | None) -> bool:
     reach = (
         0 if x is None else sum(step * (length - 1) for step, length in zip(x.stride(), x.shape, strict=True))
     )

@@ -6,24 +6,23 @@ kernels, and rounded once.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch import Tensor
 
 from dtorch_ops_fused import _compat
 
 _WIDE = frozenset([torch.float32, torch.float64])
 
 
-def _wide(x: Any) -> Any:
-    return x if x is None or x.dtype in _WIDE else x.float()
+def _wide(x: Tensor) -> Tensor:
+    return x if x.dtype in _WIDE else x.float()
 
 
-def _like(y: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+def _like(y: Tensor, x: Tensor) -> Tensor:
     return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
-def tables(frequencies: Any, interleaved: bool) -> tuple[Any, Any]:
+def tables(frequencies: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
     """The cos and sin of each channel, from a complex frequency for each pair."""
     cos, sin = frequencies.real, frequencies.imag
     if interleaved:
@@ -31,7 +30,7 @@ def tables(frequencies: Any, interleaved: bool) -> tuple[Any, Any]:
     return torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
 
 
-def rotary(x: Any, cos: Any, sin: Any, interleaved: bool) -> torch.Tensor:
+def rotary(x: Tensor, cos: Tensor, sin: Tensor | None, interleaved: bool) -> Tensor:
     if sin is None:
         cos, sin = tables(cos, interleaved)
     wide, half = _wide(x), x.shape[-1] // 2
@@ -44,12 +43,14 @@ def rotary(x: Any, cos: Any, sin: Any, interleaved: bool) -> torch.Tensor:
     return _like(torch.addcmul(wide * cos, turned, sin), x)
 
 
-def rms_norm(x: Any, weight: Any, eps: float) -> torch.Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     y = torch.rms_norm(_wide(x), (x.shape[-1],), None, eps)
     return _like(y if weight is None else y * weight, x)
 
 
-def layer_norm_mul_add(x: Any, scale: Any, shift: Any, weight: Any, bias: Any, eps: float) -> torch.Tensor:
+def layer_norm_mul_add(
+    x: Tensor, scale: Tensor, shift: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
     if weight is None and bias is None:
         y = torch.layer_norm(_wide(x), x.shape[2:], None, None, eps)
     else:
@@ -59,13 +60,13 @@ def layer_norm_mul_add(x: Any, scale: Any, shift: Any, weight: Any, bias: Any, e
     return _like(torch.addcmul(shift.unsqueeze(1), y, gain(scale)), x)
 
 
-def gain(scale: Any) -> Any:
+def gain(scale: Tensor) -> Tensor:
     return _wide(scale).unsqueeze(1) + 1.0
 
 
-def silu_mul(a: Any, b: Any) -> torch.Tensor:
+def silu_mul(a: Tensor, b: Tensor) -> Tensor:
     return _compat.silu(a) * b if _compat.is_transformed() else _compat.silu(a).mul_(b)
 
 
-def silu_linear(x: Any, weight: Any, bias: Any) -> torch.Tensor:
+def silu_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.nn.functional.linear(_compat.silu(x), weight, bias)

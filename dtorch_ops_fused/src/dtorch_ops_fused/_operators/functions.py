@@ -19,6 +19,7 @@ _call: Callable[..., torch.Tensor] = dt.call
 
 
 def _is_distributed(call: str, required: dict[str, Any], **optional: Any) -> bool:
+    """Whether any argument is a distributed tensor. Raises InputError for one that is no tensor."""
     for name, x in (required | optional).items():
         if not isinstance(x, torch.Tensor) and (x is not None or name in required):
             raise dt.InputError(f"{call} needs {name} to be a tensor, not {type(x).__name__}")
@@ -40,18 +41,20 @@ def _by_kernel(cls: type[operators.Rowwise], param: dt.OpParam, inputs: Sequence
         ):
             return None
     (formula, constants), arguments = cls.formula(param), cls.arguments(param, inputs)
-    order = selection.choose(formula, arguments, constants, x)
-    return selection.launch(order, arguments, selection.memory_order(formula, x.stride())) if order else None
+    spec = selection.choose(formula, arguments, constants, x)
+    return selection.launch(spec, arguments, selection.memory_order(formula, x.stride())) if spec else None
 
 
 def apply_rotary_emb(
     x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor | None = None, *, interleaved: bool = True
 ) -> torch.Tensor:
-    """`x * cos + rotate(x) * sin`, where `rotate` turns each pair (a, b) into (-b, a).
+    """Rotary position embedding: `x * cos + rotate(x) * sin`, where `rotate` turns (a, b) into (-b, a).
 
-    x is `[B, H, S, D]`, and cos and sin are `[S, D]`. In their place, one complex tensor `[S, D / 2]` may
-    give each pair's frequency. Pairs are neighbours, or with `interleaved=False` the two halves. Half types
-    are computed in float32 and cast back.
+    Args:
+        x: Queries or keys, `[B, H, S, D]`. Half types are computed in float32 and cast back.
+        cos: `[S, D]`. Or, without `sin`, each pair's complex frequency, `[S, D / 2]`.
+        sin: `[S, D]`.
+        interleaved: Whether pairs are neighbouring channels. If false, they come from the two halves.
     """
     if not (type(x) in _PLAIN and type(cos) in _PLAIN and type(sin) in _PLAIN_OR_NONE) and _is_distributed(
         "apply_rotary_emb", {"x": x, "cos": cos}, sin=sin
@@ -66,7 +69,13 @@ def apply_rotary_emb(
 
 
 def rms_norm(x: torch.Tensor, weight: torch.Tensor | None = None, eps: float = 1e-6) -> torch.Tensor:
-    """`x / sqrt(mean(x², -1) + eps) * weight`, where weight is `[C]`. The result has x's dtype."""
+    """RMS normalization of the last dim: `x / sqrt(mean(x², -1) + eps) * weight`, in x's dtype.
+
+    Args:
+        x: `[..., C]`.
+        weight: `[C]`, or None for no scaling.
+        eps: A finite number from 0 up.
+    """
     if not (type(x) in _PLAIN and type(weight) in _PLAIN_OR_NONE) and _is_distributed(
         "rms_norm", {"x": x}, weight=weight
     ):
@@ -88,9 +97,15 @@ def layer_norm_mul_add(
     weight: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`layer_norm(x) * (1 + scale[:, None]) + shift[:, None]`, in x's dtype.
+    """Adaptive layer norm: `layer_norm(x) * (1 + scale[:, None]) + shift[:, None]`, in x's dtype.
 
-    x is `[B, S, C]`, scale and shift are `[B, C]`, and the norm's weight and bias are `[C]`.
+    Args:
+        x: `[B, S, C]`.
+        scale: `[B, C]`.
+        shift: `[B, C]`.
+        eps: The norm's epsilon.
+        weight: The norm's own weight, `[C]`.
+        bias: The norm's own bias, `[C]`.
     """
     inputs = x, scale, shift, weight, bias
     plain = type(x) in _PLAIN and type(scale) in _PLAIN and type(shift) in _PLAIN
@@ -123,9 +138,13 @@ def silu_mul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 def silu_linear_chunk(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, chunks: int
 ) -> tuple[torch.Tensor, ...]:
-    """`linear(silu(x), weight, bias).chunk(chunks, -1)`.
+    """A diffusion block's modulation: `linear(silu(x), weight, bias).chunk(chunks, -1)`.
 
-    With the weight placed as `Shard(0, groups=chunks)`, each chunk is split over all devices.
+    Args:
+        x: `[..., C]`.
+        weight: `[N, C]`. If it is placed as `Shard(0, groups=chunks)`, each chunk is split over all devices.
+        bias: `[N]`, or None.
+        chunks: How many results, as for `torch.chunk`.
     """
     plain = type(x) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN_OR_NONE
     distributed = not plain and _is_distributed("silu_linear_chunk", {"x": x, "weight": weight}, bias=bias)

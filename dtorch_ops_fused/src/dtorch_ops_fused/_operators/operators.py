@@ -15,7 +15,7 @@ from dtorch_ops_fused._kernels import selection
 from dtorch_ops_fused._kernels.spec import KernelSpec
 from dtorch_ops_fused._operators import checks, composites
 
-_Example = tuple[dt.OpParam, list[Any]]
+_Example = tuple[dt.OpParam, list[torch.Tensor | None]]
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def _rules(equation: str, linear: Sequence[int] = ()) -> dt.PlacementSignature:
 
 
 class _Fused(dt.Operator):
+    """An operator that stands for several torch calls."""
+
     @abstractmethod
     def composite(self, inputs: Sequence[Any]) -> Any:
         """The result, or results, as separate torch calls."""
@@ -56,7 +58,7 @@ class _Fused(dt.Operator):
         return self.op_type.removeprefix("fused::")
 
     def backward(self, grads: Sequence[Any], inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
-        """The forward keeps only its inputs, and this runs the composite again to differentiate it."""
+        """Run the composite again and differentiate it, since the forward keeps only its inputs."""
         higher = torch.is_grad_enabled()
         with torch.enable_grad():
             # A view of each, or a tensor that is given twice would get its whole gradient twice.
@@ -67,7 +69,10 @@ class _Fused(dt.Operator):
 
 
 class Rowwise(_Fused):
-    """Its result has the first input's shape and dtype, and as far as the kernel can its order of dims."""
+    """A fused operator with a kernel that acts along the last dim.
+
+    Its result has the first input's shape and dtype, and as far as the kernel can its order of dims.
+    """
 
     flops_each: ClassVar[int]
 
@@ -82,9 +87,9 @@ class Rowwise(_Fused):
         return inputs
 
     @cached_property
-    def _order(self) -> KernelSpec | None:
+    def _kernel(self) -> KernelSpec | None:
         (y,), (name, constants) = self.outputs, self.formula(self.param)
-        if not selection.pays(name, y):
+        if not selection.is_worthwhile(name, y):
             return None
         tiny = [x and torch.zeros([1] * x.ndim, dtype=x.dtype, device="cpu") for x in self.inputs]
         arguments = self.arguments(self.param, tiny)
@@ -92,11 +97,11 @@ class Rowwise(_Fused):
 
     @property
     def uses_kernel(self) -> bool:
-        return self._order is not None and selection.runs(self._order)
+        return self._kernel is not None and selection.runs(self._kernel)
 
     @property
     def traceable(self) -> bool:
-        return selection.is_traceable(self._order)
+        return selection.is_traceable(self._kernel)
 
     @cached_property
     def _dims(self) -> tuple[int, ...]:
@@ -107,8 +112,8 @@ class Rowwise(_Fused):
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> list[torch.Tensor]:
         y = (
-            selection.launch(self._order, self.arguments(self.param, inputs), self._dims)
-            if self._order
+            selection.launch(self._kernel, self.arguments(self.param, inputs), self._dims)
+            if self._kernel
             else None
         )
         if y is None:
@@ -235,7 +240,7 @@ class SiluMul(Rowwise):
 
 
 class SiluLinearChunk(_Fused):
-    """Its time goes into reading the weight, which no compiled kernel does faster than the BLAS."""
+    """`silu`, `linear` and `chunk`. It has no kernel, since none reads the weight faster than the BLAS."""
 
     op_type = "fused::silu_linear_chunk"
     param_type = SiluLinearChunkParam

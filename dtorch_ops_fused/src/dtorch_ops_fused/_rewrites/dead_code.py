@@ -1,4 +1,4 @@
-"""The rewrite that drops calls whose results nothing reads."""
+"""Dead code elimination: the rewrite that drops calls whose results nothing reads."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dtorch_ops_fused._rewrites.torch_calls import torch_call
 
 # Inference refuses all that these would, so dropping one hides no error. A bad index or a singular matrix
 # shows only when its kernel runs, and so may anything in an operator that is not torch's.
-_HARMLESS = """
+_CANNOT_FAIL = """
     _softmax _to_copy addmm amax amin baddbmm bmm cat clone convolution layer_norm linear matmul mean mm
     native_layer_norm rms_norm scaled_dot_product_attention softmax sum gelu silu
 """.split()  # noqa: SIM905
@@ -30,7 +30,7 @@ def _can_drop(inferred: extend.InferredOp) -> bool:
             inferred.memo[_can_drop] = inferred.operator.outputs[0].dtype.is_floating_point
         else:
             inferred.memo[_can_drop] = (
-                bool(inferred.views) or name in _HARMLESS or torch.Tag.pointwise in call.op.tags
+                bool(inferred.views) or name in _CANNOT_FAIL or torch.Tag.pointwise in call.op.tags
             )
     return bool(inferred.memo[_can_drop])
 

@@ -19,7 +19,7 @@ def operands(nodes: Sequence[extend.Node]) -> list[Any]:
 
 
 class Edit:
-    """Replaces the matches `found`, which come last first, and holds back the nodes from `held` on."""
+    """A change to a batch: it fuses the matches `found`, last first, and holds back nodes from `held` on."""
 
     def __init__(self, entries: list[Any], nodes: list[extend.Node], found: list[Any], held: int) -> None:
         places = [place for place, entry in enumerate(entries) if type(entry) is not extend.Handle]
@@ -35,9 +35,9 @@ class Edit:
                 k for k, reads in fusion.inner if uses[handles[k]] > reads + 1 or handles[k] not in frees
             ]
             inferred, slots, dropped = fusion.replacement(tuple(needed))
-            for turn in dropped:
-                order[places[seen[turn]]] = None
-                for output in nodes[seen[turn]].outputs:
+            for visit in dropped:
+                order[places[seen[visit]]] = None
+                for output in nodes[seen[visit]].outputs:
                     order[frees[output]] = None
             place, inputs = places[seen[0]], [handles[slot] for slot in slots]
             self._fused.append((place, inferred, [index[handle] for handle in inputs]))
@@ -51,7 +51,7 @@ class Edit:
         self._cut = self._order.index(places[held]) if held < len(nodes) else None
 
     def apply(self, graph: extend.LogicalGraph, stream: list[Any]) -> None:
-        """`stream` is what `operands` gives for the graph's nodes."""
+        """Change a graph of this edit's structure. `stream` is what `operands` gives for its nodes."""
         entries: list[Any] = graph.entries
         for place, inferred, inputs in self._fused:
             _, _, outputs, site, _ = entries[place]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from dtorch_core import extend
 from dtorch_ops_fused._rewrites.edits import Edit, operands
-from dtorch_ops_fused._rewrites.matcher import Finder, Search, fit
+from dtorch_ops_fused._rewrites.matcher import CachedSearch, Search, fit
 from dtorch_ops_fused._rewrites.patterns import PATTERNS
 from dtorch_ops_fused._rewrites.replacement import Fusion
 from dtorch_ops_fused._rewrites.terms import heads, parts
@@ -30,7 +30,10 @@ _OVERLOADS = {call.overload for call in _PARTS + _ROOTS}
 
 
 class _Role(NamedTuple):
-    """What an InferredOp could be in a composite. `mark` is all that the outcome for a batch takes from it."""
+    """What an InferredOp could be in a composite: an `inner` call, the `last`, or the `dominant` one.
+
+    Batches with equal marks and wiring take the same Edit.
+    """
 
     inner: bool
     last: bool
@@ -54,11 +57,11 @@ def _role(inferred: extend.InferredOp) -> _Role:
     return role
 
 
-class _Beginning(NamedTuple):
-    """Calls that more calls could make a composite of."""
+class _Prefix(NamedTuple):
+    """The first calls of a composite, which the next batch may complete."""
 
-    turns: set[int]
-    patient: bool
+    visits: set[int]
+    outlasts_kernel: bool
 
 
 def _first_fusion(search: Search) -> Fusion | None:
@@ -66,13 +69,13 @@ def _first_fusion(search: Search) -> Fusion | None:
     return next((fusion for fusion in fusions if fusion.is_sound), None)
 
 
-def _beginning(search: Search) -> _Beginning | None:
+def _prefix(search: Search) -> _Prefix | None:
     found = {part: match for part in _PARTS if (match := next(search.matches(part), None))}
-    turns = {call.turn for match in found.values() for call in match.calls}
-    return _Beginning(turns, any(part.patient for part in found)) if found else None
+    visits = {call.visit for match in found.values() for call in match.calls}
+    return _Prefix(visits, any(part.outlasts_kernel for part in found)) if found else None
 
 
-_fusions, _beginnings = Finder(_first_fusion), Finder(_beginning)
+_fusions, _prefixes = CachedSearch(_first_fusion), CachedSearch(_prefix)
 
 
 def fuse(graph: extend.LogicalGraph) -> None:
@@ -85,7 +88,7 @@ def fuse(graph: extend.LogicalGraph) -> None:
     if dominant is None and (graph.complete or not any(role.inner for role in roles.values())):
         return
     if dominant is None:
-        if edit := _work_out(graph, nodes, roles):
+        if edit := _make_edit(graph, nodes, roles):
             edit.apply(graph, operands(nodes))
         return
     # A model's steps differ only in calls that are no part of a composite. Seeing that takes loops in C.
@@ -100,16 +103,16 @@ def fuse(graph: extend.LogicalGraph) -> None:
     known = dominant.memo.setdefault(Edit, [])
     edit = next((edit for earlier, edit in known if earlier == structure), ...)
     if edit is ...:
-        edit = _work_out(graph, nodes, roles)
+        edit = _make_edit(graph, nodes, roles)
         known[:] = [(structure, edit), *known[: _REMEMBERED - 1]]
     if edit:
         edit.apply(graph, stream)
 
 
-def _work_out(
+def _make_edit(
     graph: extend.LogicalGraph, nodes: list[extend.Node], roles: dict[extend.InferredOp, _Role]
-) -> Any:
-    """The Edit for a batch, or None."""
+) -> Edit | None:
+    """The Edit for a batch, or None if there is nothing to fuse or hold back."""
     promising = any(role.dominant for role in roles.values())
     first = 0 if promising else max(0, len(nodes) - SPAN)
     inner = {inferred for inferred, role in roles.items() if role.inner}
@@ -124,7 +127,7 @@ def _work_out(
             floor = max(at - SPAN, writes[bisect_left(writes, at) - 1] + 1)
             fusion, handles, seen = _fusions.find(nodes, made, at, floor)
             if fusion is not None:
-                members = [seen[turn] for turn in fusion.turns]
+                members = [seen[visit] for visit in fusion.visits]
                 claimed.update(members)
                 if at < held or at < len(nodes) - 4 * SPAN:  # the second ends a chain of overlapping ones
                     found.append((fusion, handles, seen))
@@ -133,20 +136,21 @@ def _work_out(
     return Edit(graph.entries, nodes, found, held) if found or held < len(nodes) else None
 
 
-def _start_of_hold(nodes: list[extend.Node], made: dict[Any, int], last_write: int) -> int:
+def _start_of_hold(nodes: list[extend.Node], made: dict[extend.Handle, int], last_write: int) -> int:
     """The first node of any composite that may go on in the next batch.
 
-    A long kernel that is no part of one should start at once. So it ends the wait, except for a patient call.
+    A long kernel that is no part of one should start at once. So it ends the wait, except for a call that
+    `outlasts_kernel`.
     """
     floor, start, long = max(len(nodes) - SPAN, last_write + 1), len(nodes), 0
     for at in reversed(range(floor, len(nodes))):
         if long > 1:
             break
         role = _role(nodes[at].inferred)
-        beginning, _, seen = _beginnings.find(nodes, made, at, floor) if role.inner else (None, [], [])
-        if beginning is None:
+        prefix, _, seen = _prefixes.find(nodes, made, at, floor) if role.inner else (None, [], [])
+        if prefix is None:
             ends_one = role.last and _fusions.find(nodes, made, at, floor)[0] is not None
             long += nodes[at].inferred.long and not ends_one
-        elif beginning.patient or not long:
-            start = min(start, *[seen[turn] for turn in beginning.turns])
+        elif prefix.outlasts_kernel or not long:
+            start = min(start, *[seen[visit] for visit in prefix.visits])
     return start

@@ -1,9 +1,10 @@
 """Matching terms against the calls that lead up to a node.
 
 A search is slow, but it learns of the graph only by asking which InferredOp made an operand, and whether two
-operands are the same. Its questions stay on the node's InferredOp as a decision tree, so a repeat is a few lookups.
+operands are the same. Its questions stay on the node's InferredOp as a decision tree, so a repeat is a few
+lookups.
 
-Operands are known by their slot: the place in a list that gets the inputs and outputs of each node found.
+Operands are known by their slot: the place in a list that gets the inputs and outputs of each node visited.
 """
 
 from __future__ import annotations
@@ -20,22 +21,25 @@ from dtorch_ops_fused._rewrites.torch_calls import torch_call
 _MAX_ANSWERS = 32  # the InferredOps of a growing cache never come back
 
 
-class Found(NamedTuple):
-    """A node that the search has seen: which in turn, and the slots of its operands."""
+class VisitedNode(NamedTuple):
+    """A node that a search has reached: its number in the order of visits, and its operands' slots."""
 
-    turn: int
+    visit: int
     inferred: extend.InferredOp
     inputs: range
     outputs: range
 
 
 class Match(NamedTuple):
-    """`calls` are in an order that can run. `sources` gives a name or an output's slot for each input's slot.
+    """The nodes that a term matched.
 
-    `bound` has the slot of each Input, and the value of each Number.
+    Attributes:
+        calls: The nodes, in an order that can run.
+        sources: For each input's slot, the name of an Input or the slot of the output that it reads.
+        bound: The slot of each Input, and the value of each Number.
     """
 
-    calls: tuple[Found, ...]
+    calls: tuple[VisitedNode, ...]
     sources: Mapping[int, int | str]
     bound: Mapping[str, Any]
 
@@ -48,7 +52,7 @@ class Fit(NamedTuple):
 
 
 def fit(term: Call, inferred: extend.InferredOp) -> Fit | None:
-    """Match all but the tensors."""
+    """Match a call's overload and constants against a term. Its tensors are left to the search."""
     call, tensors, numbers = torch_call(inferred), list[tuple[Any, Any]](), {}
     if call is None or call.name != term.overload:
         return None
@@ -70,30 +74,37 @@ def fit(term: Call, inferred: extend.InferredOp) -> Fit | None:
 
 
 class Search:
-    """`made` gives the index in `nodes` of each operand's producer. Those before `floor` do not count."""
+    """Matches terms backward from the node `at`.
 
-    def __init__(self, nodes: Sequence[extend.Node], made: Mapping[Any, int], at: int, floor: int) -> None:
+    `made` gives the index in `nodes` of each operand's producer. Those before `floor` do not count.
+    """
+
+    def __init__(
+        self, nodes: Sequence[extend.Node], made: Mapping[extend.Handle, int], at: int, floor: int
+    ) -> None:
         self._nodes, self._made, self._floor = nodes, made, floor
         self._handles: list[Any] = []
-        self._seen: list[Found] = []
-        self._producers: dict[int, Found | None] = {}
+        self._seen: list[VisitedNode] = []
+        self._producers: dict[int, VisitedNode | None] = {}
         self.questions: dict[tuple[int, int | None], Any] = {}
         self.root = self._see(nodes[at])
 
-    def _see(self, node: extend.Node) -> Found:
+    def _see(self, node: extend.Node) -> VisitedNode:
         start = len(self._handles)
         self._handles += [*node.inputs, *node.outputs]
         middle = start + len(node.inputs)
         self._seen.append(
-            Found(len(self._seen), node.inferred, range(start, middle), range(middle, len(self._handles)))
+            VisitedNode(
+                len(self._seen), node.inferred, range(start, middle), range(middle, len(self._handles))
+            )
         )
         return self._seen[-1]
 
     def _same(self, a: int, b: int) -> bool:
         return a == b or bool(self.questions.setdefault((a, b), self._handles[a] is self._handles[b]))
 
-    def _producer(self, slot: int) -> Found | None:
-        """A node that is reached along two ways is known by the first."""
+    def _producer(self, slot: int) -> VisitedNode | None:
+        """The node that made a slot's operand. One that is reached along two ways is known by the first."""
         if slot not in self._producers:
             at = self._made.get(self._handles[slot], -1)
             self.questions[slot, None] = self._nodes[at].inferred if at >= self._floor else None
@@ -109,7 +120,7 @@ class Search:
         for call in heads(term):
             yield from self._call(call, self.root, Match((), {}, {}))
 
-    def _call(self, term: Call, found: Found, state: Match) -> Iterator[Match]:
+    def _call(self, term: Call, found: VisitedNode, state: Match) -> Iterator[Match]:
         fitted = fit(term, found.inferred)
         if fitted is None:
             return
@@ -117,7 +128,7 @@ class Search:
         for done in self._all(tensors, found, state):
             yield done if found in done.calls else done._replace(calls=(*done.calls, found))
 
-    def _all(self, tensors: list[tuple[Any, Any]], reader: Found, state: Match) -> Iterator[Match]:
+    def _all(self, tensors: list[tuple[Any, Any]], reader: VisitedNode, state: Match) -> Iterator[Match]:
         if not tensors:
             yield state
             return
@@ -144,14 +155,14 @@ class Search:
                 yield from self._call(term, found, state._replace(sources={**state.sources, slot: source}))
 
 
-class Finder:
-    """Remembers what `conclude` makes of a search, which must depend on nothing else."""
+class CachedSearch:
+    """Caches what `conclude` makes of a Search, which must depend on nothing else."""
 
     def __init__(self, conclude: Callable[[Search], Any]) -> None:
         self._conclude = conclude
 
     def find(
-        self, nodes: Sequence[extend.Node], made: Mapping[Any, int], at: int, floor: int
+        self, nodes: Sequence[extend.Node], made: Mapping[extend.Handle, int], at: int, floor: int
     ) -> tuple[Any, list[Any], list[int]]:
         """The conclusion for a node, the operand in each slot, and the index of each node seen."""
         inferred, inputs, outputs, _, _ = nodes[at]

@@ -2,39 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
 import dtorch_core as dt
 from dtorch_ops_fused._rewrites.terms import Call, Either, Input, Number, Pattern, Term
 
+_Bound = int | Callable[[int | None, dt.Operator], bool]  # the end of a slice, or a test of it
 
-def _anything(value: Any, call: dt.Operator) -> bool:
+
+def _anything(value: object, call: dt.Operator) -> bool:
     return True
 
 
-def _last(dim: Any, call: dt.Operator) -> bool:
+def _last(dim: int, call: dt.Operator) -> bool:
     return dim in (-1, call.inputs[0].ndim - 1)
 
 
-def _only_last(dims: Any, call: dt.Operator) -> bool:
+def _only_last(dims: Sequence[int] | None, call: dt.Operator) -> bool:
     return dims is not None and len(dims) == 1 and _last(dims[0], call)
 
 
-def _one_dim(shape: Any, call: dt.Operator) -> bool:
+def _one_dim(shape: Sequence[int], call: dt.Operator) -> bool:
     return len(shape) == 1
 
 
-def _start(index: Any, call: dt.Operator) -> bool:
+def _start(index: int | None, call: dt.Operator) -> bool:
     return not index
 
 
-def _middle(index: Any, call: dt.Operator) -> bool:
+def _middle(index: int | None, call: dt.Operator) -> bool:
     return bool(index == call.inputs[0].shape[-1] / 2)
 
 
-def _end(index: Any, call: dt.Operator) -> bool:
+def _end(index: int | None, call: dt.Operator) -> bool:
     return bool(index is None or index >= call.inputs[0].shape[-1])
 
 
@@ -47,7 +49,7 @@ def _add(a: Term, b: Term) -> Term:
 
 
 def _maybe_cast(term: Term, widens: bool) -> Term:
-    def fits(dtype: Any, call: dt.Operator) -> bool:
+    def fits(dtype: torch.dtype | None, call: dt.Operator) -> bool:
         half, single = (call.inputs[0].dtype, dtype) if widens else (dtype, call.inputs[0].dtype)
         return half in (torch.float16, torch.bfloat16) and single == torch.float32
 
@@ -77,18 +79,18 @@ def _rms_norm() -> Pattern:
 _HEADS = Input("x", lambda x: x.ndim >= 3 and x.shape[-1] % 2 == 0)
 
 
-def _cut(start: Any, end: Any, step: int = 1) -> Call:
+def _cut(start: _Bound, end: _Bound, step: int = 1) -> Call:
     return Call("slice.Tensor", {"self": _HEADS, "dim": _last, "start": start, "end": end, "step": step})
 
 
 def _unbound(dim: int) -> list[Call]:
     """The last dim as two, of which `dim` has length 2, taken apart along that."""
 
-    def unflattens(size: Any, call: dt.Operator) -> bool:
+    def unflattens(size: Sequence[int], call: dt.Operator) -> bool:
         before, after = call.inputs[0].shape, call.outputs[0].shape
         return bool(len(after) == len(before) + 1 > 1 and after[:-2] == before[:-1] and after[dim] == 2)
 
-    def is_dim(given: Any, call: dt.Operator) -> bool:
+    def is_dim(given: int, call: dt.Operator) -> bool:
         return given in (dim, call.inputs[0].ndim + dim)
 
     arguments = {"self": Call("view", {"self": _HEADS, "size": unflattens}), "dim": is_dim}
@@ -106,10 +108,10 @@ def _turned_halves() -> Term:
 
 
 def _turned_pairs() -> Term:
-    def appends(dim: Any, call: dt.Operator) -> bool:
+    def appends(dim: int, call: dt.Operator) -> bool:
         return dim in (-1, call.inputs[0].ndim)
 
-    def flattens(size: Any, call: dt.Operator) -> bool:
+    def flattens(size: Sequence[int], call: dt.Operator) -> bool:
         before = call.inputs[0].shape
         return bool(len(before) > 3 and call.outputs[0].shape == (*before[:-2], 2 * before[-2]))
 
@@ -135,7 +137,7 @@ def _layer_norm_mul_add() -> Pattern:
     return Pattern("layer_norm_mul_add", root, dominant, "layer_norm_mul_add", inputs, ("eps",))
 
 
-_SILU = Call("silu", {"self": Input("x")}, patient=True)
+_SILU = Call("silu", {"self": Input("x")}, outlasts_kernel=True)
 
 # The chunks are views of the product, which cost nothing, so they stay outside.
 _PRODUCT = Either(

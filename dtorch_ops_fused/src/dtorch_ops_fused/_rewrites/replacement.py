@@ -13,7 +13,7 @@ from dtorch_core import extend
 from dtorch_ops_fused._kernels import selection
 from dtorch_ops_fused._kernels.formulas import ELEMENTWISE
 from dtorch_ops_fused._kernels.spec import KernelSpec
-from dtorch_ops_fused._rewrites.matcher import Found, Match
+from dtorch_ops_fused._rewrites.matcher import Match, VisitedNode
 from dtorch_ops_fused._rewrites.terms import Pattern
 from dtorch_ops_fused._rewrites.torch_calls import torch_call
 
@@ -21,7 +21,7 @@ from dtorch_ops_fused._rewrites.torch_calls import torch_call
 class _Launch(NamedTuple):
     """`arguments` are positions among the FuseOp's inputs, and `dims` the result's order in memory."""
 
-    order: KernelSpec
+    spec: KernelSpec
     arguments: tuple[int | None, ...]
     dims: tuple[int, ...]
 
@@ -31,33 +31,33 @@ class KernelFuseOp(extend.FuseOp):
 
     @property
     def uses_kernel(self) -> bool:
-        return selection.runs(self.param.options.order)
+        return selection.runs(self.param.options.spec)
 
     @property
     def traceable(self) -> bool:
         calls = all(operator.traceable for operator in self.operators)
-        return calls and selection.is_traceable(self.param.options.order)
+        return calls and selection.is_traceable(self.param.options.spec)
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
         return [self.specialize(shard)(*inputs)]
 
     def specialize(self, shard: dt.ShardInfo) -> Callable[..., torch.Tensor]:
-        (order, arguments, dims), composite = self.param.options, self.composite(shard)
+        (spec, arguments, dims), composite = self.param.options, self.composite(shard)
 
         def run(*inputs: Any) -> torch.Tensor:
-            result = selection.launch(order, [None if k is None else inputs[k] for k in arguments], dims)
+            result = selection.launch(spec, [None if k is None else inputs[k] for k in arguments], dims)
             return composite(*inputs) if result is None else result
 
         return run
 
 
-def _name(found: Found) -> str:
+def _name(found: VisitedNode) -> str:
     call = torch_call(found.inferred)
     return call.name if call else ""
 
 
 class Replacement(NamedTuple):
-    """An InferredOp, the slots of its inputs, and the nodes before the last that are no longer needed."""
+    """The FuseOp for a match, the slots of its inputs, and the earlier nodes that it makes needless."""
 
     inferred: extend.InferredOp
     slots: Sequence[int]
@@ -77,7 +77,7 @@ class Fusion:
             match.sources[slot] for call in match.calls for slot in call.inputs if slot in match.sources
         )
         self.inner = [(slot, reads[slot]) for call in before for slot in call.outputs]
-        self.turns = [call.turn for call in before]
+        self.visits = [call.visit for call in before]
         self._result = last.inferred.operator.outputs[0]
         self._operands: dict[Any, dt.Operand] = {
             match.sources[slot]: operand
@@ -103,15 +103,15 @@ class Fusion:
 
     def _launch(self, inputs: Sequence[str]) -> _Launch | None:
         pattern, y = self._pattern, self._result
-        if not pattern.formula or not selection.pays(pattern.formula, y):
+        if not pattern.formula or not selection.is_worthwhile(pattern.formula, y):
             return None
         dims = selection.memory_order(pattern.formula, y.stride)
         if not (y.meta.has_order(dims) and self._rounds_alike() and self._has_whole_rows()):
             return None
         arguments = [self._operands.get(name) for name in pattern.inputs]
-        order = selection.choose(pattern.formula, arguments, self._constants, y)
+        spec = selection.choose(pattern.formula, arguments, self._constants, y)
         places = tuple([inputs.index(name) if name in inputs else None for name in pattern.inputs])
-        return order and _Launch(order, places, dims)
+        return spec and _Launch(spec, places, dims)
 
     def _rounds_alike(self) -> bool:
         """Whether the formula, in float32 throughout, stays within the rounding of the result's dtype."""
@@ -161,4 +161,4 @@ class Fusion:
         nodes = [node(c.inferred, list(map(sources.get, c.inputs)), c.outputs, None, None) for c in fused]
         dominant = next(call for call in calls if _name(call) in pattern.dominant).inferred.operator.op_type
         inferred = extend.InferredOp(cls.of(pattern.name, nodes, inputs, dominant, options))
-        return Replacement(inferred, [bound.get(k, k) for k in inputs], [call.turn for call in dropped])
+        return Replacement(inferred, [bound.get(k, k) for k in inputs], [call.visit for call in dropped])

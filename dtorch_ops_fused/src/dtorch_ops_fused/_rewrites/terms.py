@@ -29,13 +29,13 @@ class Call:
     """An output of an ATen overload.
 
     An argument is a term, a list of terms, a value, or a test of the value and the operator. Those left out
-    must have their defaults. A `patient` call may be followed by a long kernel before its reader comes.
+    must have their defaults. With `outlasts_kernel`, a long kernel may come before the call's reader.
     """
 
     overload: str
     arguments: Mapping[str, Any] = field(default_factory=dict)
     output: int = 0
-    patient: bool = False
+    outlasts_kernel: bool = False
 
 
 class Either:
@@ -50,7 +50,7 @@ Term = Input | Call | Either
 
 @dataclass(frozen=True, eq=False)
 class Pattern:
-    """`dominant` lists the overloads of which one stands for the whole.
+    """A composite to fuse, whose last call is `root`. The FuseOp counts as one of the `dominant` overloads.
 
     With a `formula`, a kernel takes the `inputs` and then the `constants`.
     """

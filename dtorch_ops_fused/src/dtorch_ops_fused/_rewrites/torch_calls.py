@@ -9,7 +9,7 @@ from dtorch_ops_fused import _compat
 
 
 class TorchCall(NamedTuple):
-    """`name` is such as "mul.Tensor". `arguments` are all of them, with the operator's inputs for tensors."""
+    """An ATen call. `name` is such as "mul.Tensor", and `arguments` has all, with Operands for tensors."""
 
     name: str
     op: Any
@@ -18,7 +18,7 @@ class TorchCall(NamedTuple):
 
 
 def torch_call(inferred: extend.InferredOp) -> TorchCall | None:
-    """None unless the InferredOp only computes, by an ATen overload."""
+    """The ATen call that an InferredOp stands for. None if it is none, or does more than compute."""
     if TorchCall not in inferred.memo:
         inferred.memo[TorchCall] = _find(inferred)
     found: TorchCall | None = inferred.memo[TorchCall]

@@ -1,7 +1,11 @@
-"""Run unmodified models across a mesh whose dims are named `dp`, `tp`, `pp`, `ulysses` and `ring`."""
+"""Run unmodified models across a mesh. The names of the mesh's dims choose the parallelism.
+
+`dp` splits the batch, `tp` the weights inside each layer, `pp` the layers, and `ulysses` and `ring` the
+sequence.
+"""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 __all__ = [
     "CapturedGenerate",
@@ -20,8 +24,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from dtorch_models._api.find_divergence import Divergence, find_divergence
+    from dtorch_models._api.from_pretrained import from_pretrained
     from dtorch_models._api.parallelize import parallelize
-    from dtorch_models._checkpoint.loading import from_pretrained
     from dtorch_models._checkpoint.saving import full_state_dict
     from dtorch_models._generation.reserving import CapturedGenerate
     from dtorch_models._tensor_parallel.plan import TensorParallelPlan
@@ -42,13 +46,13 @@ else:
         "RowParallel": "_tensor_parallel.styles",
         "TensorParallelPlan": "_tensor_parallel.plan",
         "find_divergence": "_api.find_divergence",
-        "from_pretrained": "_checkpoint.loading",
+        "from_pretrained": "_api.from_pretrained",
         "full_state_dict": "_checkpoint.saving",
         "parallelize": "_api.parallelize",
         "tensor_parallel_plan": "_tensor_parallel.planner",
     }
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         """Import torch and transformers only on use, so that the command checks its arguments at once."""
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

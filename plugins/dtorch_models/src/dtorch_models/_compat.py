@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import sys
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import nn
@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 # The names that are only imported here.
 __all__ = ["tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
 
+OpOverload: TypeAlias = "torch._ops.OpOverload[..., Any]"
 TO_COPY = torch.ops.aten._to_copy.default
 disabled_torch_function: Any = torch._C._disabled_torch_function_impl
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 
 
-def schema(op: Any) -> Any:
+def schema(op: OpOverload) -> Any:
     return op._schema
 
 
@@ -30,11 +31,14 @@ flash_attention = torch.ops.aten._scaled_dot_product_flash_attention.default
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention.default
 
 
-def hollow(cls: Any, shape: Any, stride: Any, dtype: torch.dtype) -> Any:
-    """A tensor of this subclass that says it is on the CPU, and has no memory."""
-    tensor = make_wrapper(cls, shape, stride, dtype=dtype, device="cpu")
+def forbid_data_access(tensor: torch.Tensor) -> None:
+    """Make C++ code raise, and not crash, if it asks for the memory of a tensor that has none."""
     torch._C._set_throw_on_mutable_data_ptr(tensor)
-    return tensor
+
+
+def tensor_leaves(value: object) -> list[Any]:
+    """The tensors in nested lists, tuples and dicts, such as the arguments of a call."""
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
 def forward_hook_tables(module: nn.Module) -> list[Any]:
@@ -45,12 +49,13 @@ _OWN_HOOKS = ("dtorch_", "transformers.modeling_utils", "transformers.utils.outp
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    """Whether it has a forward hook that is neither DTorch's nor transformers'."""
+    """Whether a module has a forward hook that is neither DTorch's nor transformers'."""
     hooks = [hook for table in forward_hook_tables(module) for hook in table.values()]
     return not all(str(getattr(hook, "__module__", "")).startswith(_OWN_HOOKS) for hook in hooks)
 
 
 def own_hooks(module: nn.Module) -> list[Any]:
+    """The forward hooks and pre-hooks that this package has put on a module."""
     hooks = [hook for table in forward_hook_tables(module) for hook in table.values()]
     return [hook for hook in hooks if str(getattr(hook, "__module__", "")).startswith("dtorch_models")]
 
@@ -75,12 +80,12 @@ def copy_hook(hook: Any, source: nn.Module, target: nn.Module) -> None:
 
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
-    """Its parameters and buffers, without those of its children."""
+    """A module's parameters and buffers, without those of its children."""
     return {name: x for name, x in (*module._parameters.items(), *module._buffers.items()) if x is not None}
 
 
 def child(module: nn.Module, name: str) -> nn.Module | None:
-    """Unlike `getattr`, it does not look inside the model that a wrapper forwards to."""
+    """A module's child by name. Unlike `getattr`, it does not look in a model that a wrapper forwards to."""
     return None if isinstance(module, torch.jit.ScriptModule) else module._modules.get(name)
 
 
@@ -97,7 +102,7 @@ def has_global_forward_hooks() -> bool:
 
 
 def has_backward_hooks(module: nn.Module | None) -> bool:
-    """With None: whether all modules have one."""
+    """Whether a module has backward hooks. With None: whether there are global ones."""
     if module is None:
         return bool(nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks)
     return bool(module._backward_hooks or module._backward_pre_hooks)
@@ -106,16 +111,16 @@ def has_backward_hooks(module: nn.Module | None) -> bool:
 below_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView  # there a mode gets composites whole
 
 
-def is_composite(op: Any) -> bool:
+def is_composite(op: OpOverload) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"))
 
 
-def run_composite(op: Any, args: Any, kwargs: Any) -> Any:
+def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """Unlike torch's own, it neither imports the compiler nor sets flags of the whole process."""
+    """A TorchDispatchMode that neither imports the compiler nor sets flags of the whole process."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -138,7 +143,7 @@ def use_torch_attention(config: Any) -> None:
 
 
 def write_count(tensor: torch.Tensor) -> int | None:
-    """Of a plain or distributed tensor. None if its writes are not counted."""
+    """The writes so far to a plain or distributed tensor, or None if they are not counted."""
     if hasattr(tensor, "write_count"):
         return int(tensor.write_count)
     return None if tensor.is_inference() else tensor._version
@@ -156,13 +161,13 @@ def state_bytes(state: torch.Tensor) -> bytes:
 
 
 def set_own_threads(count: int) -> None:
-    """The calling thread's intra-op threads. torch's own setter also changes the default of all others."""
+    """Set the calling thread's intra-op threads. torch's setter also changes the default of all others."""
     with suppress(AttributeError, OSError, TypeError):  # this torch shows no OpenMP
         ctypes.pythonapi.omp_set_num_threads(count)
 
 
 def drop_vocabulary_copy(tokenizer: Any) -> None:
-    """A fast tokenizer keeps the Python tables that it was built from, though it decodes without them."""
+    """Free the Python tables that a fast tokenizer was built from, and decodes without."""
     for name in ("_vocab", "_merges") if tokenizer.is_fast else ():
         vars(tokenizer).pop(name, None)
 
@@ -206,7 +211,7 @@ def next_arguments(model: Any, outputs: Any, arguments: dict[str, Any]) -> Any:
 
 
 def pad_token(config: Any) -> Any:
-    """Of a generation config in use: a tensor, which is the end token if there is no other, or None."""
+    """The pad token of a running generation: a tensor, the end token if there is no other, or None."""
     return config._pad_token_tensor
 
 

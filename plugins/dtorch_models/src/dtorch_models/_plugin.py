@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -21,7 +20,7 @@ def dtorch_operators() -> list[type[dt.Operator]]:
 
 
 @dt.hookimpl
-def dtorch_decompositions() -> dict[str, Any]:
+def dtorch_decompositions() -> dict[str, Callable[..., object]]:
     return {
         "standard::attention": decompose_attention,
         "standard::attention_backward": decompose_attention_backward,
@@ -34,5 +33,5 @@ def dtorch_kernel(operator: dt.Operator, shard: dt.ShardInfo) -> Callable[..., t
 
 
 @dt.hookimpl(tryfirst=True)
-def dtorch_fallback(op: Any) -> Callable[..., torch.Tensor] | None:
+def dtorch_fallback(op: object) -> Callable[..., torch.Tensor] | None:
     return experts_product if str(op) == EXPERTS_PRODUCT and has_grouped_mm() else None

@@ -1,4 +1,4 @@
-"""Finding the first module whose output differs between a plain and a distributed run."""
+"""`find_divergence`: the first module whose output differs between a plain and a distributed run."""
 
 from __future__ import annotations
 
@@ -9,27 +9,37 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._api.parallelize import parallelize
-from dtorch_models._compat import tree_leaves, tree_map_only
+from dtorch_models._common.modules import Arguments
+from dtorch_models._compat import tensor_leaves, tree_map_only
 from dtorch_models._dry_run.copying import copy_model
-from dtorch_models._dry_run.inputs import Inputs
-from dtorch_models._tensor_parallel.planner import PLAN_ATTRIBUTE, as_inputs
+from dtorch_models._dry_run.inputs import ModelInputs, as_arguments
+from dtorch_models._tensor_parallel.plan import PLAN_ATTRIBUTE
 from dtorch_models._tensor_parallel.styles import Style
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float16: 1e-2, torch.bfloat16: 8e-2, torch.complex128: 1e-9}
 
-_Call = tuple[str, list[torch.Tensor]]
+_Outputs = list[torch.Tensor]
+_Call = tuple[str, _Outputs]
 
 
 @dataclass(frozen=True, eq=False)
 class Divergence:
-    """`module` is a qualified name, empty for the model itself. `call` and `output` count from 0."""
+    """The first output that differs between a plain and a distributed run, from `find_divergence`.
+
+    Attributes:
+        module: The module's qualified name, which is empty for the model itself.
+        call: Which call of that module, from 0.
+        output: Which of the tensors that it returned, from 0.
+        difference: In words, how many values differ and by how much.
+        expected: The plain run's tensor, or None if that run returned fewer.
+        actual: The distributed run's tensor, gathered, or None if that run returned fewer.
+    """
 
     module: str
     call: int
@@ -45,7 +55,7 @@ class Divergence:
 
 def _copy(model: nn.Module, share_weights: bool) -> nn.Module:
     """A copy that can be run and distributed. A run may write to weights, as `max_norm` does."""
-    memo: dict[int, Any] = {}
+    memo: dict[int, object] = {}
     if share_weights:  # new objects on the same memory, since parallelize changes the objects
         memo = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in model.parameters()}
     for module in model.modules():  # deepcopy refuses a tensor with a history, as weight_norm keeps
@@ -54,12 +64,12 @@ def _copy(model: nn.Module, share_weights: bool) -> nn.Module:
     return copy_model(model, memo)
 
 
-def _record(model: nn.Module, inputs: Inputs) -> list[_Call]:
+def _record(model: nn.Module, inputs: Arguments) -> list[_Call]:
     """Every module's outputs in the order of their returns, so that a layer comes before its parent."""
     calls: list[_Call] = []
 
-    def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        tensors = [x for x in tree_leaves(output) if isinstance(x, torch.Tensor)]
+    def note(name: str, module: nn.Module, args: object, output: object) -> None:
+        tensors = tensor_leaves(output)
         whole = [x.full_tensor() if isinstance(x, dt.Tensor) else x for x in tensors]
         calls.append((name, [x.to("cpu", copy=True) for x in whole]))
 
@@ -67,14 +77,14 @@ def _record(model: nn.Module, inputs: Inputs) -> list[_Call]:
     with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=gpus):
         for name, module in model.named_modules():
             stack.enter_context(module.register_forward_hook(partial(note, name)))
-        args, kwargs = copy.deepcopy(
-            tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
-        )  # they may be written
+        detached = tree_map_only(torch.Tensor, torch.Tensor.detach, inputs)
+        args, kwargs = copy.deepcopy(detached)  # the model may write to them
         model(*args, **kwargs)
     return calls
 
 
 def _difference(expected: torch.Tensor | None, actual: torch.Tensor | None, tolerance: float | None) -> str:
+    """How two outputs differ, in words. Empty if they agree."""
     if expected is None or actual is None:
         return f"only the {'plain' if actual is None else 'distributed'} run returned this tensor"
     if (expected.shape, expected.dtype) != (actual.shape, actual.dtype):
@@ -83,9 +93,8 @@ def _difference(expected: torch.Tensor | None, actual: torch.Tensor | None, tole
     if expected.is_floating_point() or expected.is_complex():
         tolerance = _TOLERANCES.get(expected.dtype, 2e-4) if tolerance is None else tolerance
         sizes = expected.abs()
-        sizes = sizes[
-            sizes < torch.finfo(sizes.dtype).max / 4
-        ].double()  # a mask's values say nothing of scale
+        # A mask's huge values say nothing of the output's scale.
+        sizes = sizes[sizes < torch.finfo(sizes.dtype).max / 4].double()
         usual = float(sizes.square().mean().sqrt()) if sizes.numel() else 0.0
         wrong = ~torch.isclose(actual.to(wide), expected.to(wide), tolerance, tolerance * usual, True)
     else:
@@ -96,10 +105,10 @@ def _difference(expected: torch.Tensor | None, actual: torch.Tensor | None, tole
     return f"{int(wrong.sum())} of {wrong.numel()} values differ, by up to {most:.3g}"
 
 
-def _paired(plain: list[_Call], distributed: list[_Call]) -> Iterator[tuple[str, int, list[Any], list[Any]]]:
-    """Calls that have no counterpart are left out: the module that made them returns later."""
-    ours: dict[str, list[Any]] = defaultdict(list)
-    theirs: dict[str, list[Any]] = defaultdict(list)
+def _paired(plain: list[_Call], distributed: list[_Call]) -> Iterator[tuple[str, int, _Outputs, _Outputs]]:
+    """Match the two runs' calls by module and number. Modules with unequal counts are left out."""
+    ours: dict[str, list[_Outputs]] = defaultdict(list)
+    theirs: dict[str, list[_Outputs]] = defaultdict(list)
     for found, calls in ((ours, plain), (theirs, distributed)):
         for name, outputs in calls:
             found[name].append(outputs)
@@ -114,23 +123,34 @@ def _paired(plain: list[_Call], distributed: list[_Call]) -> Iterator[tuple[str,
 def find_divergence(
     model: nn.Module,
     mesh: dt.DeviceMesh | nn.Module,
-    inputs: Any,
+    inputs: ModelInputs,
     *,
     plan: Mapping[str, Style] | None = None,
-    example_inputs: Any = None,
+    example_inputs: ModelInputs | None = None,
     tolerance: float | None = None,
 ) -> Divergence | None:
-    """Run a plain model as it is and distributed, and name the first module whose outputs differ, if any.
+    """Run a model plainly and distributed, and name the first module whose outputs differ.
 
-    `inputs` are a tensor, a tuple or a dict. In place of a mesh, give a copy that is already distributed.
-    `plan` and `example_inputs` go to `parallelize`.
-    Floats may differ by `tolerance` times the sum of their own size and the output's usual size.
+    Both runs start from the same random state, without gradients. A layer returns before its parent, so the
+    innermost module at fault is named.
+
+    Args:
+        model: A plain model. It is not changed.
+        mesh: The mesh to distribute a copy over, or a copy that is already distributed.
+        inputs: The arguments of one call: a tensor, a tuple or a dict.
+        plan: As for `parallelize`.
+        example_inputs: As for `parallelize`.
+        tolerance: A float may differ by this times the sum of its own size and its tensor's root mean square.
+            The default depends on the dtype, and is 2e-4 for float32.
+
+    Returns:
+        The first divergence, or None if all outputs agree.
     """
     if not isinstance(model, nn.Module) or any(isinstance(p, dt.Tensor) for p in model.parameters()):
         raise dt.InputError("find_divergence compares with a plain torch.nn.Module, which must come first")
     if tolerance is not None and not (isinstance(tolerance, int | float) and 0 <= tolerance < math.inf):
         raise dt.InputError(f"tolerance must be a number from 0 up, not {tolerance!r}")
-    given = as_inputs(inputs)
+    given = as_arguments(inputs)
     if isinstance(mesh, nn.Module):
         if plan is not None or dict(model.named_modules()).keys() != dict(mesh.named_modules()).keys():
             raise dt.InputError("a distributed copy must have the plain model's modules, and takes no plan")

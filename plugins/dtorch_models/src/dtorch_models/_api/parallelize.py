@@ -1,9 +1,9 @@
-"""Distributing a module's weights, and adding the hooks that move its activations."""
+"""`parallelize`: distribute a model's weights, then let each parallelism's `install` add its hooks."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -11,14 +11,20 @@ import dtorch_core as dt
 from dtorch_models import _compat
 from dtorch_models._checkpoint.saving import install_saving
 from dtorch_models._common.meshes import dim_names, dim_size, only
-from dtorch_models._context_parallel.install import install_context
+from dtorch_models._context_parallel.install import install_context_parallel
 from dtorch_models._data_parallel.install import install_data_parallel
+from dtorch_models._dry_run.inputs import ModelInputs
 from dtorch_models._generation.install import install_generation
 from dtorch_models._patches.diffusers_pipeline import denoisers_of, plain_outputs
 from dtorch_models._patches.transformer_encoder import install_padded_encoders
-from dtorch_models._pipeline_parallel.install import assign_stages, check_micro_batches, install_pipeline
-from dtorch_models._tensor_parallel.planner import PLAN_ATTRIBUTE, make_plan, output_head
-from dtorch_models._tensor_parallel.styles import ReplicateOutput, Style
+from dtorch_models._pipeline_parallel.install import (
+    assign_stages,
+    check_micro_batches,
+    install_pipeline_parallel,
+)
+from dtorch_models._tensor_parallel.install import install_tensor_parallel
+from dtorch_models._tensor_parallel.planner import make_plan
+from dtorch_models._tensor_parallel.styles import Style
 from dtorch_models._weights.additions import check_plain, drop_old_hooks, install_additions
 from dtorch_models._weights.distribute import (
     Place,
@@ -26,7 +32,7 @@ from dtorch_models._weights.distribute import (
     attribute_tensors,
     copy_weight,
     distribute_all,
-    renewing,
+    refreshing_views,
 )
 
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -37,16 +43,28 @@ def parallelize(
     mesh: dt.DeviceMesh,
     *,
     plan: Mapping[str, Style] | None = None,
-    example_inputs: Any = None,
+    example_inputs: ModelInputs | None = None,
     micro_batches: int = 1,
 ) -> _Module:
-    """Distribute a model in place, and return it. It then takes plain or distributed inputs.
+    """Distribute a model over a mesh, in place.
 
-    `plan` maps module patterns to the styles that replace those chosen for `tp`. The choice comes from a dry
-    run on `example_inputs`, a tensor, a tuple or a dict, which are guessed by default.
-    With a `pp` dim, each call's batch is cut into up to `micro_batches` parts.
-    Of a diffusers pipeline it distributes the transformer or UNet, which then returns plain tensors.
-    Parameters stay the same objects, so optimizers, hooks and ties from before go on working.
+    The model then takes plain or distributed inputs, and gives distributed outputs. Parameters stay the same
+    objects, so optimizers, hooks and ties from before go on working. After an error the model is unchanged.
+
+    Args:
+        model: Any module. Or a diffusers pipeline, whose transformer or UNet is distributed, and then returns
+            plain tensors.
+        mesh: The devices, with dims named `dp`, `tp`, `pp`, `ulysses` or `ring`.
+        plan: Patterns of module names, with the styles that replace those derived for `tp`.
+        example_inputs: A tensor, a tuple or a dict, for the dry run that derives the styles. By default they
+            are guessed from the config and the first layer.
+        micro_batches: With a `pp` dim, each call's batch is cut into up to this many parts.
+
+    Returns:
+        `model` itself.
+
+    Raises:
+        InputError: The model is already distributed, a dim has another name, or the plan does not fit.
     """
     denoisers = denoisers_of(model)
     for part in denoisers or [model]:
@@ -64,45 +82,38 @@ def distribute_model(
     place: Place,
     *,
     plan: Mapping[str, Style] | None = None,
-    example_inputs: Any = None,
+    example_inputs: ModelInputs | None = None,
     micro_batches: int = 1,
 ) -> _Module:
-    """`parallelize`, with each weight and buffer made by `place`."""
-    names = dim_names(mesh)
+    """Do the work of `parallelize` for one module, with each weight and buffer made by `place`."""
+    dim_names(mesh)
     check_micro_batches(mesh, micro_batches)
     if not isinstance(model, nn.Module):
         raise dt.InputError(f"expected a torch.nn.Module, not {type(model).__name__}")
     check_plain(model, mesh)
-    styles = make_plan(model, dim_size(mesh, "tp"), plan, example_inputs)
-    placements = styles.placements(model)
-    homes = assign_stages(model, mesh)
+    tp_plan = make_plan(model, dim_size(mesh, "tp"), plan, example_inputs)
+    placements = tp_plan.placements(model)
+    meshes = assign_stages(model, mesh)
 
     targets: dict[int, Target] = {}  # a tied weight lies with its first owner
     for module in model.modules():
         for tensor in _compat.own_tensors(module).values():
-            wanted = only(homes[module], "tp", placements.get(id(tensor), dt.Replicate()))
+            wanted = only(meshes[module], "tp", placements.get(id(tensor), dt.Replicate()))
             if tensor.is_leaf and not isinstance(tensor, dt.Tensor):
-                targets.setdefault(id(tensor), Target(tensor, homes[module], wanted))
+                targets.setdefault(id(tensor), Target(tensor, meshes[module], wanted))
     for module in model.modules():
         for tensor in attribute_tensors(module):
-            targets.setdefault(id(tensor), Target(tensor, homes[module], None))
-    with renewing(model):
+            targets.setdefault(id(tensor), Target(tensor, meshes[module], None))
+    with refreshing_views(model):
         distribute_all(list(targets.values()), place)
     drop_old_hooks(model)
 
-    head, replicating = output_head(model), styles.replicating_modules(model)
-    for module in model.modules():
-        if module is head:
-            module.register_forward_hook(ReplicateOutput(("dp", "tp")))
-        elif module in replicating and "tp" in names:
-            module.register_forward_hook(ReplicateOutput(("tp",)))
-    vars(model)[PLAN_ATTRIBUTE] = styles
-    if "dp" in names:
-        install_data_parallel(model, homes)
+    install_tensor_parallel(model, mesh, tp_plan)
+    install_data_parallel(model, mesh, meshes)
     install_padded_encoders(model)
-    install_context(model, mesh, homes)
-    install_pipeline(model, mesh, homes, micro_batches)
+    install_context_parallel(model, mesh, meshes)
+    install_pipeline_parallel(model, mesh, meshes, micro_batches)
     install_saving(model)
     install_generation(model)
-    install_additions(model, homes)
+    install_additions(model, meshes)
     return model

@@ -19,7 +19,10 @@ class NeedsValuesError(Exception):
 
 
 class Deferred(torch.Tensor):
-    """It passes for a contiguous CPU tensor. A call that cannot wait reads its inputs here and now."""
+    """A weight that has not been read yet. It passes for a contiguous CPU tensor.
+
+    A call on it gives another Deferred where a Source can express the result, and otherwise reads it at once.
+    """
 
     source: Source
     __torch_function__ = _compat.disabled_torch_function
@@ -37,14 +40,16 @@ class Deferred(torch.Tensor):
         return self.source.read().tolist()
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, op: _compat.OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if op in _SAME:
             return Deferred(args[0].source)
         if op is _compat.TO_COPY and str(kwargs.get("device") or "cpu") == "cpu":
             source, dtype = args[0].source, kwargs.get("dtype") or args[0].dtype
             return Deferred(source if dtype == source.dtype else Cast(source.shape, dtype, source))
-        name, tensors = op.overloadpacket.__name__, _tensors(args, kwargs)
+        name, tensors = op.overloadpacket.__name__, _compat.tensor_leaves((args, kwargs))
         if name.endswith("_like") or name.startswith("new_"):  # they read no values
             return op(_meta(args[0]), *args[1:], **kwargs | {"device": kwargs.get("device") or "cpu"})
         if str(kwargs.get("device")) == "meta" or any(x.is_meta for x in tensors):
@@ -63,20 +68,16 @@ class Deferred(torch.Tensor):
         return _call(op, args, kwargs, lambda x: x.source.read())
 
 
-def _tensors(args: Any, kwargs: Any) -> list[torch.Tensor]:
-    return [x for x in _compat.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-
-
 def _meta(x: torch.Tensor) -> torch.Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
-def _call(op: Any, args: Any, kwargs: Any, convert: Any) -> Any:
+def _call(op: _compat.OpOverload, args: Any, kwargs: Any, convert: Any) -> Any:
     args, kwargs = _compat.tree_map_only(Deferred, convert, (args, kwargs))
     return op(*args, **kwargs)
 
 
-def _defer(op: Any, args: Any, kwargs: Any) -> Any:
+def _defer(op: _compat.OpOverload, args: Any, kwargs: Any) -> Any:
     """The call's result as deferred tensors, or None if even its form depends on values."""
     try:
         found = _call(op, args, kwargs, _meta)
@@ -90,7 +91,10 @@ def _defer(op: Any, args: Any, kwargs: Any) -> Any:
     return Deferred(_source(op, args, kwargs, found, None))
 
 
-def _source(op: Any, args: Any, kwargs: Any, meta: torch.Tensor, position: int | None) -> Source:
+def _source(
+    op: _compat.OpOverload, args: Any, kwargs: Any, meta: torch.Tensor, position: int | None
+) -> Source:
+    """The Source of a call's result, or of the one at `position` if it has several."""
     shape = tuple(meta.shape)
     if op.is_view and (viewed := _viewed(args[0].source, meta)):
         return viewed

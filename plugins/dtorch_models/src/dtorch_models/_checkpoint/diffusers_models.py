@@ -20,6 +20,7 @@ _LOADER_OPTIONS = (*HUB_OPTIONS, "dtype", "torch_dtype", "variant", "low_cpu_mem
 
 
 def choose_class(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Any:
+    """The diffusers class that a config names."""
     try:
         import diffusers
     except ImportError:
@@ -34,7 +35,7 @@ def choose_class(checkpoint: Checkpoint, config: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def _meta_parameters(dtype: torch.dtype | None) -> Iterator[None]:
-    """Buffers stay real, since the constructor is all that computes those which the files do not hold."""
+    """Create parameters on the meta device. Buffers stay real, since the files may not hold them."""
     thread, default = threading.get_ident(), torch.get_default_dtype()
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter | None) -> Any:
@@ -53,6 +54,7 @@ def _meta_parameters(dtype: torch.dtype | None) -> Iterator[None]:
 def build_diffusers(
     checkpoint: Checkpoint, cls: Any, sources: dict[str, Source], strict: bool, options: dict[str, Any]
 ) -> Any:
+    """A diffusers model whose weights are Deferred tensors of these sources."""
     dtype = options.get("dtype") or options.get("torch_dtype")
     dtype = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if not (dtype is None or (isinstance(dtype, torch.dtype) and dtype.is_floating_point)):
@@ -68,9 +70,8 @@ def build_diffusers(
     stored: dict[str, Any] = {key: Deferred(source) for key, source in sources.items()}
     model._fix_state_dict_keys_on_load(stored)
     state = model.state_dict(keep_vars=True)
-    keys = {
-        id(state[key]): key for key in stored if key in state
-    }  # a tied weight needs only one of its names
+    # A tied weight needs only one of its names.
+    keys = {id(state[key]): key for key in stored if key in state}
     missing = [key for key, x in state.items() if id(x) not in keys]
     shapes = [(key, stored[key].shape, state[key].shape) for key in keys.values()]
     mismatched = [(key, got, wanted) for key, got, wanted in shapes if got != wanted]

@@ -27,6 +27,7 @@ def index_name(stem: str, variant: str | None) -> str:
 
 
 def read_json(path: str | Path) -> dict[str, Any]:
+    """The JSON object in a file. Raises InputError if it holds anything else."""
     try:
         content = json.loads(Path(path).read_bytes())
     except ValueError as error:
@@ -37,7 +38,7 @@ def read_json(path: str | Path) -> dict[str, Any]:
 
 
 def read_index(path: str | Path) -> dict[str, str]:
-    """The file of each key."""
+    """The file of each weight, from the index of a sharded checkpoint."""
     files = read_json(path).get("weight_map")
     if not files or not isinstance(files, dict) or not all(isinstance(x, str) for x in files.values()):
         raise dt.InputError(f"{path} has no weight_map from keys to file names")
@@ -48,16 +49,19 @@ def read_index(path: str | Path) -> dict[str, str]:
 
 
 def listed(items: Iterable[str]) -> str:
+    """The first few items, for a message."""
     items = sorted(items)
     return ", ".join(items[:_LISTED]) + (f" and {len(items) - _LISTED} more" if items[_LISTED:] else "")
 
 
 def is_path(name: str) -> bool:
-    """Whether it cannot be meant as a name on the hub."""
+    """Whether a model's name must be a path, and not a name on the hub."""
     return os.path.isabs(name) or name[:1] in ("", ".") or name.count("/") > 1 or os.path.exists(name)
 
 
 class Checkpoint:
+    """The files of one model, in a folder or on the hub. `options` are those of `from_pretrained`."""
+
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
         self.name = name
         self.hub = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
@@ -91,7 +95,7 @@ class Checkpoint:
                     f"{self} lacks the file {filename}, which {os.path.basename(index)} names"
                 )
             held = file_sources(path)
-            if absent := [key for key, home in files.items() if home == filename and key not in held]:
+            if absent := [key for key, file in files.items() if file == filename and key not in held]:
                 raise dt.InputError(f"{path} lacks {listed(absent)}, which the index puts there")
             sources |= {key: source for key, source in held.items() if files.get(key, filename) == filename}
         return sources
@@ -126,7 +130,7 @@ class Checkpoint:
         missing: Iterable[str],
         mismatched: Iterable[tuple[str, Sequence[int], Sequence[int]]],
     ) -> None:
-        """`mismatched` has each key with its shape in the files, and in the model."""
+        """Raise InputError for `missing` keys, or `mismatched` ones with their stored and wanted shapes."""
         faults = []
         if missing := list(missing):
             faults.append(f"it lacks {listed(missing)}")

@@ -1,43 +1,39 @@
-"""Loading a checkpoint onto a mesh. The controller reads headers, and each device its own slices."""
+"""Building a checkpoint's model from the files' headers, and having each device read its own slices."""
 
 from __future__ import annotations
 
 import os
 import warnings
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._api.parallelize import distribute_model
 from dtorch_models._checkpoint import diffusers_models, transformers_models
 from dtorch_models._checkpoint.deferred import Deferred, NeedsValuesError
 from dtorch_models._checkpoint.files import Checkpoint, is_path, read_json
 from dtorch_models._checkpoint.read_operator import ReadWeightParam
 from dtorch_models._checkpoint.saving import is_diffusers, weights_stem
-from dtorch_models._commands.options import dtype_name
-from dtorch_models._common.meshes import dim_names
-from dtorch_models._pipeline_parallel.install import check_micro_batches
-from dtorch_models._tensor_parallel.styles import Style
-from dtorch_models._weights.distribute import copy_weight
+from dtorch_models._common.dtypes import dtype_name
 
 _REFUSED = ("device_map", "device_mesh", "distributed_config", "output_loading_info", "state_dict", "tp_plan")
 _NEED_VALUES = ("adapter_kwargs", "gguf_file", "quantization_config", "transformers_weights")
 
 
-class _Reader:
-    """Places weights by having the devices read them. The bar counts what they have finished."""
+class WeightReader:
+    """Places a model's Deferred weights by having the devices read them, and shows their progress."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: nn.Module) -> None:
         tensors = {id(x): x for x in (*model.parameters(), *model.buffers()) if isinstance(x, Deferred)}
         self.deferred = list(tensors.values())
         total = sum(x.nbytes for x in tensors.values())
         self.bar = transformers.logging.tqdm(total=total, desc="Loading weights", unit="B", unit_scale=True)
-        self._pending: deque[tuple[dt.Future[Any], int]] = deque()
+        self._pending: deque[tuple[dt.Future[object], int]] = deque()
         self._left = total
 
     def place(
@@ -46,8 +42,9 @@ class _Reader:
         mesh: dt.DeviceMesh,
         placements: Sequence[dt.Placement],
     ) -> dt.Tensor:
+        """A distributed tensor that the devices are filling with the weight's values."""
         if not isinstance(tensor, Deferred):
-            return copy_weight(tensor, mesh, placements)
+            return dt.distribute_tensor(tensor.detach(), mesh, placements)
         weight = dt.empty(tuple(tensor.shape), dtype=tensor.dtype, device_mesh=mesh, placements=placements)
         self._pending.append((dt.call(ReadWeightParam(tensor.source), weight), tensor.nbytes))
         while self._pending and self._pending[0][0].done():
@@ -65,11 +62,12 @@ class _Reader:
         self._left -= min(size, self._left)
 
     def wait(self) -> None:
+        """Wait until all weights are in. Raises the first read's error."""
         while self._pending:
             self._take()
 
     def close(self) -> None:
-        """After one failure, the others must not surface at some later `dt.synchronize()`."""
+        """End the progress bar, and drop the errors of other reads, which would surface much later."""
         self.bar.close()
         for future, _ in self._pending:
             with suppress(dt.DTorchError):
@@ -77,6 +75,7 @@ class _Reader:
 
 
 def _choose_class(checkpoint: Checkpoint, cls: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's class, and its config.json."""
     path = checkpoint.find("config.json")
     if path is None and checkpoint.find("model_index.json"):
         raise dt.InputError(
@@ -92,7 +91,9 @@ def _choose_class(checkpoint: Checkpoint, cls: Any, options: dict[str, Any]) -> 
     return transformers_models.choose_class(checkpoint, cls, options), config
 
 
-def _oddity(checkpoint: Checkpoint, cls: Any, config: dict[str, Any], options: dict[str, Any]) -> str | None:
+def _special_format(
+    checkpoint: Checkpoint, cls: Any, config: dict[str, Any], options: dict[str, Any]
+) -> str | None:
     """Why the files are not just the model's weights under the usual names, if they are not."""
     for name in _NEED_VALUES:
         if options.get(name) or config.get(name):
@@ -103,22 +104,27 @@ def _oddity(checkpoint: Checkpoint, cls: Any, config: dict[str, Any], options: d
     )
 
 
-def _build(checkpoint: Checkpoint, cls: Any, strict: bool, options: dict[str, Any]) -> Any:
+def _build(checkpoint: Checkpoint, cls: Any, strict: bool, options: dict[str, Any]) -> nn.Module:
     wanted = options.get("use_safetensors") is not False
     sources = checkpoint.sources(weights_stem(cls), index_first=is_diffusers(cls)) if wanted else None
     if sources is None:
         raise NeedsValuesError("it has no safetensors files")
     build = diffusers_models.build_diffusers if is_diffusers(cls) else transformers_models.build_transformers
-    return build(checkpoint, cls, sources, strict, options)
+    model: nn.Module = build(checkpoint, cls, sources, strict, options)
+    return model
 
 
-def _load_whole(checkpoint: Checkpoint, cls: Any, strict: bool, options: dict[str, Any], odd: bool) -> Any:
-    """With the library's own loader, whose errors name neither a damaged file nor a wrong shape."""
-    fixed = {} if odd else {"ignore_mismatched_sizes": True}  # a packed weight has another shape by design
+def _load_whole(
+    checkpoint: Checkpoint, cls: Any, strict: bool, options: dict[str, Any], special: bool
+) -> nn.Module:
+    """Load with the library's own loader. Name a damaged file or a wrong shape, as it does not."""
+    # A packed weight has another shape by design.
+    fixed = {} if special else {"ignore_mismatched_sizes": True}
+    model: nn.Module
     try:
         model, report = cls.from_pretrained(checkpoint.name, output_loading_info=True, **options | fixed)
     except Exception:
-        if not odd:
+        if not special:
             checkpoint.check_files(weights_stem(cls))
         raise
     mismatched = () if options.get("ignore_mismatched_sizes") else report["mismatched_keys"]
@@ -126,24 +132,10 @@ def _load_whole(checkpoint: Checkpoint, cls: Any, strict: bool, options: dict[st
     return model
 
 
-def from_pretrained(
-    name_or_path: str | os.PathLike[str],
-    mesh: dt.DeviceMesh,
-    *,
-    model_class: Any = None,
-    strict: bool = True,
-    plan: Mapping[str, Style] | None = None,
-    example_inputs: Any = None,
-    micro_batches: int = 1,
-    **options: Any,
-) -> Any:
-    """Load a transformers or diffusers model from a hub name or folder, distributed as `parallelize` does it.
-
-    `model_class` is by default the class that the config names. With `strict=False`, weights that the
-    checkpoint lacks are newly initialised. The other options, such as `dtype`, go to the model's library.
-    """
-    dim_names(mesh)
-    check_micro_batches(mesh, micro_batches)
+def load_deferred(
+    name_or_path: str | os.PathLike[str], model_class: type | None, strict: bool, options: dict[str, Any]
+) -> nn.Module:
+    """Build a checkpoint's model with Deferred weights. Where that cannot be done, warn and load it whole."""
     for name in _REFUSED:
         if options.get(name):
             raise dt.InputError(
@@ -161,25 +153,14 @@ def from_pretrained(
         raise dt.InputError(f"there is no folder {name}")
     checkpoint = Checkpoint(name, options)
     cls, config = _choose_class(checkpoint, model_class, options)
-    oddity = _oddity(checkpoint, cls, config, options)
+    special = _special_format(checkpoint, cls, config, options)
     try:
-        if oddity:
-            raise NeedsValuesError(oddity)
-        model = _build(checkpoint, cls, strict, options)
+        if special:
+            raise NeedsValuesError(special)
+        return _build(checkpoint, cls, strict, options)
     except NeedsValuesError as reason:
-        model = _load_whole(checkpoint, cls, strict, options, bool(oddity))
+        model = _load_whole(checkpoint, cls, strict, options, bool(special))
         warnings.warn(
-            f"all of {checkpoint} passed through this process's memory, since {reason}", stacklevel=2
+            f"all of {checkpoint} passed through this process's memory, since {reason}", stacklevel=3
         )
-
-    reader = _Reader(model)
-    try:
-        distribute_model(
-            model, mesh, reader.place, plan=plan, example_inputs=example_inputs, micro_batches=micro_batches
-        )
-        reader.wait()
-    finally:
-        reader.close()
-    for tensor in reader.deferred:
-        del tensor.source
-    return model
+        return model

@@ -31,6 +31,7 @@ def is_diffusers(cls: type) -> bool:
 
 
 def weights_stem(cls: type) -> str:
+    """The name that a class's library gives its files of weights, without the suffix."""
     return "diffusion_pytorch_model" if is_diffusers(cls) else "model"
 
 
@@ -49,7 +50,14 @@ def _tied(state: Mapping[str, Any]) -> list[list[str]]:
 
 
 def full_state_dict(source: nn.Module | Mapping[str, Any]) -> dict[str, Any]:
-    """A module's state dict, or the one given, as plain CPU tensors. Tied weights are one tensor."""
+    """Gather a distributed model's state into plain CPU tensors, which must all fit in this process.
+
+    Args:
+        source: A module, or a state dict such as a part of one.
+
+    Returns:
+        A new dict with the same keys. Tied weights are one tensor, and plain values pass unchanged.
+    """
     state = dict(source.state_dict() if isinstance(source, nn.Module) else source)
     for names in _tied(state):
         if isinstance(value := state[names[0]], dt.Tensor):
@@ -58,7 +66,7 @@ def full_state_dict(source: nn.Module | Mapping[str, Any]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Held(Source):
+class _InMemory(Source):
     tensor: torch.Tensor
 
     def fill(self, out: torch.Tensor, starts: Sequence[int], memo: Memo) -> None:
@@ -75,13 +83,13 @@ def _sources(model: Any, state: dict[str, Any], original_format: bool) -> dict[s
             aliases = [name for name in names if name in model.all_tied_weights_keys]
             for name in aliases[len(aliases) == len(names) :]:
                 del state[name]
-    state = {name: Deferred(_Held(tuple(x.shape), x.dtype, x.detach())) for name, x in state.items()}
+    state = {name: Deferred(_InMemory(tuple(x.shape), x.dtype, x.detach())) for name, x in state.items()}
     if original_format and not is_diffusers(type(model)):
         from transformers.core_model_loading import revert_weight_conversion
 
         state = revert_weight_conversion(model, state)
     return {
-        name: x.source if isinstance(x, Deferred) else _Held(tuple(x.shape), x.dtype, x)
+        name: x.source if isinstance(x, Deferred) else _InMemory(tuple(x.shape), x.dtype, x)
         for name, x in state.items()
     }
 
@@ -157,7 +165,7 @@ class SavePretrained:
 
 
 def save_adapters_whole() -> None:
-    """peft writes an adapter's tensors through their addresses. A plain model's pass unchanged."""
+    """Make peft gather an adapter's tensors before it saves them, since it reads their addresses."""
     module: Any = sys.modules.get("peft.peft_model")
     collect: Any = getattr(module, "get_peft_model_state_dict", None)
     if collect is None or hasattr(collect, "reads_distributed"):
@@ -173,7 +181,7 @@ def save_adapters_whole() -> None:
 
 
 def install_saving(model: nn.Module) -> None:
-    """On inner models too, such as a backbone, or a library's model in a module of the user's."""
+    """Give a model, and each model inside it such as a backbone, a `save_pretrained` that streams."""
     save_adapters_whole()
     for part in model.modules():
         method = getattr(type(part), "save_pretrained", None)

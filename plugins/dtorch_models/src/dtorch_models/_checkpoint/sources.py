@@ -50,12 +50,14 @@ def open_file(path: str) -> Any:
 
 @dataclass(frozen=True)
 class Source(ABC):
+    """A recipe for a tensor's values."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """A dtype that holds its values exactly, and may be narrower than its own."""
+        """The narrowest dtype that is known to hold the values exactly."""
         return self.dtype
 
     @abstractmethod
@@ -84,6 +86,8 @@ class Source(ABC):
 
 @dataclass(frozen=True)
 class InFile(Source):
+    """The tensor `key` of a safetensors file."""
+
     path: str
     key: str
 
@@ -104,7 +108,7 @@ class InFile(Source):
 
 
 def file_sources(path: str) -> dict[str, Source]:
-    """Only the header is read."""
+    """A Source for each tensor of a safetensors file. Only the header is read."""
     file, sources = open_file(path), dict[str, Source]()
     for key in file.keys():  # noqa: SIM118
         stored = file.get_slice(key)
@@ -116,6 +120,8 @@ def file_sources(path: str) -> dict[str, Source]:
 
 @dataclass(frozen=True)
 class Cast(Source):
+    """Another source in another dtype."""
+
     inner: Source
 
     @property
@@ -134,6 +140,8 @@ class Cast(Source):
 
 @dataclass(frozen=True)
 class Joined(Source):
+    """Sources concatenated along `dim`."""
+
     parts: tuple[Source, ...]
     dim: int
 
@@ -185,13 +193,9 @@ class Computed(Source):
 
     def fill(self, out: torch.Tensor, starts: Sequence[int], memo: Memo) -> None:
         def value(x: Any) -> Any:
-            return (
-                [value(item) for item in x]
-                if type(x) is tuple
-                else x.read(memo)
-                if isinstance(x, Source)
-                else x
-            )
+            if type(x) is tuple:
+                return [value(item) for item in x]
+            return x.read(memo) if isinstance(x, Source) else x
 
         if id(self) not in memo:
             op: Any = reduce(getattr, self.op.split("."), torch.ops)

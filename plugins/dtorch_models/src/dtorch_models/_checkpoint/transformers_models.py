@@ -37,7 +37,7 @@ def choose_class(checkpoint: Checkpoint, cls: Any, options: Mapping[str, Any]) -
 
 
 def _usual_class(config: Any) -> Any:
-    """For a config that names no class. An encoder-decoder's causal class would be only its decoder."""
+    """The auto class for a config that names none. An encoder-decoder's causal one is only its decoder."""
     if config.is_encoder_decoder:
         if type(config) in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
             return transformers.AutoModelForSeq2SeqLM
@@ -63,7 +63,7 @@ class _NoNewWeights(torch.overrides.TorchFunctionMode):
 
 @contextmanager
 def no_progress_bar() -> Iterator[None]:
-    """Of transformers, whose work on deferred tensors takes no time."""
+    """Hide transformers' progress bars, since its work on deferred tensors takes no time."""
     set_hook = getattr(transformers.logging, "set_tqdm_hook", lambda hook: None)
     old = set_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
     try:
@@ -97,6 +97,7 @@ def _check_stored_form(checkpoint: Checkpoint, cls: Any, sources: dict[str, Sour
 def build_transformers(
     checkpoint: Checkpoint, cls: Any, sources: dict[str, Source], strict: bool, options: dict[str, Any]
 ) -> Any:
+    """A transformers model whose weights are Deferred tensors of these sources."""
     resize, guard = options.get("ignore_mismatched_sizes"), _NoNewWeights()
     try:
         with guard if strict and not resize else nullcontext():

@@ -24,7 +24,7 @@ def _size(source: Source) -> int:
 
 
 def _write_file(path: Path, sources: Mapping[str, Source]) -> None:
-    """safetensors' own writer needs all of a file's tensors in memory at once."""
+    """Write one safetensors file, block by block. The library's writer needs all tensors in memory."""
     keys = sorted(sources, key=lambda key: (-sources[key].dtype.itemsize, key))  # so that each is aligned
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -49,7 +49,7 @@ def _write_file(path: Path, sources: Mapping[str, Source]) -> None:
 def write_weights(
     folder: Path, sources: Mapping[str, Source], stem: str, variant: str | None, limit: int
 ) -> None:
-    """One file, or several of at most `limit` bytes and their index. A larger tensor gets its own file."""
+    """Write one file, or several of at most `limit` bytes and their index. A larger tensor gets its own."""
     shards: list[dict[str, Source]] = [{}]
     held = 0
     for key, source in sources.items():
@@ -73,6 +73,7 @@ def write_weights(
 
 
 def _shards(index: Path) -> set[str]:
+    """The files that an index names."""
     with suppress(dt.InputError, OSError):  # an index that is absent or broken has no files to protect
         return {name for name in read_index(index).values() if name.endswith(".safetensors")}
     return set()
@@ -87,7 +88,7 @@ def _flush(path: Path) -> None:
 
 
 def _publish(staging: Path, folder: Path, single: str, index: str) -> None:
-    """After each step a loader finds all of the old weights, or all of the new."""
+    """Move a staged checkpoint into `folder`. At each moment a loader finds all old weights, or all new."""
     old, new = _shards(folder / index), _shards(staging / index)
     if old & new:  # overwriting them one by one would leave a mixture that loads without complaint
         names = {name: name.replace("-", "-b-", 1) for name in new}
@@ -110,7 +111,7 @@ def _publish(staging: Path, folder: Path, single: str, index: str) -> None:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Saves into one folder take turns. The system frees the lock of a process that dies."""
+    """Make saves into one folder take turns. The system frees the lock of a process that dies."""
     with ExitStack() as held:
         with suppress(ImportError, OSError):  # not every system can lock a folder
             import fcntl

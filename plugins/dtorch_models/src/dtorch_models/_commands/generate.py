@@ -8,12 +8,14 @@ from typing import Any
 
 import click
 
-from dtorch_models._commands.options import MOST_RUN_DEVICES, Count, parse_dtype, parse_mesh
+from dtorch_models._commands.options import Count, parse_dtype, parse_mesh
+from dtorch_models._common.limits import MOST_RUN_DEVICES
 
 _COLDEST, _HOTTEST = 1e-5, 1e4
 
 
 def _text(ctx: click.Context, parameter: click.Parameter, text: str) -> str:
+    """Refuse an argument that is not valid UTF-8, on which a tokenizer would fail obscurely."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -24,7 +26,7 @@ def _text(ctx: click.Context, parameter: click.Parameter, text: str) -> str:
 
 
 def _temperature(ctx: click.Context, parameter: click.Parameter, value: float) -> float:
-    """Near 0 sampling is greedy, and dividing by it would overflow."""
+    """Check the temperature. One near 0 becomes 0, which is greedy, since dividing by it would overflow."""
     if not 0 <= value <= _HOTTEST:
         raise click.BadParameter(f"expected a number from 0 to {_HOTTEST:,.0f}, not {value}")
     return value if value >= _COLDEST else 0.0

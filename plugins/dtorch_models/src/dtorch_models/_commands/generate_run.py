@@ -18,7 +18,7 @@ import torch
 import transformers
 
 import dtorch_core as dt
-from dtorch_models._checkpoint.loading import from_pretrained
+from dtorch_models._api.from_pretrained import from_pretrained
 from dtorch_models._common.meshes import mesh_text
 from dtorch_models._compat import drop_vocabulary_copy
 from dtorch_models._generation import native
@@ -29,6 +29,8 @@ _STARTING_TOKENS = 5  # those of the prompt, of the two recorded steps, and of t
 
 @dataclass(frozen=True)
 class Request:
+    """The options of `dtorch generate`."""
+
     model: str
     prompt: str
     mesh: dict[str, int]
@@ -58,7 +60,7 @@ class _Streamer(transformers.TextStreamer):
 
 
 def _timeline_writer(path: str) -> Callable[[dt.Trace], None]:
-    """It fails before the run if it can, since the trace would be lost after."""
+    """A function that saves a trace to `path`. A bad path fails now, and not after the run."""
     try:
         from dtorch_ops_system import save_timeline
     except ImportError:
@@ -71,6 +73,7 @@ def _timeline_writer(path: str) -> Callable[[dt.Trace], None]:
 
 
 def _load(request: Request, mesh: dt.DeviceMesh) -> tuple[Any, Any]:
+    """The distributed model and its tokenizer."""
     dtype = request.dtype or ("float32" if mesh.device_type == "cpu" else "auto")
     name = os.path.expanduser(request.model)
     if name.startswith((".", os.sep)) and not os.path.isdir(name):
@@ -110,14 +113,14 @@ def _encode(request: Request, tokenizer: Any, config: Any) -> tuple[Any, int]:
 
 
 def _release_free_memory() -> None:
-    """Parsing a tokenizer and running the prompt each leave memory free, which glibc would keep."""
+    """Give back to the system what glibc keeps after parsing a tokenizer or running the prompt."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 @contextmanager
 def _old_objects_frozen() -> Iterator[None]:
-    """A full garbage collection over all that is imported and loaded takes as long as dozens of tokens."""
+    """Keep the garbage collector off existing objects. One pass over them takes dozens of tokens' time."""
     gc.freeze()
     try:
         yield
@@ -126,7 +129,7 @@ def _old_objects_frozen() -> Iterator[None]:
 
 
 def _weight_megabytes(model: Any, mesh: dt.DeviceMesh) -> str:
-    """Only the devices know which weights they hold in 16 bits, and the system pack can ask them."""
+    """The least and most MB of weights on a device. Only the system pack sees those held in 16 bits."""
     try:
         from dtorch_ops_system import memory_stats
     except ImportError:
@@ -153,6 +156,7 @@ def _speed(started: float, times: list[float]) -> str:
 
 
 def generate(request: Request) -> None:
+    """Stream the model's answer to stdout, then report devices, speed, memory and collectives on stderr."""
     save = None if request.trace is None else _timeline_writer(request.trace)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()

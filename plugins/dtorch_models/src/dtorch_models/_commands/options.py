@@ -1,43 +1,25 @@
-"""Reading options as people type them, and the limits on them. It needs no torch."""
+"""click callbacks that read options as people type them. They need no torch."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
-from typing import Any
 
 import click
 
+from dtorch_models._common.dtypes import DTYPE_NAMES, dtype_name
+from dtorch_models._common.limits import LONGEST_RING, MOST_PLANNED_DEVICES
 from dtorch_models._common.meshes import MESH_DIMS
 
-MOST_PLANNED_DEVICES = 16384
-MOST_RUN_DEVICES = 256  # of one host
-LONGEST_RING = 256  # each of its devices meets every other, in each layer
-MOST_LAYERS = 1024
-MOST_TOKENS = 2**24  # in a row
-MOST_ROWS = 2**20
-MOST_MICRO_BATCHES = 1024
-
-_DTYPES = {
-    "float32": ("fp32", "f32", "float"),
-    "bfloat16": ("bf16",),
-    "float16": ("fp16", "f16", "half"),
-    "auto": (),
-}
 _PREFIXES = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
-def dtype_name(text: str) -> str | None:
-    """torch's name for a dtype that weights commonly have, or "auto"."""
-    word = text.strip().lower().removeprefix("torch.")
-    return next((name for name, others in _DTYPES.items() if word in (name, *others)), None)
-
-
 def parse_dtype(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
-    """`auto` leaves the choice to the command."""
+    """torch's name for the dtype, or None for `auto`, which leaves the choice to the command."""
     if text is not None and dtype_name(text) is None:
-        raise click.BadParameter(f"expected one of {', '.join(_DTYPES)}, or bf16, fp16 or fp32; got {text!r}")
+        raise click.BadParameter(
+            f"expected one of {', '.join(DTYPE_NAMES)}, or bf16, fp16 or fp32; got {text!r}"
+        )
     return None if text is None or dtype_name(text) == "auto" else dtype_name(text)
 
 
@@ -46,6 +28,7 @@ def _words(text: str) -> list[str]:
 
 
 def parse_mesh(ctx: click.Context, parameter: click.Parameter, text: str | None) -> dict[str, int] | None:
+    """The size of each dim, from such as "dp=2,tp=4"."""
     if text is None:
         return None
     found = [re.fullmatch(rf"({'|'.join(MESH_DIMS)})=?([1-9][0-9]{{0,8}})", word) for word in _words(text)]
@@ -65,6 +48,7 @@ def parse_mesh(ctx: click.Context, parameter: click.Parameter, text: str | None)
 
 
 def parse_dims(ctx: click.Context, parameter: click.Parameter, text: str) -> tuple[str, ...]:
+    """Names of mesh dims, from such as "dp,tp"."""
     names = tuple(dict.fromkeys(_words(text)))
     if not names or not set(names) <= set(MESH_DIMS):
         raise click.BadParameter(f"expected some of {', '.join(MESH_DIMS)}, as in dp,tp; got {text!r}")
@@ -86,21 +70,12 @@ def parse_bytes(ctx: click.Context, parameter: click.Parameter, text: str | None
 
 
 class Count(click.IntRange):
-    """From 1 to `most`. Commas may group its digits."""
+    """An integer option from 1 to `most`. Commas may group its digits."""
 
     def __init__(self, most: int | None = None) -> None:
         super().__init__(1, most)
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> int:
         if isinstance(value, str) and re.fullmatch(r"\s*(\d+|\d{1,3}(,\d{3})+),?\s*", value):
             value = value.replace(",", "")
         return int(super().convert(value, param, ctx))
-
-
-def check_layers(config: Mapping[str, object]) -> None:
-    """Of a config.json, and the configs inside it."""
-    for name, value in config.items():
-        if isinstance(value, dict):
-            check_layers(value)
-        elif type(value) is int and value > MOST_LAYERS and re.search(r"(layers|n_layer|num_blocks)$", name):
-            raise click.ClickException(f"the config's {name} is {value:,}, and the most is {MOST_LAYERS:,}")

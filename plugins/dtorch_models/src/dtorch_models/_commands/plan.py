@@ -10,39 +10,35 @@ from typing import Any
 
 import click
 
-from dtorch_models._commands import options as _options
 from dtorch_models._commands.options import Count, parse_bytes, parse_dims, parse_dtype, parse_mesh
 from dtorch_models._commands.progress import progress
+from dtorch_models._common import limits
 from dtorch_models._sizing.gpus import GPUS
 
 
 def _check_local_config(model: str, subfolder: str) -> None:
-    """What is wrong with a file that cannot be read is told later."""
+    """Apply the limits before torch is imported. An unreadable file is reported later, by the sizer."""
     path, config = Path(os.path.expanduser(model)), None
     with suppress(OSError, ValueError, RecursionError):
         config = json.loads((path if path.is_file() else path / subfolder / "config.json").read_bytes())
     if isinstance(config, dict):
-        _options.check_layers(config)
+        limits.check_layers(config)
 
 
 @click.command("plan", context_settings={"show_default": True})
 @click.argument("model")
 @click.option("--mesh", callback=parse_mesh, help="Such as tp=8,pp=2.")
-@click.option("--devices", type=Count(_options.MOST_PLANNED_DEVICES), help="Rank the meshes of this many.")
+@click.option("--devices", type=Count(limits.MOST_PLANNED_DEVICES), help="Rank the meshes of this many.")
 @click.option("--dims", default="dp,tp,pp", callback=parse_dims, help="The dims that --devices tries.")
-@click.option("--batch", type=Count(_options.MOST_ROWS), default=1)
-@click.option(
-    "--seq", type=Count(_options.MOST_TOKENS), help="By default 2048, or the model's limit if less."
-)
+@click.option("--batch", type=Count(limits.MOST_ROWS), default=1)
+@click.option("--seq", type=Count(limits.MOST_TOKENS), help="By default 2048, or the model's limit if less.")
 @click.option(
     "--work",
     type=click.Choice(["forward", "prefill", "decode"]),
     default="forward",
     help="A plain call, one that keeps only the last logits, or one more token after that.",
 )
-@click.option(
-    "--micro-batches", type=Count(_options.MOST_MICRO_BATCHES), default=1, help="For a mesh with pp."
-)
+@click.option("--micro-batches", type=Count(limits.MOST_MICRO_BATCHES), default=1, help="For a mesh with pp.")
 @click.option(
     "--dtype",
     callback=parse_dtype,

@@ -11,10 +11,12 @@ MESH_DIMS = ("dp", "tp", "pp", *CONTEXT_DIMS)
 
 
 def mesh_text(sizes: Mapping[str, int]) -> str:
+    """A mesh's sizes as `--mesh` takes them, such as "dp=2,tp=4"."""
     return ",".join(f"{name}={size}" for name, size in sizes.items())
 
 
 def dim_names(mesh: dt.DeviceMesh) -> tuple[str, ...]:
+    """The names of a mesh's dims. Raises InputError unless each names a parallelism."""
     names = mesh.mesh_dim_names if isinstance(mesh, dt.DeviceMesh) else None
     if not names or not set(names) <= set(MESH_DIMS):
         raise dt.InputError(
@@ -35,7 +37,7 @@ def only(mesh: dt.DeviceMesh, name: str, placement: dt.Placement) -> list[dt.Pla
 
 
 def named_placements(tensor: dt.Tensor) -> dict[str, dt.Placement]:
-    """By the names of its mesh's dims. Empty if they have none."""
+    """A tensor's placements by the names of its mesh's dims. Empty if they have no names."""
     return dict(zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=False))
 
 

@@ -24,6 +24,7 @@ _HEADS, _SEQUENCE = -3, -2
 
 
 def decompose_attention(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
+    """Attention as calls that each device can run on its shards, or None if it needs no help."""
     names = operator.device_mesh.mesh_dim_names or ()
     if not all(x.numel() for x in inputs):
         return None
@@ -36,7 +37,7 @@ def decompose_attention(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
 
 
 def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
-    """A KV head that several devices read gets the sum of their gradients."""
+    """The backward inside KV groups: a KV head that several devices read gets the sum of their gradients."""
     grad, q, k, v, *rest = inputs
     if not all(x.numel() for x in inputs) or (copies := _copies_needed(*operator.inputs[1:3])) == 1:
         return None
@@ -51,7 +52,7 @@ def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[Any]) -
 
 
 def _copies_needed(q: dt.Operand, k: dt.Operand) -> int:
-    """Of each KV head, where no device lacks one, for the queries' cut to fall between whole groups."""
+    """How often to repeat each replicated KV head, for the queries' shards to hold whole groups."""
     if k.shape[_HEADS] == 1 or any(p.is_shard(k.ndim + _HEADS) for p in k.placements):
         return 1
     group = q.shape[_HEADS] // k.shape[_HEADS]
@@ -60,6 +61,8 @@ def _copies_needed(q: dt.Operand, k: dt.Operand) -> int:
 
 
 class _Attention:
+    """One attention call on a mesh with `ulysses` or `ring`."""
+
     def __init__(self, operator: dt.Operator, inputs: Sequence[Any], names: Sequence[str]) -> None:
         self.operator, self.names = operator, names
         self.q, self.k, self.v, *self.masks = inputs
@@ -73,6 +76,7 @@ class _Attention:
         self.scale = 1 / math.sqrt(width) if kwargs.get("scale") is None else kwargs["scale"]
 
     def decompose(self) -> Any:
+        """Choose the next step from how queries and keys are sharded. None leaves it to the core."""
         of_queries, of_keys = self.queries.mesh_dims(_SEQUENCE), self.keys.mesh_dims(_SEQUENCE)
         dims = sorted({*of_queries, *of_keys})
         if not dims or not self._is_regular(dims):
@@ -81,9 +85,9 @@ class _Attention:
             bounds = [index for held in self.queries.cuts[_HEADS] for pair in held for index in pair]
             return self._with_more_kv_heads(self.group // math.gcd(self.group, *bounds))
         if not of_keys:
-            return self._around_the_ring()
+            return self._ring()
         if not (of_queries or self.causal) and self.q.numel() <= self.k.numel():
-            return self._beside_the_keys(of_keys)
+            return self._split_kv(of_keys)
         if of_queries != of_keys:
             queries, keys = self.queries, self.keys
             for mesh_dim in dims:
@@ -91,9 +95,9 @@ class _Attention:
                     queries = queries.split_along(mesh_dim, _SEQUENCE, self.length)
                 if mesh_dim not in of_keys:
                     keys = keys.split_along(mesh_dim, _SEQUENCE, self.k.shape[_SEQUENCE])
-            return self._again(*self._placed(queries, keys))
+            return self._attention(*self._placed(queries, keys))
         ulysses = [mesh_dim for mesh_dim in dims if self.names[mesh_dim] == "ulysses"]
-        return self._trading_for_heads(*ulysses) if ulysses else self._around_the_ring(*dims)
+        return self._ulysses(*ulysses) if ulysses else self._ring(*dims)
 
     def _is_regular(self, dims: Sequence[int]) -> bool:
         """Whether `dims` shard nothing but the sequence, and the others nothing but batches and heads."""
@@ -105,7 +109,7 @@ class _Attention:
             for mesh_dim, (query, key) in pairs
         )
 
-    def _again(self, *inputs: Any) -> Any:
+    def _attention(self, *inputs: Any) -> Any:
         return dt.call(self.operator.param, *inputs)
 
     def _keys_for(self, queries: Sharding, keys: Sharding) -> Sharding:
@@ -117,15 +121,15 @@ class _Attention:
     def _placed(self, queries: Sharding, keys: Sharding) -> list[Any]:
         """All inputs, with the queries and any mask lying as `queries`."""
         keys = self._keys_for(queries, keys)
-        masks = [_varying(queries, mask).move(mask) for mask in self.masks]
+        masks = [_mask_sharding(queries, mask).move(mask) for mask in self.masks]
         return [queries.move(self.q), keys.move(self.k), keys.move(self.v), *masks]
 
     def _with_more_kv_heads(self, repeats: int) -> Any:
         k, v = (dt.call(RepeatHeadsParam(repeats), x) for x in (self.k, self.v))
-        return self._again(self.q, k, v, *self.masks)
+        return self._attention(self.q, k, v, *self.masks)
 
-    def _trading_for_heads(self, mesh_dim: int) -> Any:
-        """Ulysses. KV heads are repeated as far as it takes to leave no device without one."""
+    def _ulysses(self, mesh_dim: int) -> Any:
+        """Shard the heads in place of the sequence. KV heads are repeated until each device has one."""
         heads = max(held.size for held in self.queries.cut(_HEADS, self.heads))
         wanted = min(heads, self.queries.mesh.shape[mesh_dim])
         repeats = next(
@@ -134,14 +138,14 @@ class _Attention:
         if repeats > 1:
             return self._with_more_kv_heads(repeats)
         queries = self.queries.whole_along(mesh_dim).split_along(mesh_dim, _HEADS, self.heads, self.group)
-        result = self._again(*self._placed(queries, self.keys.whole_along(mesh_dim)))
+        result = self._attention(*self._placed(queries, self.keys.whole_along(mesh_dim)))
         if isinstance(result, torch.Tensor):
             return self.queries.move(result)  # type: ignore[arg-type]
         output, sums = result
         return self.queries.move(output), self.queries.move(sums.unsqueeze(-1)).squeeze(-1)
 
-    def _around_the_ring(self, mesh_dim: int | None = None) -> Any:
-        """With no mesh dim every device has all the keys, and one step is enough."""
+    def _ring(self, mesh_dim: int | None = None) -> Any:
+        """Pass the keys around `mesh_dim`. With None each device has all keys, and one step is enough."""
         q, k, v, *masks = self._placed(self.queries, self.keys)
         keys, sums = self._keys_for(self.queries, self.keys), ()
         for _ in range(0 if mesh_dim is None else keys.mesh.shape[mesh_dim] - 1):
@@ -153,8 +157,8 @@ class _Attention:
             keys, (k, v) = following, blocks
         return self._finished(*self._attend(self.queries, keys, q, k, v, masks, sums))
 
-    def _beside_the_keys(self, mesh_dims: Sequence[int]) -> Any:
-        """For a few queries, as in decoding, the keys stay. Each device attends to its own, and all merge."""
+    def _split_kv(self, mesh_dims: Sequence[int]) -> Any:
+        """For few queries, as in decoding: each device attends to its own keys, and all are merged."""
         q, k, v, *masks = self._placed(self.queries, self.keys)
         count, copies = math.prod(self.keys.mesh.shape[mesh_dim] for mesh_dim in mesh_dims), self.queries
         for mesh_dim in mesh_dims:
@@ -164,7 +168,8 @@ class _Attention:
             return sharding.move(torch.cat([x] * count, _SEQUENCE))  # type: ignore[arg-type]
 
         masks = [
-            copied(mask, _varying(copies, mask)) if mask.shape[_SEQUENCE] > 1 else mask for mask in masks
+            copied(mask, _mask_sharding(copies, mask)) if mask.shape[_SEQUENCE] > 1 else mask
+            for mask in masks
         ]
         parts = self._attend(copies, self.keys, copied(q, copies), k, v, masks, ())
         return self._finished(*dt.call(MergeAttentionParam(count), *map(self.queries.move, parts)))
@@ -177,12 +182,13 @@ class _Attention:
         return dt.call(param, q, k, v, *masks or [None], *sums)
 
     def _finished(self, output: Any, top: Any, total: Any) -> Any:
+        """The operator's outputs, from a PartialAttention over all keys."""
         output = output.to(self.q.dtype)
         if len(self.operator.output_metas) == 1:
             return output
         return output, (top + total.log()).masked_fill(total == 0, 0).squeeze(-1)  # the 0 is torch's own
 
 
-def _varying(queries: Sharding, mask: Any) -> Sharding:
+def _mask_sharding(queries: Sharding, mask: Any) -> Sharding:
     """How a mask lies beside these queries: whole on the dims along which it is broadcast."""
     return queries.keeping(lambda dim: mask.ndim >= -dim and mask.shape[dim] > 1)

@@ -1,12 +1,12 @@
-"""Context parallelism: the hooks that shard the sequence over `ulysses` and `ring`, and gather it again.
+"""The hooks that shard the sequence over `ulysses` and `ring`, and gather it again.
 
-Attention needs no hook, since `_context_attention.py` serves any call whose sequence these dims shard.
+Attention needs no hook, since `attention.py` serves any call whose sequence these dims shard.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -16,22 +16,11 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._common.meshes import CONTEXT_DIMS, dim_size, moved
+from dtorch_models._common.modules import Arguments, ModuleMeshes, map_outputs, output_head
 from dtorch_models._context_parallel.sharding import Sharding
 
 # A block's first tensor is a sequence, and so are these, as transformers and diffusers name them.
 _SEQUENCES = ("hidden_states", "encoder_hidden_states")
-
-
-def map_outputs(function: Callable[[dt.Tensor], torch.Tensor], output: Any) -> Any:
-    """Replace the distributed tensors in what a module returned."""
-    if isinstance(output, dt.Tensor):
-        return function(output)
-    if isinstance(output, MutableMapping):
-        for name in list(output):
-            output[name] = map_outputs(function, output[name])
-    elif type(output) in (tuple, list):
-        return type(output)([map_outputs(function, item) for item in output])
-    return output
 
 
 @lru_cache(maxsize=256)
@@ -62,7 +51,7 @@ class _SplitSequence:
     causal: bool
     takes_ids: bool
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         names = [name for name in _SEQUENCES if name in kwargs]
         if not args and not names:
             names = [name for name, value in kwargs.items() if isinstance(value, torch.Tensor)][:1]
@@ -70,8 +59,8 @@ class _SplitSequence:
             return None
         return (*map(self._split, args[:1]), *args[1:]), kwargs | {n: self._split(kwargs[n]) for n in names}
 
-    def _is_sequence(self, value: Any) -> bool:
-        """A token being decoded is none: it stays whole, and attention brings it to the cache."""
+    def _is_sequence(self, value: object) -> bool:
+        """Whether a value has over one token. One being decoded stays whole, and goes to the cache."""
         if not isinstance(value, torch.Tensor):
             return False
         is_ids = self.takes_ids and value.ndim == 2 and value.dtype in (torch.int32, torch.int64)
@@ -101,12 +90,12 @@ class _GatherSequence:
 
     names: Sequence[str]
 
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def __call__(self, module: nn.Module, args: object, output: object) -> object:
         return map_outputs(lambda tensor: moved(tensor, dt.Replicate(), *self.names), output)
 
 
 def _is_block(module: nn.Module) -> bool:
-    """Whether it is made of layers, among them a linear one, and is no UNet stage around the real blocks."""
+    """Whether a module has a linear layer inside, and is no UNet stage around the real blocks."""
     linear = any(weight.ndim == 2 for child in module.children() for weight in child.parameters())
     return linear and not any(hasattr(part, "transformer_blocks") for part in module.modules())
 
@@ -125,8 +114,8 @@ def _stacks(module: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
         yield module, blocks
 
 
-def install_context(model: nn.Module, mesh: dt.DeviceMesh, homes: dict[nn.Module, dt.DeviceMesh]) -> None:
-    """Called once the weights are placed. `homes` gives each module's sub-mesh, which has no `pp` dim."""
+def install_context_parallel(model: nn.Module, mesh: dt.DeviceMesh, meshes: ModuleMeshes) -> None:
+    """Shard the sequence at each block's input, and gather it after the last, if the mesh asks."""
     names = tuple(name for name in CONTEXT_DIMS if dim_size(mesh, name) > 1)
     if not names:
         return
@@ -137,12 +126,12 @@ def install_context(model: nn.Module, mesh: dt.DeviceMesh, homes: dict[nn.Module
             'gathers keys and values. Use attn_implementation="sdpa" if the model has it.',
             stacklevel=4,
         )
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    head = output_head(model)
     stacks = list(_stacks(model)) or [(model, [model])]
     for owner, blocks in stacks:
         causal = any(getattr(part, "is_causal", None) is True for block in blocks for part in block.modules())
         for block in blocks:
-            hook = _SplitSequence(homes[block], causal, takes_ids=block is model)
+            hook = _SplitSequence(meshes[block], causal, takes_ids=block is model)
             block.register_forward_pre_hook(hook, with_kwargs=True)
         # What follows the blocks is known to take each token alone only up to one of these two layers.
         last = head if head is not None and owner is stacks[-1][0] else getattr(owner, "proj_out", None)

@@ -18,7 +18,7 @@ _TINY = torch.finfo(torch.float32).tiny
 _FAR = 1024.0  # a log-sum-exp beyond this has lost too many digits to weigh its block
 
 
-class Part(NamedTuple):
+class PartialAttention(NamedTuple):
     """The attention `output` over some keys, whose log-sum-exp for each query is `top + log(total)`.
 
     `total` is 1, except where rounding has swallowed part of `top`: under a mask of `finfo.min` it counts the
@@ -29,13 +29,13 @@ class Part(NamedTuple):
     top: torch.Tensor
     total: torch.Tensor
 
-    def rows(self, start: int, length: int) -> Part:
-        return Part(*[x.narrow(-2, start, length) for x in self])
+    def rows(self, start: int, length: int) -> PartialAttention:
+        return PartialAttention(*[x.narrow(-2, start, length) for x in self])
 
-    def clear(self) -> Part:
-        return Part(self.output.zero_(), self.top.fill_(-math.inf), self.total.zero_())
+    def clear(self) -> PartialAttention:
+        return PartialAttention(self.output.zero_(), self.top.fill_(-math.inf), self.total.zero_())
 
-    def absorb(self, other: Part) -> None:
+    def merge(self, other: PartialAttention) -> None:
         """Merge in the attention over other keys, in place."""
         top = torch.logaddexp(self.top, other.top)
         base = _finite(top)
@@ -49,8 +49,8 @@ class Part(NamedTuple):
             output.addcmul_(addend, weight)
 
 
-def wide(dtype: torch.dtype) -> torch.dtype:
-    """What sums of this dtype accumulate in."""
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that sums of this one accumulate in."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -75,14 +75,18 @@ def attend(
     causal: bool,
     scale: float,
     far: bool,
-) -> Part:
-    """No input is empty. A causal block is square, since kernels align the others in different ways."""
+) -> PartialAttention:
+    """The attention of queries over one block of keys, by torch's fused kernel where that is exact.
+
+    No input is empty. A causal block is square, since kernels align the others in different ways. `far` is
+    what `is_far` says of the mask.
+    """
     if mask is not None:
         if mask.dtype == torch.bool:
             mask = torch.full_like(mask, -math.inf, dtype=q.dtype).masked_fill_(mask, 0)
         mask = mask[(None,) * (q.ndim - mask.ndim)].expand(*[-1] * (q.ndim - 1), k.shape[-2])
     if causal and mask is not None:
-        mask = mask.where(_earlier(q.shape[-2], k.shape[-2], 0, q.device), -math.inf)
+        mask = mask.where(_causal_mask(q.shape[-2], k.shape[-2], 0, q.device), -math.inf)
         causal, far = False, is_far(mask)
     found = None
     if not far and q.ndim == 4 and all(x.stride(-1) == 1 for x in (q, k, v)):
@@ -92,12 +96,12 @@ def attend(
     output, top = found[0], found[1].unsqueeze(-1)
     total = torch.ones_like(top)
     if mask is not None:  # torch's kernels report a log-sum-exp of 0 for a query that saw no key
-        blind = mask.amax(-1, keepdim=True) == -math.inf
-        top.masked_fill_(blind, -math.inf)
-        total.masked_fill_(blind, 0)
+        fully_masked = mask.amax(-1, keepdim=True) == -math.inf
+        top.masked_fill_(fully_masked, -math.inf)
+        total.masked_fill_(fully_masked, 0)
         if q.is_cuda:  # the CPU's kernel gives zeros, or the NaN that a hidden key or value spreads
-            output.masked_fill_(blind, 0)
-    return Part(output, top, total)
+            output.masked_fill_(fully_masked, 0)
+    return PartialAttention(output, top, total)
 
 
 def spread_by_later_values(v: torch.Tensor, queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
@@ -110,14 +114,16 @@ def spread_by_later_values(v: torch.Tensor, queries: torch.Tensor, keys: torch.T
     return weighed.float() @ (~v.isfinite()).float() > 0
 
 
-def _earlier(queries: int, keys: int, first: int, device: torch.device) -> torch.Tensor:
+def _causal_mask(queries: int, keys: int, first: int, device: torch.device) -> torch.Tensor:
     return torch.ones(queries, keys, dtype=torch.bool, device=device).tril_(first)
 
 
 def _on_cpu(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, causal: bool, scale: float
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    if q.shape[-1] != v.shape[-1] or (mask is not None and mask.dtype not in (q.dtype, wide(q.dtype))):
+    if q.shape[-1] != v.shape[-1] or (
+        mask is not None and mask.dtype not in (q.dtype, accumulation_dtype(q.dtype))
+    ):
         return None
     output, sums = _compat.cpu_flash_attention(q, k, v, 0.0, causal, attn_mask=mask, scale=scale)
     # The kernel also reports 0 for a query whose scores are all -inf, which infinite inputs can cause.
@@ -153,11 +159,13 @@ def _is_aligned(x: torch.Tensor) -> bool:
 
 def _by_products(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, causal: bool, scale: float
-) -> Part:
-    """Any case at all, a few queries at a time so that the scores stay small."""
-    dtype, length, keys = wide(q.dtype), q.shape[-2], k.shape[-2]
+) -> PartialAttention:
+    """Attention as plain products, for any inputs. It takes few queries at a time, to keep scores small."""
+    dtype, length, keys = accumulation_dtype(q.dtype), q.shape[-2], k.shape[-2]
     k, v = k.to(dtype).mT, v.to(dtype)
-    result = Part(*[q.new_empty((*q.shape[:-1], width), dtype=dtype) for width in (v.shape[-1], 1, 1)])
+    result = PartialAttention(
+        *[q.new_empty((*q.shape[:-1], width), dtype=dtype) for width in (v.shape[-1], 1, 1)]
+    )
     step = max(1, _SCORES_AT_ONCE // (math.prod(q.shape[:-2]) * keys))
 
     def grouped_product(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -170,7 +178,7 @@ def _by_products(
         if mask is not None:
             scores += mask if mask.shape[-2] == 1 else mask.narrow(-2, start, count)
         if causal:
-            scores.masked_fill_(~_earlier(count, keys, start, q.device), -math.inf)
+            scores.masked_fill_(~_causal_mask(count, keys, start, q.device), -math.inf)
         top.copy_(scores.logsumexp(-1, keepdim=True))
         total.copy_(scores.sub_(_finite(top)).exp_().sum(-1, keepdim=True))
         output.copy_(grouped_product(scores, v).div_(total.clamp(min=_TINY)))

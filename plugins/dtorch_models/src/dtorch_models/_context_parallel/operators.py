@@ -1,10 +1,10 @@
-"""The operators that ulysses and ring attention are made of. A `Part` passes as its three tensors."""
+"""The operators that ulysses and ring attention are made of. A PartialAttention passes as three tensors."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 import dtorch_core as dt
-from dtorch_models._context_parallel.kernels import Part, attend, is_far, spread_by_later_values, wide
+from dtorch_models._context_parallel.kernels import (
+    PartialAttention,
+    accumulation_dtype,
+    attend,
+    is_far,
+    spread_by_later_values,
+)
 
 _Example = tuple[dt.OpParam, list[torch.Tensor | None]]
 
@@ -22,14 +28,14 @@ def _part_metas(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) 
     return [dt.TensorMeta.dense(shape, dtype, order), sums, sums]
 
 
-def _order(meta: dt.TensorMeta) -> list[int]:
+def _dim_order(meta: dt.TensorMeta) -> list[int]:
     """The dims from outermost to innermost in memory."""
     return sorted(range(meta.ndim), key=lambda dim: -meta.stride[dim])
 
 
 def _conformed(x: torch.Tensor, meta: dt.TensorMeta) -> torch.Tensor:
     """A shard with the dtype and order of `meta`, copied only if it has others."""
-    order = _order(meta)
+    order = _dim_order(meta)
     if x.dtype == meta.dtype and x.permute(order).is_contiguous():
         return x
     return torch.empty_permuted(x.shape, order, dtype=meta.dtype, device=x.device).copy_(x)
@@ -68,7 +74,7 @@ class BlockAttentionParam(dt.OpParam):
 
 
 class BlockAttention(dt.Operator):
-    """One step around the ring. The inputs are q, k, v, a mask or None, and optionally a Part to add to.
+    """One step of ring attention, on q, k, v, a mask or None, and optionally a PartialAttention to add to.
 
     The blocks are in the param, so that the result does not depend on which device holds which keys.
     """
@@ -109,10 +115,10 @@ class BlockAttention(dt.Operator):
             raise dt.InputError(f"{sums} are not the sums of an earlier {self.op_type} with {q}")
 
     def _metas(self) -> list[dt.TensorMeta]:
-        """The output lies as the queries do, as that of torch's kernels does."""
+        """The outputs' metas. The first has the queries' order of dims, as with torch's kernels."""
         q, _, v, *_ = self.inputs
-        order = [dim for dim in _order(q.meta.compact()) if dim != q.ndim - 1]
-        return _part_metas((*q.shape[:-1], v.shape[-1]), wide(q.dtype), [*order, q.ndim - 1])
+        order = [dim for dim in _dim_order(q.meta.compact()) if dim != q.ndim - 1]
+        return _part_metas((*q.shape[:-1], v.shape[-1]), accumulation_dtype(q.dtype), [*order, q.ndim - 1])
 
     def infer_output_size(self) -> int:
         return 3
@@ -123,7 +129,9 @@ class BlockAttention(dt.Operator):
     def placement_signature(self) -> dt.PlacementSignature:
         (q, k, _, mask, *sums), rules = self.inputs, dt.PlacementSignature.builder()
 
-        def add(queries: dt.Shard, keys: dt.Placement, derive: Any = None) -> None:
+        def add(
+            queries: dt.Shard, keys: dt.Placement, derive: Callable[..., list[dt.Ranges] | None] | None = None
+        ) -> None:
             varies = mask is not None and mask.ndim >= -queries.dim and mask.shape[queries.dim] > 1
             inputs = [queries, keys, keys, queries if varies else dt.Replicate(), *[queries] * len(sums)]
             rules.add(inputs, [queries] * 3, any_split=True, derive=derive)
@@ -132,7 +140,9 @@ class BlockAttention(dt.Operator):
         runs = sorted([(*run, wanted) for asking, wanted in self.param.blocks for run in asking])
         reach = list(accumulate([end for _, end, _ in runs], max))
 
-        def beside_their_keys(queries: dt.Ranges, keys: dt.Ranges, values: dt.Ranges, *rest: Any) -> Any:
+        def beside_their_keys(
+            queries: dt.Ranges, keys: dt.Ranges, values: dt.Ranges, *rest: dt.Ranges
+        ) -> list[dt.Ranges] | None:
             needed = [
                 wanted
                 for start, stop in queries
@@ -159,12 +169,14 @@ class BlockAttention(dt.Operator):
                 tiles += [_Tile(held.pick(dt.Ranges([run])), keys) for run in held.locate(queries & held)]
         return [tile for tile in tiles if tile.queries and tile.keys]
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> list[torch.Tensor]:
         q, k, v, mask, *sums = inputs
         if not q.numel():
-            return sums or [q.new_empty(shape, dtype=wide(q.dtype)) for shape in shard.output_shapes]
+            return sums or [
+                q.new_empty(shape, dtype=accumulation_dtype(q.dtype)) for shape in shard.output_shapes
+            ]
         held, held_keys = shard.input_ranges[0][-2], shard.input_ranges[1][-2]
-        result, tiles = Part(*sums) if sums else None, self._tiles(held)
+        result, tiles = PartialAttention(*sums) if sums else None, self._tiles(held)
         far = bool(tiles) and is_far(mask)
         for queries, keys, diagonal in tiles:
             window = mask
@@ -176,11 +188,11 @@ class BlockAttention(dt.Operator):
             exact = far or (self.param.causal and is_far(window))  # the mask's other keys may not count
             part = attend(*block, window, diagonal, self.param.scale, exact)
             if result is None and queries == held:
-                result = Part(*map(_conformed, part, self.output_metas))
+                result = PartialAttention(*map(_conformed, part, self.output_metas))
             else:
-                result = result or self._nothing_seen(shard)
-                result.rows(held.locate(queries).start, queries.size).absorb(part)
-        result = result or self._nothing_seen(shard)
+                result = result or self._empty_result(shard)
+                result.rows(held.locate(queries).start, queries.size).merge(part)
+        result = result or self._empty_result(shard)
         if self.param.causal and v.is_cpu and v.numel() and not v.sum().isfinite():
             self._spread_later_values(result.output, v, held, held_keys)
         return list(result)
@@ -191,15 +203,15 @@ class BlockAttention(dt.Operator):
         for asking, keys in self.param.blocks:
             if (queries := asking & held) and keys:
                 values, rows = _take(v, -2, held_keys, keys), held.locate(queries).indices(v.device)
-                spoiled = spread_by_later_values(values, queries.indices(v.device), keys.indices(v.device))
-                spoiled = spoiled.repeat_interleave(output.shape[-3] // v.shape[-3], -3)
-                output[..., rows, :] = output[..., rows, :].masked_fill(spoiled, math.nan)
+                nans = spread_by_later_values(values, queries.indices(v.device), keys.indices(v.device))
+                nans = nans.repeat_interleave(output.shape[-3] // v.shape[-3], -3)
+                output[..., rows, :] = output[..., rows, :].masked_fill(nans, math.nan)
 
-    def _nothing_seen(self, shard: dt.ShardInfo) -> Part:
+    def _empty_result(self, shard: dt.ShardInfo) -> PartialAttention:
         def allocate(shape: Sequence[int], meta: dt.TensorMeta) -> torch.Tensor:
-            return torch.empty_permuted(shape, _order(meta), dtype=meta.dtype, device=shard.device)
+            return torch.empty_permuted(shape, _dim_order(meta), dtype=meta.dtype, device=shard.device)
 
-        return Part(*map(allocate, shard.output_shapes, self.output_metas)).clear()
+        return PartialAttention(*map(allocate, shard.output_shapes, self.output_metas)).clear()
 
     def cost(self) -> dt.Cost:
         q, _, v, *_ = self.inputs
@@ -222,7 +234,7 @@ class BlockAttention(dt.Operator):
         yield BlockAttentionParam(own, True, 0.5), [*qkv(2), torch.randn(2, 4, 1, 6), *sums]
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: dt.OpParam) -> dt.CheckHints:
         return dt.CheckHints(finite=True, keep_values=(5, 6))
 
 
@@ -232,7 +244,7 @@ class MergeAttentionParam(dt.OpParam):
 
 
 class MergeAttention(dt.Operator):
-    """Merges `count` Parts of the same queries, which follow one another along the queries' dim."""
+    """Merges `count` partial attentions of the same queries, concatenated along the queries' dim."""
 
     op_type = "models::merge_attention"
     param_type = MergeAttentionParam
@@ -262,11 +274,13 @@ class MergeAttention(dt.Operator):
             rules.add([dt.Shard(dim)] * 3, [dt.Shard(dim)] * 3, any_split=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
-        parts, length = Part(*inputs), shard.output_shapes[0][-2]
-        result = Part(*[x.clone(memory_format=torch.contiguous_format) for x in parts.rows(0, length)])
+    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> list[torch.Tensor]:
+        parts, length = PartialAttention(*inputs), shard.output_shapes[0][-2]
+        result = PartialAttention(
+            *[x.clone(memory_format=torch.contiguous_format) for x in parts.rows(0, length)]
+        )
         for index in range(1, self.param.count):
-            result.absorb(parts.rows(index * length, length))
+            result.merge(parts.rows(index * length, length))
         return list(result)
 
     @classmethod
@@ -277,7 +291,7 @@ class MergeAttention(dt.Operator):
         )
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: dt.OpParam) -> dt.CheckHints:
         return dt.CheckHints(keep_values=(1, 2))
 
 
@@ -308,7 +322,7 @@ class RepeatHeads(dt.Operator):
             rules.add([dt.Shard(dim)], [dt.Shard(dim, block=block)], any_split=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> list[torch.Tensor]:
         return [inputs[0].repeat_interleave(self.param.repeats, -3).contiguous()]
 
     @classmethod

@@ -14,9 +14,10 @@ Cut = tuple[dt.Ranges, ...]
 
 @dataclass(frozen=True)
 class Sharding:
-    """Tensor dims count from the right, so that a mask's line up with the queries'.
+    """Which indices of a tensor each device of a mesh holds.
 
-    `sharded` has the tensor dim that each mesh dim shards, or None. `cuts` has each sharded dim's Cut.
+    `sharded` has the tensor dim that each mesh dim shards, or None. `cuts` has each sharded dim's Cut. Tensor
+    dims count from the right, so that a mask's line up with the queries'.
     """
 
     mesh: dt.DeviceMesh
@@ -37,18 +38,18 @@ class Sharding:
         return self.cuts.get(dim) or (dt.Ranges.span(0, length),) * self.mesh.size()
 
     def keeping(self, wanted: Callable[[int], bool]) -> Sharding:
-        """With only some tensor dims still sharded."""
+        """This sharding of the `wanted` tensor dims, with the others whole."""
         sharded = tuple(dim if dim is not None and wanted(dim) else None for dim in self.sharded)
         return Sharding(self.mesh, sharded, {dim: cut for dim, cut in self.cuts.items() if wanted(dim)})
 
     def with_cut(self, dim: int, cut: Iterable[dt.Ranges], mesh_dims: Iterable[int]) -> Sharding:
-        """With `dim` sharded by just these mesh dims."""
+        """This sharding, but with `dim` cut as given, by just these mesh dims."""
         rest, chosen = self.keeping(lambda other: other != dim), set(mesh_dims)
         sharded = tuple(dim if mesh_dim in chosen else own for mesh_dim, own in enumerate(rest.sharded))
         return Sharding(self.mesh, sharded, rest.cuts | ({dim: tuple(cut)} if chosen else {}))
 
     def whole_along(self, mesh_dim: int) -> Sharding:
-        """With each device holding what it and its peers along a mesh dim hold now."""
+        """The sharding after an all-gather along a mesh dim."""
         dim = self.sharded[mesh_dim]
         if dim is None:
             return self
@@ -60,7 +61,7 @@ class Sharding:
         return self.with_cut(dim, cut, set(self.mesh_dims(dim)) - {mesh_dim})
 
     def split_along(self, mesh_dim: int, dim: int, length: int, block: int = 1) -> Sharding:
-        """With what each device holds of `dim` dealt out, as evenly as blocks allow, to its peers."""
+        """The sharding after each device's part of `dim` is dealt out along a mesh dim, in blocks."""
         count, cut = self.mesh.shape[mesh_dim], []
         for held, coordinate in zip(self.cut(dim, length), self.mesh.coordinates, strict=True):
             start, stop = (-(-held.size // block * (coordinate[mesh_dim] + end) // count) for end in (0, 1))
@@ -68,7 +69,7 @@ class Sharding:
         return self.with_cut(dim, cut, [*self.mesh_dims(dim), mesh_dim])
 
     def shifted(self, mesh_dim: int) -> Sharding:
-        """With each device holding what its predecessor around a mesh dim holds now."""
+        """The sharding after each device passes its shard to the next one around a mesh dim."""
         dim = self.sharded[mesh_dim]
         assert dim is not None
         places = enumerate(self.mesh.coordinates)
@@ -81,7 +82,7 @@ class Sharding:
         return range(first, first + self.mesh.shape[mesh_dim] * step, step)
 
     def move(self, tensor: dt.Tensor) -> dt.Tensor:
-        """Redistribute a tensor to lie like this."""
+        """Redistribute a tensor to this sharding."""
         return tensor.redistribute(placements=self.placements(tensor.shape))
 
     def placements(self, shape: Sequence[int]) -> list[dt.Placement]:

@@ -1,12 +1,12 @@
-"""Data parallelism: sharding the batch over `dp`, at whichever module the program enters the model."""
+"""The hooks that shard the batch over `dp`, at whichever module the program enters the model."""
 
 from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +14,15 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._common.meshes import moved, named_placements, only
+from dtorch_models._common.modules import Arguments, ModuleMeshes
 from dtorch_models._generation.install import generating_parts
 
 _BATCHED_INPUTS: tuple[str, ...] = ("input_ids", "inputs_embeds", "pixel_values", "input_features")
 _BATCHED_INPUTS += ("input_values", "decoder_input_ids", "decoder_inputs_embeds", "encoder_hidden_states")
 
 
-class _Entry(NamedTuple):
-    """A running call whose batch is sharded. Each of `copies` is an input, its copy and that one's writes."""
+class _ShardedCall(NamedTuple):
+    """A running call whose batch is sharded. `copies` has each input, its shards and their write count."""
 
     module: nn.Module
     frame: FrameType | None
@@ -30,14 +31,14 @@ class _Entry(NamedTuple):
 
 class _Calls(threading.local):
     def __init__(self) -> None:
-        self.entries: list[_Entry] = []
+        self.entries: list[_ShardedCall] = []
 
 
 _calls = _Calls()
 
 
-def _running(frame: FrameType | None) -> list[_Entry]:
-    """This thread's entries, less those that Ctrl-C ended without running the forward hooks."""
+def _running(frame: FrameType | None) -> list[_ShardedCall]:
+    """This thread's sharded calls, less those that Ctrl-C ended without running the forward hooks."""
     entries = _calls.entries
     while entries:
         outer = frame
@@ -49,8 +50,8 @@ def _running(frame: FrameType | None) -> list[_Entry]:
     return entries
 
 
-def _is_batch(value: Any) -> bool:
-    """A vector of floats is one sample's features, and a vector of integers a batch of ids."""
+def _is_batch(value: object) -> bool:
+    """Whether a value has a batch dim. A vector of floats is one sample, and one of integers a batch."""
     return (
         isinstance(value, torch.Tensor)
         and value.ndim > (value.is_floating_point() or value.is_complex())
@@ -59,8 +60,10 @@ def _is_batch(value: Any) -> bool:
     )
 
 
-class _Idle:
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+class _NoHook:
+    """What a SplitBatch is unpickled as."""
+
+    def __call__(self, module: nn.Module, args: object, kwargs: object) -> None:
         return None
 
 
@@ -75,14 +78,14 @@ class SplitBatch:
     names: Sequence[str]
     inner: bool
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> SplitBatch:
+    def __deepcopy__(self, memo: dict[int, object]) -> SplitBatch:
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         """The pickle of a distributed model is a plain model."""
-        return _Idle, ()
+        return _NoHook, ()
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         frame = inspect.currentframe()
         frame = frame and frame.f_back
         entries = _running(frame)
@@ -96,7 +99,7 @@ class SplitBatch:
             return None
         split = {key: self._split(x) for key, x in mains.items()}
         copies = [(x, split[key], split[key].write_count) for key, x in mains.items() if split[key] is not x]
-        entries.append(_Entry(module, frame, copies))
+        entries.append(_ShardedCall(module, frame, copies))
 
         def placed(x: Any, main: bool) -> Any:
             # Activations given twice stay one tensor, as attention expects. Ids given as labels stay whole.
@@ -119,8 +122,8 @@ class SplitBatch:
         return value.redistribute(self.mesh, only(self.mesh, "dp", dt.Shard(0)))
 
 
-def leave(module: nn.Module, args: Any, output: Any) -> None:
-    """A forward hook. A module that wrote to an input wrote to a copy, and its caller must see that."""
+def finish_call(module: nn.Module, args: object, output: object) -> None:
+    """A forward hook. If the module wrote to the sharded copy of an input, it copies that write back."""
     entries = _calls.entries
     if entries and entries[-1].module is module:
         for given, copy, writes in entries.pop().copies:
@@ -139,8 +142,8 @@ class _Forward:
     split: SplitBatch
 
     @property
-    def __wrapped__(self) -> Any:
-        return type(self.module).forward.__get__(self.module)
+    def __wrapped__(self) -> Callable[..., Any]:
+        return MethodType(type(self.module).forward, self.module)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _running(inspect.currentframe()):
@@ -149,11 +152,11 @@ class _Forward:
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:
-            leave(self.module, args, None)
+            finish_call(self.module, args, None)
 
 
 def split_batches(module: nn.Module, mesh: dt.DeviceMesh, inner: bool = True) -> SplitBatch | None:
-    """Modules with no weights or no `forward` are passed over, as are those that take no hooks."""
+    """Add a SplitBatch to a module. None for a scripted one, or an inner one with no weights or `forward`."""
     if isinstance(module, torch.jit.ScriptModule):
         return None
     if inner and (type(module).forward is nn.Module.forward or next(module.parameters(), None) is None):
@@ -164,17 +167,20 @@ def split_batches(module: nn.Module, mesh: dt.DeviceMesh, inner: bool = True) ->
         first = ()
     hook = SplitBatch(mesh, first + _BATCHED_INPUTS, inner)
     module.register_forward_pre_hook(hook, with_kwargs=True)
-    module.register_forward_hook(leave, always_call=True)
+    module.register_forward_hook(finish_call, always_call=True)
     return hook
 
 
-def install_data_parallel(model: Any, homes: dict[nn.Module, dt.DeviceMesh]) -> None:
+def install_data_parallel(model: nn.Module, mesh: dt.DeviceMesh, meshes: ModuleMeshes) -> None:
+    """Add the hooks that shard the batch, if the mesh has a `dp` dim."""
+    if "dp" not in (mesh.mesh_dim_names or ()):
+        return
     # generate() calls an encoder by itself, and a PeftModel's calls the model inside it.
     callers = [model, *generating_parts(model)]
     two_part = [
         x for x in callers if getattr(getattr(x, "config", None), "is_encoder_decoder", False) is True
     ]
     outer = {*callers, *(x.get_encoder() for x in two_part)}
-    hooks = {module: split_batches(module, homes[module], module not in outer) for module in model.modules()}
+    hooks = {module: split_batches(module, meshes[module], module not in outer) for module in model.modules()}
     if (hook := hooks[model]) and list(model.parameters(recurse=False)) and "forward" not in vars(model):
         vars(model)["forward"] = _Forward(model, hook)

@@ -14,7 +14,7 @@ def copy_model(model: nn.Module, replacements: dict[int, Any]) -> nn.Module:
     """A deep copy in which the objects with these ids are replaced, and closures refer to the copy."""
     memo = dict(replacements)
     try:
-        twin = copy.deepcopy(model, memo)
+        result = copy.deepcopy(model, memo)
     except TypeError:  # an attribute such as a lock or an open file cannot be copied, so it is shared
         memo, modules = dict(replacements), {id(module): module for module in model.modules()}
         for value in (value for module in modules.values() for value in vars(module).values()):
@@ -22,18 +22,21 @@ def copy_model(model: nn.Module, replacements: dict[int, Any]) -> nn.Module:
                 copy.deepcopy(value, memo | modules)
             except TypeError:
                 memo[id(value)] = value
-        twin = copy.deepcopy(model, memo)
-    for module in twin.modules():
+        result = copy.deepcopy(model, memo)
+    for module in result.modules():
         for name, value in vars(module).items():
             if isinstance(value, FunctionType):
                 vars(module)[name] = _rebound(value, memo)
             elif type(value) is list and memo.get(id(value)) is not value:
                 value[:] = [_rebound(x, memo) if isinstance(x, FunctionType) else x for x in value]
-    return twin
+    return result
 
 
 def _rebound(value: Any, memo: dict[int, Any]) -> Any:
-    """deepcopy shares functions, so `self.f = lambda x: self.layer(x)` would call the original's layer."""
+    """A function whose closure and defaults refer to the copies in `memo`.
+
+    deepcopy shares functions, so `self.f = lambda x: self.layer(x)` would call the original's layer.
+    """
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(value, MethodType):

@@ -1,21 +1,32 @@
-"""Inputs that a module may take, judged from its signature, its config and its first layer."""
+"""Inputs for a dry run: the user's examples, or guesses from a module's signature, config and first layer."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice, product
 from typing import Any
 
 import torch
 from torch import nn
 
-from dtorch_models._tensor_parallel.styles import is_transposed
+import dtorch_core as dt
+from dtorch_models._common.modules import Arguments, is_transposed
 
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+ModelInputs = torch.Tensor | tuple[Any, ...] | list[Any] | Mapping[str, Any]
+"""The inputs of one call as a user gives them: a tensor, positional arguments or keyword arguments."""
 
 _TOKENS = 5
 _MOST_MIXTURES = 25
+
+
+def as_arguments(inputs: ModelInputs) -> Arguments:
+    """Positional and keyword arguments, from a tensor, a tuple or a mapping."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    if isinstance(inputs, torch.Tensor | tuple | list):
+        return ((inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)), {}
+    raise dt.InputError(f"a model's inputs are a tensor, a tuple or a dict, not {type(inputs).__name__}")
 
 
 def _floats(dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -26,16 +37,20 @@ def _ids(*shape: int) -> torch.Tensor:
     return torch.full(shape, 3, device="cpu")
 
 
-def _setting(config: Any, names: str, default: Any = None) -> Any:
+def _setting(config: object, names: str, default: Any = None) -> Any:
+    """The first of these space-separated attributes that the config sets."""
     values = (getattr(config, name, None) for name in names.split())
     return next((value for value in values if value), default)
 
 
-def _sides(size: Any) -> tuple[int, ...]:
-    return tuple(size) if isinstance(size, list | tuple) else (size, size)
+def _sides(size: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(size) if isinstance(size, Sequence) else (size, size)
 
 
-def _transformers(config: Any, main: str, takes: Mapping[str, Any], dtype: torch.dtype) -> Iterator[Inputs]:
+def _transformers(
+    config: Any, main: str, takes: Mapping[str, inspect.Parameter], dtype: torch.dtype
+) -> Iterator[Arguments]:
+    """Inputs for a transformers model of text, images or sound."""
     vision = _setting(config, "vision_config encoder", config)
     frames = (vision.num_frames,) if hasattr(vision, "num_frames") else ()
     image = _setting(vision, "num_channels", 3), *_sides(_setting(vision, "image_size", 224))
@@ -59,7 +74,10 @@ def _transformers(config: Any, main: str, takes: Mapping[str, Any], dtype: torch
         yield (), {main: _floats(dtype, 1, 50, _setting(config, "input_feat_per_channel", bins))} | extra
 
 
-def _diffusers(config: Any, takes: Mapping[str, Any], dtype: torch.dtype) -> Iterator[Inputs]:
+def _diffusers(
+    config: Any, takes: Mapping[str, inspect.Parameter], dtype: torch.dtype
+) -> Iterator[Arguments]:
+    """Inputs for a diffusers denoiser."""
     text = _setting(
         config, "joint_attention_dim caption_channels text_dim text_embed_dim cross_attention_dim"
     )
@@ -78,7 +96,8 @@ def _diffusers(config: Any, takes: Mapping[str, Any], dtype: torch.dtype) -> Ite
         yield (_floats(dtype, 1, *shape),), known
 
 
-def _for_layer(layer: Any, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+def _for_layer(layer: nn.Module, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """Inputs that fit a model's first layer."""
     if isinstance(layer, nn.Embedding):
         yield _ids(1, _TOKENS)
     elif isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
@@ -99,8 +118,8 @@ def _companions(main: torch.Tensor, dtype: torch.dtype) -> list[torch.Tensor]:
     return [main, mask[:1], _floats(dtype, 1), _ids(1, _TOKENS), mask]
 
 
-def guess_inputs(module: Any, thorough: bool = False) -> Iterator[Inputs]:
-    """Candidates, the likeliest first. If `thorough`, the arguments after the first may be unlike it."""
+def guess_inputs(module: Any, thorough: bool = False) -> Iterator[Arguments]:
+    """Inputs that a module may take, the likeliest first. `thorough` also tries masks, times and labels."""
     dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
     takes, config = inspect.signature(module.forward).parameters, getattr(module, "config", None)
     if hasattr(module, "main_input_name") and config is not None:
@@ -111,7 +130,7 @@ def guess_inputs(module: Any, thorough: bool = False) -> Iterator[Inputs]:
     keywords = [p.name for p in takes.values() if p.default is p.empty and p.kind == p.KEYWORD_ONLY]
     count = len(needed) or (0 if keywords else 1)
 
-    def call(*values: torch.Tensor) -> Inputs:
+    def call(*values: torch.Tensor) -> Arguments:
         return values[:count], dict(zip(keywords, values[count:], strict=True))
 
     layers = [inner for inner in module.modules() if any(p.ndim > 1 for p in inner.parameters(False))]

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._context_parallel.install import map_outputs
+from dtorch_models._common.modules import map_outputs
 
 _DENOISERS = ("transformer", "transformer_2", "unet")
 
 
-def denoisers_of(model: Any) -> list[nn.Module]:
+def denoisers_of(model: object) -> list[nn.Module]:
     """The denoisers of a diffusers pipeline, and none of anything else."""
     diffusers = sys.modules.get("diffusers")
     if isinstance(model, nn.Module) or not (diffusers and isinstance(model, diffusers.DiffusionPipeline)):
@@ -26,6 +25,6 @@ def denoisers_of(model: Any) -> list[nn.Module]:
     return list(dict.fromkeys(found))
 
 
-def plain_outputs(module: nn.Module, args: Any, output: Any) -> Any:
-    """A forward hook, so that the scheduler and the VAE run as always, and not once on each device."""
+def plain_outputs(module: nn.Module, args: object, output: object) -> object:
+    """A forward hook that gathers outputs, so the scheduler and the VAE run once and not on each device."""
     return map_outputs(dt.Tensor.full_tensor, output)

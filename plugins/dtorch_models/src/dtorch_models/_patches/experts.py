@@ -1,4 +1,4 @@
-"""The product by a mixture's experts that transformers makes while it is recorded by `dt.capture`."""
+"""A replacement for the experts' product that transformers calls while `dt.capture` records it."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ EXPERTS_PRODUCT = "transformers.grouped_mm_fallback.default"
 
 
 def experts_product(tokens: torch.Tensor, experts: torch.Tensor, offs: torch.Tensor) -> torch.Tensor:
-    """What it calls at other times, which leaves the experts sharded."""
+    """torch's grouped product, which leaves the experts sharded. transformers calls it when not recorded."""
     return torch.nn.functional.grouped_mm(tokens, experts, offs=offs)
 
 
 def has_grouped_mm() -> bool:
-    """transformers also takes its own product on a GPU that lacks torch's."""
+    """Whether every GPU has torch's grouped product. On an older one, transformers' own must stay."""
     return all(torch.cuda.get_device_capability(k) >= (8, 0) for k in range(torch.cuda.device_count()))

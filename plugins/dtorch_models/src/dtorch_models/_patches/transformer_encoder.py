@@ -42,6 +42,7 @@ class _PaddedForward:
         return output if encoder.norm is None else encoder.norm(output)
 
     def _would_nest(self, src: torch.Tensor, padding: torch.Tensor) -> bool:
+        """Whether torch's own `forward` would take its nested-tensor path for these inputs."""
         first = self.encoder.layers[0]
         tensors = (src, *first.parameters())
         return (
@@ -55,6 +56,7 @@ class _PaddedForward:
 
 
 def install_padded_encoders(model: nn.Module) -> None:
+    """Give each `nn.TransformerEncoder` in a model a `forward` that builds no nested tensor."""
     for module in model.modules():
         if (
             isinstance(module, nn.TransformerEncoder)

@@ -14,15 +14,19 @@ import torch
 
 import dtorch_core as dt
 from dtorch_models import _compat
+from dtorch_models._dry_run.fake import call_key
 from dtorch_models._pipeline_parallel.micro_batches import UnsplittableError
-from dtorch_models._pipeline_parallel.tracing import FILLS, RESHAPES, TracedCall, TracedTensor, call_key
+from dtorch_models._pipeline_parallel.tracing import FILLS, RESHAPES, TracedCall, TracedTensor
 
 _SIZED = RESHAPES | FILLS | {"expand", "repeat"}  # their lists of integers show in the result's shape
 _Dims = Sequence[int | None]
 
 
 class BatchDims:
-    """Compares a dry run on `whole` rows with one on `part` rows. `mesh` has one device."""
+    """Finds each tensor's batch dim, from dry runs on `whole` rows and on `part` rows.
+
+    `mesh` has one device. `known` holds the calls that have already passed, and may be shared.
+    """
 
     def __init__(self, whole: int, part: int, mesh: dt.DeviceMesh, known: set[Any]) -> None:
         self._whole, self._part, self._mesh, self._known = whole, part, mesh, known
@@ -43,9 +47,11 @@ class BatchDims:
         return dims[0] if dims else None
 
     def is_batch_first(self, whole: TracedTensor, part: TracedTensor) -> bool:
+        """Whether dim 0 is just the batch, so that `cat` joins the micro-batches' results."""
         return self.dim(whole, part) == 0 and self._repeats.get(whole.label, 1) == 1
 
     def check(self, whole: Sequence[TracedCall], part: Sequence[TracedCall]) -> None:
+        """Raise UnsplittableError unless both runs make the same calls, and each keeps rows apart."""
         for ours, theirs in zip(whole, part, strict=False):
             if _constants(ours) != _constants(theirs):
                 raise UnsplittableError(f"its call of {ours.op} depends on the number of rows")
@@ -60,7 +66,7 @@ class BatchDims:
             raise UnsplittableError("what it does depends on the number of rows")
 
     def _follow(self, step: TracedCall, given: _Dims, made: _Dims) -> int | None:
-        """The repeats of the outputs, or None if the call may mix rows."""
+        """How often the rows repeat along a call's outputs, or None if the call may mix rows."""
         if step.name in FILLS:
             return 1
         held = [x for x, dim in zip(step.inputs, given, strict=True) if dim is not None]
@@ -81,6 +87,7 @@ class BatchDims:
         return repeats
 
     def _has_rule(self, step: TracedCall, given: _Dims, made: _Dims, repeats: int) -> bool:
+        """Whether the call's operator can run with just the batch dims sharded, alike on every shard."""
         dims, remaining = dict[Any, int | None](), iter(given)
 
         def operand(x: TracedTensor) -> dt.Operand:
@@ -123,6 +130,8 @@ class BatchDims:
 
 
 def _constants(step: TracedCall) -> Any:
+    """A call's overload and other arguments than tensors and sizes, which both runs must share."""
+
     def constant(value: Any) -> Any:
         if isinstance(value, list | tuple):
             sizes = step.name in _SIZED and all(type(item) is int for item in value)
@@ -133,6 +142,7 @@ def _constants(step: TracedCall) -> Any:
 
 
 def _fits(rule: Any, dims: _Dims, shards: Sequence[Sequence[Any]]) -> bool:
+    """Whether a placement rule shards exactly `dims`, and takes these shards."""
     placements = [*rule.inputs, *rule.outputs]
     if any(
         p is not None and not (p.is_replicate() if dim is None else p.is_shard(dim))
@@ -158,13 +168,15 @@ class _Log(_compat.DispatchMode):
         super().__init__()
         self.calls: list[Any] = []
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _compat.OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         self.calls.append((op, call_key(args), call_key(kwargs)))
         return op(*args, **kwargs or {})
 
 
 def _calls(operator: dt.Operator, regions: Sequence[Any]) -> list[Any]:
-    """What `compute` does on one shard. A rule may rely on its position, as `tril`'s does, unlike a model."""
+    """The torch calls of `compute` on one shard. They may depend on its position, as `tril`'s do."""
     count = len(operator.inputs)
     shard = dt.ShardInfo(torch.device("meta"), (0,), tuple(regions[:count]), tuple(regions[count:]))
     inputs = [

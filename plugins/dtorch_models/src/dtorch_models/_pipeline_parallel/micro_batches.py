@@ -23,7 +23,7 @@ class UnsplittableError(Exception):
 
 
 class Call(NamedTuple):
-    """Positional arguments have names too, since a name says how a tensor is laid out."""
+    """The arguments of a call. Positional ones are named too, since a name tells where the batch dim is."""
 
     args: dict[str, Any]
     kwargs: dict[str, Any]
@@ -32,7 +32,7 @@ class Call(NamedTuple):
         return forward(*self.args.values(), **self.kwargs)
 
     def run_with_reports(self, forward: Callable[..., Any]) -> tuple[Any, dict[str, list[Any]]]:
-        """The result, and the hidden states and such that layers reported to a model further out."""
+        """Run `forward`. Gives its result, and the hidden states and such that layers reported outward."""
         collector = _compat.output_collector()
         outer = collector and collector.get()
         if not outer:
@@ -51,14 +51,15 @@ class Call(NamedTuple):
         return int(main[0].shape[0]) if main else 0
 
 
-def is_cache(value: Any) -> bool:
-    """A transformers cache, or a layer of one."""
+def is_cache(value: object) -> bool:
+    """Whether a value is a transformers cache, or a layer of one."""
     return not isinstance(value, type) and any(
         cls.__module__ == "transformers.cache_utils" for cls in type(value).__mro__
     )
 
 
-def fields_of(value: Any) -> dict[Any, Any] | None:
+def fields_of(value: object) -> dict[Any, Any] | None:
+    """The items of a mapping, a sequence, a dataclass or a cache. None for any other value."""
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
@@ -69,6 +70,7 @@ def fields_of(value: Any) -> dict[Any, Any] | None:
 
 
 def _like(value: Any, fields: dict[Any, Any]) -> Any:
+    """A copy of a container, with these items."""
     if isinstance(value, list | tuple):
         return type(value)(*fields.values()) if hasattr(value, "_fields") else type(value)(fields.values())
     result = copy.copy(value)
@@ -77,7 +79,7 @@ def _like(value: Any, fields: dict[Any, Any]) -> Any:
     return result
 
 
-def leaves(value: Any, name: Any = None) -> list[tuple[Any, Any]]:
+def leaves(value: Any, name: str | None = None) -> list[tuple[str | None, Any]]:
     """Each cache or value that is no container, with the innermost name above it."""
     fields = None if is_cache(value) else fields_of(value)
     if fields is None:
@@ -85,7 +87,7 @@ def leaves(value: Any, name: Any = None) -> list[tuple[Any, Any]]:
     return [leaf for key, item in fields.items() for leaf in leaves(item, key if type(key) is str else name)]
 
 
-def replace_tensors(value: Any, function: Any, caches: bool = False) -> Any:
+def replace_tensors(value: Any, function: Callable[[torch.Tensor], object], caches: bool = False) -> Any:
     """A copy of the containers with `function` applied to each tensor. By default caches stay as they are."""
     if isinstance(value, torch.Tensor):
         return function(value)
@@ -95,14 +97,14 @@ def replace_tensors(value: Any, function: Any, caches: bool = False) -> Any:
     return _like(value, {key: replace_tensors(item, function, caches) for key, item in fields.items()})
 
 
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    """Those in caches too."""
+def tensors_in(value: object) -> list[torch.Tensor]:
+    """The tensors in a value's containers, caches included."""
     if isinstance(value, torch.Tensor):
         return [value]
     return [x for item in (fields_of(value) or {}).values() for x in tensors_in(item)]
 
 
-def _is_same(old: Any, new: Any) -> bool:
+def _is_same(old: object, new: object) -> bool:
     if type(old) is not type(new) or isinstance(old, torch.Tensor) or is_cache(old):
         return old is new
     before, after = fields_of(old), fields_of(new)
@@ -124,7 +126,8 @@ class MicroBatches:
         self._updates: list[tuple[Any, dict[str, Any]]] = []
         self._lengths: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def split(self, value: Any, name: Any = None, cached: bool = False) -> list[Any]:
+    def split(self, value: Any, name: str | None = None, cached: bool = False) -> list[Any]:
+        """Each micro-batch's part of a value. `cached` says that the value lies in a cache."""
         if name in SHARED or isinstance(value, _SIMPLE):
             return [value] * len(self._sizes)
         if isinstance(value, torch.Tensor):
@@ -151,7 +154,7 @@ class MicroBatches:
             self._caches[id(value)] = value, pieces
         return pieces
 
-    def _split_tensor(self, tensor: torch.Tensor, name: Any, cached: bool) -> list[torch.Tensor]:
+    def _split_tensor(self, tensor: torch.Tensor, name: str | None, cached: bool) -> list[torch.Tensor]:
         dim = int(name == "position_ids" and tensor.ndim == 3)  # several kinds of position, then the batch
         if tensor.ndim and tensor.shape[dim] == self._batch:
             return [tensor.narrow(dim, start, n) for start, n in zip(self._starts, self._sizes, strict=False)]
@@ -163,8 +166,8 @@ class MicroBatches:
             f"{name or 'an argument'} has shape {tuple(tensor.shape)}, which does not start with the batch"
         )
 
-    def join(self, pieces: Sequence[Any], name: Any = None, cached: bool = False) -> Any:
-        """The whole batch's value. A cache that was passed in is not changed yet."""
+    def join(self, pieces: Sequence[Any], name: str | None = None, cached: bool = False) -> Any:
+        """The whole batch's value, from the micro-batches'. A caller's cache changes only in `finish`."""
         first = pieces[0]
         key = tuple(map(id, pieces))
         if isinstance(first, torch.Tensor):

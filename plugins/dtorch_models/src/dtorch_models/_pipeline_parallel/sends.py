@@ -12,12 +12,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 import dtorch_core as dt
 from dtorch_models._common.meshes import named_placements
+from dtorch_models._common.modules import Arguments
+
+_Received = tuple[dt.Tensor, dt.Tensor, int]  # an input, its copy on this stage, and that copy's write count
 
 
 class _Forward(threading.local):
     def __init__(self) -> None:
-        self.sent: list[Any] = []  # for each stack that is running: the copies of each tensor, by stage
-        self.lent: dict[nn.Module, list[tuple[dt.Tensor, dt.Tensor, int]]] = {}
+        # For each stack that is running: the copies of each tensor, by stage.
+        self.sent: list[WeakIdKeyDictionary] = []
+        self.received: dict[nn.Module, list[_Received]] = {}
 
 
 _forward = _Forward()
@@ -31,6 +35,7 @@ def send(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> dt.Tensor:
 
 
 def _send_once(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> dt.Tensor:
+    """Send a tensor, or reuse the copy that this pass of the stack has sent, if neither has changed."""
     if not _forward.sent:
         return send(tensor, mesh)
     copies = _forward.sent[-1].setdefault(tensor, {})
@@ -42,43 +47,48 @@ def _send_once(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> dt.Tensor:
     return copy  # type: ignore[no-any-return]
 
 
-def open_stack(module: nn.Module, args: Any) -> None:
+def open_stack(module: nn.Module, args: object) -> None:
+    """A pre-forward hook. Until `close_stack`, a tensor is sent to each stage only once."""
     _forward.sent.append(WeakIdKeyDictionary())
 
 
-def close_stack(module: nn.Module, args: Any, output: Any) -> None:
+def close_stack(module: nn.Module, args: object, output: object) -> None:
+    """A forward hook that drops the copies sent since `open_stack`."""
     del _forward.sent[-1:]
 
 
 @dataclass(frozen=True)
 class Receive:
-    """A pre-forward hook. With `strangers_only` it moves just what lies on no stage of this pipeline."""
+    """A pre-forward hook that sends inputs to `mesh`. With `foreign_only`, those outside its pipeline."""
 
     mesh: dt.DeviceMesh
-    strangers_only: bool = False
+    foreign_only: bool = False
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        lent: list[Any] = []
-        moved = self._move(args, lent), {name: self._move(value, lent) for name, value in kwargs.items()}
-        if not lent:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        received: list[_Received] = []
+        moved = (
+            self._move(args, received),
+            {name: self._move(value, received) for name, value in kwargs.items()},
+        )
+        if not received:
             return None
-        _forward.lent[module] = lent
+        _forward.received[module] = received
         return moved
 
-    def _move(self, value: Any, lent: list[Any]) -> Any:
+    def _move(self, value: Any, received: list[_Received]) -> Any:
         if type(value) is tuple:  # a list or dict stays itself, since the layer may add to it
-            return tuple([self._move(item, lent) for item in value])
+            return tuple([self._move(item, received) for item in value])
         if not isinstance(value, dt.Tensor) or value.device_mesh == self.mesh:
             return value
-        if self.strangers_only and value.device_mesh.pipeline == self.mesh.pipeline:
+        if self.foreign_only and value.device_mesh.pipeline == self.mesh.pipeline:
             return value
         copy = _send_once(value, self.mesh)
-        lent.append((value, copy, copy.write_count))
+        received.append((value, copy, copy.write_count))
         return copy
 
 
-def return_writes(module: nn.Module, args: Any, output: Any) -> None:
-    """A layer that changed an argument in place changed only a copy, and its caller must see that."""
-    for tensor, copy, writes in _forward.lent.pop(module, ()):
+def return_writes(module: nn.Module, args: object, output: object) -> None:
+    """A forward hook. If the layer wrote to the copy of an input, it sends that write back."""
+    for tensor, copy, writes in _forward.received.pop(module, ()):
         if copy.write_count != writes:
             tensor.copy_(send(copy, tensor.device_mesh))

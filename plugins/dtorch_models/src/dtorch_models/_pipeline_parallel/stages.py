@@ -21,8 +21,14 @@ _RUNS_EARLY = re.compile(r"embed|rotary|rope|^pos|^rel")
 
 
 @dataclass
-class Cut:
-    """`stages` has every module. `units` take their inputs there. `stacks` run the lists of blocks."""
+class Partition:
+    """Where a model's modules run.
+
+    Attributes:
+        stages: The stage of every module.
+        units: The modules whose inputs are sent to their stage: the blocks, and the layers around them.
+        stacks: Each module that runs a list of blocks, with those blocks.
+    """
 
     stages: dict[nn.Module, int] = field(default_factory=dict)
     units: list[nn.Module] = field(default_factory=list)
@@ -49,6 +55,7 @@ def _seconds(weights: Iterable[torch.Tensor]) -> float:
 
 
 def _weighted(module: nn.Module) -> list[nn.Module]:
+    """The children that have weights."""
     return [child for child in module.children() if _size([child])]
 
 
@@ -84,6 +91,7 @@ def _find_stacks(module: nn.Module) -> dict[nn.Module, list[nn.Module]]:
 
 
 def _stacks(model: nn.Module) -> dict[nn.Module, list[nn.Module]]:
+    """The stacks that are spread over the stages: all but those much lighter than the heaviest."""
     found = _find_stacks(model)
     if not found:
         while len(children := _weighted(model)) == 1:
@@ -114,37 +122,38 @@ def balance(costs: Sequence[float], loads: Sequence[float]) -> list[int]:
     return placed
 
 
-class _Walk:
-    """Puts what lies outside the blocks on the first stage or the last."""
+class _OuterLayers:
+    """Puts the layers outside the blocks on the first stage or the last."""
 
-    def __init__(self, cut: Cut, last: int) -> None:
-        self.cut, self.last = cut, last
-        self.blocks = {block for blocks in cut.stacks.values() for block in blocks}
+    def __init__(self, partition: Partition, last: int) -> None:
+        self.partition, self.last = partition, last
+        self.blocks = {block for blocks in partition.stacks.values() for block in blocks}
         self.placed: dict[torch.Tensor, int] = {}
 
     def holds_blocks(self, module: nn.Module) -> bool:
         return any(inner in self.blocks for inner in module.modules())
 
-    def around_blocks(self, module: nn.Module) -> None:
-        self.own(module, 0)
+    def place_around_blocks(self, module: nn.Module) -> None:
+        self.place_own(module, 0)
         after = False
         for name, child in module.named_children():
             if self.holds_blocks(child):
                 after = True
                 if child not in self.blocks:
-                    self.around_blocks(child)
+                    self.place_around_blocks(child)
             else:
                 early = _RUNS_EARLY.search(name) or not _size([child])
-                self.whole(child, self.last if _RUNS_LATE.search(name) or (after and not early) else 0)
+                self.place(child, self.last if _RUNS_LATE.search(name) or (after and not early) else 0)
 
-    def own(self, module: nn.Module, stage: int) -> None:
-        self.cut.stages.setdefault(module, stage)
+    def place_own(self, module: nn.Module, stage: int) -> None:
+        """Put a module and its own tensors on a stage, without its children."""
+        self.partition.stages.setdefault(module, stage)
         for tensor in _tensors(module, False):
             self.placed.setdefault(tensor, stage)
 
-    def whole(self, module: nn.Module, stage: int) -> None:
-        """A layer whose weight is tied to one on another stage runs there, so that the weight exists once."""
-        if module in self.cut.stages:
+    def place(self, module: nn.Module, stage: int) -> None:
+        """Put a module on a stage, or on that of a weight that it is tied to, which then exists once."""
+        if module in self.partition.stages:
             return
         tensors = _tensors(module)
         tied = [tensor for tensor in tensors if self.placed.get(tensor, stage) != stage]
@@ -152,34 +161,34 @@ class _Walk:
             stage = self.placed[max(tied, key=torch.numel)]
         elif tied or type(module).forward is nn.Module.forward:
             for child in module.children():
-                self.whole(child, stage)
-            self.own(
+                self.place(child, stage)
+            self.place_own(
                 module, next((self.placed[x] for x in _tensors(module, False) if x in self.placed), stage)
             )
             return
         for inner in module.modules():
-            self.own(inner, stage)
+            self.place_own(inner, stage)
         if tensors:
-            self.cut.units.append(module)
+            self.partition.units.append(module)
 
 
-def cut_model(model: nn.Module, count: int) -> Cut:
-    """Every stack is spread over all stages, so that an encoder and a decoder each fill the pipeline."""
-    cut = Cut(stacks=_stacks(model))
-    walk = _Walk(cut, count - 1)
-    walk.around_blocks(model)
+def partition_model(model: nn.Module, count: int) -> Partition:
+    """Cut a model into `count` stages. Each stack is spread over all, as an encoder and a decoder are."""
+    partition = Partition(stacks=_stacks(model))
+    outer = _OuterLayers(partition, count - 1)
+    outer.place_around_blocks(model)
     loads = [0.0] * count
-    for tensor, stage in walk.placed.items():
+    for tensor, stage in outer.placed.items():
         if isinstance(tensor, nn.Parameter):
             loads[stage] += _seconds([tensor])
-    totals = [_seconds(_parameters(blocks)) for blocks in cut.stacks.values()]
-    for index, blocks in enumerate(cut.stacks.values()):
+    totals = [_seconds(_parameters(blocks)) for blocks in partition.stacks.values()]
+    for index, blocks in enumerate(partition.stacks.values()):
         costs = [_seconds(block.parameters()) for block in blocks]
         share = totals[index] / sum(totals[index:])  # of the unevenness so far, for this stack to make up
         for block, cost, stage in zip(blocks, costs, balance(costs, [share * x for x in loads]), strict=True):
             loads[stage] += cost
-            cut.units.append(block)
+            partition.units.append(block)
             for inner in block.modules():
-                cut.stages.setdefault(inner, stage)
-    cut.units = list(dict.fromkeys(cut.units))
-    return cut
+                partition.stages.setdefault(inner, stage)
+    partition.units = list(dict.fromkeys(partition.units))
+    return partition

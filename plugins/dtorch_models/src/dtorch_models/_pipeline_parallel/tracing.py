@@ -15,8 +15,9 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models import _compat
+from dtorch_models._dry_run.fake import FakeTensor, call_key, meta_result
+from dtorch_models._dry_run.libraries import is_library
 from dtorch_models._pipeline_parallel.micro_batches import UnsplittableError
-from dtorch_models._pipeline_parallel.state import is_library
 
 RESHAPES = frozenset({"view", "_unsafe_view", "reshape", "view_as", "reshape_as", "flatten", "unflatten"})
 FILLS = frozenset(
@@ -26,17 +27,17 @@ COPIES = frozenset({"alias", "clone", "contiguous", "detach", "lift_fresh"})
 DRAWS = "it draws random numbers, as dropout does, and would draw others"
 _READS = "it reads values, so one row may decide what is done with another"
 # transformers builds masks and routes tokens to experts across the whole batch, yet with each row to itself.
-_VOUCHED = ("transformers.masking_utils", "transformers.integrations.moe")
-_VOUCHED_CHECK = "warn_if_padding_and_no_attention_mask"
+_TRUSTED = ("transformers.masking_utils", "transformers.integrations.moe")
+_TRUSTED_CHECK = "warn_if_padding_and_no_attention_mask"
 _MOST_COMPARED = 4096  # elements of a plain tensor that is known by its values
 
 
-class _NoParts(Exception):
-    """A call has to be listed as it is."""
+class _NoDecomposition(Exception):
+    """No pack makes this call out of others, so it is listed as it is."""
 
 
-class TracedTensor(torch.Tensor):
-    """A tensor with no values. Equal labels in two dry runs mean that the same calls made it.
+class TracedTensor(FakeTensor):
+    """A fake tensor whose values may not be read. Equal labels in two runs mean that equal calls made it.
 
     `owner` is whose memory it would be in: "argument", "cache", "model", or None if the run made it.
     """
@@ -44,24 +45,23 @@ class TracedTensor(torch.Tensor):
     label: object
     owner: str | None
     used = False  # whether a call has read it
-    __torch_function__ = _compat.disabled_torch_function
 
     @staticmethod
-    def like(tensor: torch.Tensor, label: object, owner: str | None, device: Any = None) -> TracedTensor:
-        hollow: TracedTensor = _compat.make_wrapper(
-            TracedTensor, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device or tensor.device
-        )
-        hollow.label, hollow.owner = label, owner
-        return hollow
+    def like(
+        tensor: torch.Tensor, label: object, owner: str | None, device: torch.device | str | None = None
+    ) -> TracedTensor:
+        fake = TracedTensor.shaped_like(tensor, device or tensor.device)
+        fake.label, fake.owner = label, owner
+        return fake
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: _compat.OpOverload, *_: object, **__: object) -> NoReturn:  # type: ignore[override]
         raise UnsplittableError(f"it calls {op} in a way that a dry run cannot follow")
 
-    def _read(self, *_: Any, **__: Any) -> NoReturn:
+    def _read(self, *_: object, **__: object) -> NoReturn:
         raise UnsplittableError(_READS)
 
-    def _hook(self, *_: Any) -> NoReturn:
+    def _hook(self, *_: object) -> NoReturn:
         raise UnsplittableError("a hook on a tensor's gradient would see only some rows")
 
     tolist = numpy = data_ptr = _read
@@ -75,12 +75,11 @@ class TracedTensor(torch.Tensor):
     def requires_grad(self, value: bool) -> None:
         """There is no backward pass."""
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"TracedTensor({list(self.shape)}, {self.dtype})"
-
 
 class TracedCall(NamedTuple):
-    op: Any
+    """One torch call of a dry run. `outputs` are the tensors that it writes, or else returns."""
+
+    op: _compat.OpOverload
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     inputs: Sequence[TracedTensor]
@@ -92,22 +91,25 @@ class TracedCall(NamedTuple):
 
 
 def fake_copy(value: Any, memo: dict[int, Any]) -> Any:
-    """A copy of modules and their containers, with hollow tensors and none of DTorch's own hooks."""
+    """Copy modules and their lists and dicts, with fake tensors and none of DTorch's own hooks.
+
+    Unlike `copy_model` it shares all other objects, so it is cheap, and never copies a distributed tensor.
+    """
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(value, torch.Tensor):
         memo[id(value)] = TracedTensor.like(value, ("model", id(value)), "model")
     elif isinstance(value, nn.Module):
-        memo[id(value)] = twin = object.__new__(type(value))
-        vars(twin).update(fake_copy(dict(vars(value)), memo))
+        memo[id(value)] = copy = object.__new__(type(value))
+        vars(copy).update(fake_copy(dict(vars(value)), memo))
     elif type(value) in (dict, OrderedDict):
-        twin = value.copy()
+        copy = value.copy()
         for key, item in value.items():
             if is_own(item):
-                del twin[key]
+                del copy[key]
             else:
-                twin[key] = fake_copy(item, memo)
-        return twin
+                copy[key] = fake_copy(item, memo)
+        return copy
     elif type(value) in (list, tuple):
         return type(value)([fake_copy(item, memo) for item in value])
     elif isinstance(value, MethodType):
@@ -116,7 +118,7 @@ def fake_copy(value: Any, memo: dict[int, Any]) -> Any:
 
 
 def is_own(value: object) -> bool:
-    """Whether it is a hook or a `forward` of DTorch's, which only moves data."""
+    """Whether a value is a hook or a `forward` of DTorch's, which only moves data."""
     value = value.func if isinstance(value, partial) else value
     return (
         callable(value)
@@ -125,35 +127,8 @@ def is_own(value: object) -> bool:
     )
 
 
-def call_key(value: Any) -> Any:
-    """All of a call's arguments that inference may depend on."""
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype
-    if isinstance(value, Mapping):
-        return call_key(list(value.items()))
-    return tuple(map(call_key, value)) if isinstance(value, list | tuple) else repr(value)
-
-
-def tensors_of(value: Any) -> list[Any]:
-    return [leaf for leaf in _compat.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def _on_meta(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-    return torch.device("meta") if isinstance(value, torch.device) else value
-
-
-def meta_result(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    if op.overloadpacket.__name__ == "_grouped_mm" and args[0].ndim == 2:  # its meta kernel wants bfloat16
-        return torch.empty(len(args[0]), args[1].shape[-1], dtype=args[0].dtype, device="meta")
-    args, keywords = _compat.tree_map_only((torch.Tensor, torch.device), _on_meta, (args, dict(kwargs)))
-    if any(each.name == "device" and each.kwarg_only for each in _compat.schema(op).arguments):
-        keywords["device"] = "meta"
-    return op(*args, **keywords)
-
-
-def _draws(op: Any, named: Mapping[str, Any]) -> bool:
+def _draws(op: _compat.OpOverload, named: Mapping[str, Any]) -> bool:
+    """Whether a call with these named arguments draws random numbers."""
     if torch.Tag.nondeterministic_seeded not in op.tags or named.get("train", named.get("training")) is False:
         return False
     name = op.overloadpacket.__name__
@@ -162,12 +137,12 @@ def _draws(op: Any, named: Mapping[str, Any]) -> bool:
     return True
 
 
-def _is_vouched_for() -> bool:
+def _is_trusted() -> bool:
     """Whether the call comes from transformers' code that is known to keep rows apart."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         module, name = frame.f_globals.get("__name__"), frame.f_code.co_name
-        if module in _VOUCHED or name == _VOUCHED_CHECK:
+        if module in _TRUSTED or name == _TRUSTED_CHECK:
             return True
         if module == "torch.autograd.function" and not is_library(
             cls := frame.f_locals.get("cls", nn.Module)
@@ -178,7 +153,10 @@ def _is_vouched_for() -> bool:
 
 
 class Tracer(_compat.DispatchMode):
-    """Answers every torch call with hollow tensors, and lists it in `steps`. Runs may share their `metas`."""
+    """A mode that answers each torch call with fake tensors, and lists it in `steps`.
+
+    `metas` caches inferred shapes, and runs may share it.
+    """
 
     def __init__(self, metas: dict[Any, Any], mesh: dt.DeviceMesh) -> None:
         super().__init__()
@@ -186,51 +164,55 @@ class Tracer(_compat.DispatchMode):
         self._metas, self._mesh = metas, mesh
         self._inside: set[object] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: _compat.OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, schema = kwargs or {}, _compat.schema(op)
         named = dict(zip([each.name for each in schema.arguments], args, strict=False)) | kwargs
         if _draws(op, named):
             raise UnsplittableError(DRAWS)
-        if self._comes_apart(op, args, kwargs):
+        if self._needs_decomposing(op, args, kwargs):
             with self:
                 return _compat.run_composite(op, args, kwargs)
-        vouched = _is_vouched_for()
+        trusted = _is_trusted()
         if torch.Tag.data_dependent_output in op.tags:
-            if vouched:
+            if trusted:
                 return False  # no shortcut applies, so the general mask is built
             raise UnsplittableError(_READS)
         if torch.Tag.inplace_view in op.tags and op.overloadpacket.__name__ != "detach_":
             raise UnsplittableError(f"it changes a tensor's shape in place, with {op}")
         aliased = [each for each in schema.arguments if each.alias_info and each.name in named]
-        written = tensors_of([named[each.name] for each in aliased if each.alias_info.is_write])
-        for owner in [self._hollow(x).owner for x in written]:
+        written = _compat.tensor_leaves([named[each.name] for each in aliased if each.alias_info.is_write])
+        for owner in [self._traced(x).owner for x in written]:
             if owner in ("model", "argument"):
                 changed = "its arguments" if owner == "argument" else "its buffers, such as statistics"
                 raise UnsplittableError(f"it changes {changed}")
-        args, kwargs = _compat.tree_map_only(torch.Tensor, self._hollow, (args, kwargs))
-        inputs, name = tensors_of((args, kwargs)), op.overloadpacket.__name__
-        if inputs and not (vouched or aliased or name in COPIES) and "device" not in named:
-            with suppress(_NoParts):
+        args, kwargs = _compat.tree_map_only(torch.Tensor, self._traced, (args, kwargs))
+        inputs, name = _compat.tensor_leaves((args, kwargs)), op.overloadpacket.__name__
+        if inputs and not (trusted or aliased or name in COPIES) and "device" not in named:
+            with suppress(_NoDecomposition):
                 return self._by_fallback(op, args, kwargs)
         if written and len(schema.returns) <= 1:
             result = written[0] if schema.returns else None
         else:
-            owner = next((self._hollow(x).owner for x in tensors_of([named[a.name] for a in aliased])), None)
+            owner = next(
+                (self._traced(x).owner for x in _compat.tensor_leaves([named[a.name] for a in aliased])), None
+            )
             result = self._result(op, args, kwargs, inputs, None if name == "lift_fresh" else owner)
         for x in inputs:
             x.used = True
-        outputs = tensors_of(result)
+        outputs = _compat.tensor_leaves(result)
         if name in COPIES:  # they come and go with the strides, which depend on the batch size
             outputs[0].label = inputs[0].label
-        elif vouched:
+        elif trusted:
             for y in outputs:
-                y.label = "vouched for"
+                y.label = "trusted"
         else:
             self.steps.append(TracedCall(op, args, kwargs, inputs, written or outputs))
         return result
 
-    def _comes_apart(self, op: Any, args: Any, kwargs: Any) -> bool:
-        """Whether only its parts have placement rules."""
+    def _needs_decomposing(self, op: _compat.OpOverload, args: Any, kwargs: Any) -> bool:
+        """Whether a call is a composite that no operator serves whole, so only its parts have rules."""
         if op.overloadpacket.__name__ in RESHAPES | COPIES or not _compat.is_composite(op):
             return False
         key = "parts", op, call_key(args), call_key(kwargs)
@@ -242,24 +224,29 @@ class Tracer(_compat.DispatchMode):
             self._metas[key] = cls is None or cls.from_torch(op, *shown) is None
         return bool(self._metas[key])
 
-    def _by_fallback(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """A pack may serve an overload by a function that makes other calls, as `stack` is made of `cat`."""
+    def _by_fallback(self, op: _compat.OpOverload, args: Any, kwargs: Any) -> Any:
+        """Trace the calls that a pack's fallback makes for an overload, as `stack` is made of `cat`."""
         factory, start = dt.OperatorFactory.default(), len(self.steps)
         function = None if factory.for_torch(op) or op in self._inside else factory.fallback(op)
         if function is None or isinstance(function, type):
-            raise _NoParts
+            raise _NoDecomposition
         self._inside.add(op)
         try:
             with self:
                 return function(*args, **kwargs)
         except Exception:  # it needs distributed tensors
             del self.steps[start:]
-            raise _NoParts from None
+            raise _NoDecomposition from None
         finally:
             self._inside.remove(op)
 
     def _result(
-        self, op: Any, args: Any, kwargs: Any, inputs: Sequence[TracedTensor], owner: str | None
+        self,
+        op: _compat.OpOverload,
+        args: Any,
+        kwargs: Any,
+        inputs: Sequence[TracedTensor],
+        owner: str | None,
     ) -> Any:
         key = op, call_key(args), call_key(kwargs)
         if key not in self._metas:
@@ -277,8 +264,8 @@ class Tracer(_compat.DispatchMode):
             torch.Tensor, lambda y: TracedTensor.like(y, next(labels), owner, device), self._metas[key]
         )
 
-    def _hollow(self, tensor: torch.Tensor) -> TracedTensor:
-        """A stand-in for a tensor that the run found elsewhere, such as in a global or a literal."""
+    def _traced(self, tensor: torch.Tensor) -> TracedTensor:
+        """A fake for a tensor that the run found elsewhere, such as in a global or a literal."""
         if isinstance(tensor, TracedTensor):
             return tensor
         if type(tensor) is torch.Tensor and tensor.numel() <= _MOST_COMPARED and not tensor.is_meta:

@@ -14,21 +14,22 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._checkpoint import diffusers_models, transformers_models
 from dtorch_models._checkpoint.files import Checkpoint, is_path, read_json
-from dtorch_models._commands.options import check_layers
+from dtorch_models._common.limits import check_layers
 from dtorch_models._compat import use_torch_attention
 from dtorch_models._dry_run.inputs import guess_inputs
-from dtorch_models._sizing.tensors import NoData
+from dtorch_models._sizing.tensors import FakeFactories
 
 _USUAL_SEQ = 2048
 _UNBATCHED = ("img_ids", "txt_ids")
 
 
-class Blueprint:
-    """Builds the model on torch's meta device. Code that comes with a config is never run."""
+class ModelBuilder:
+    """Builds a config's model on torch's meta device. Code that comes with a config is never run."""
 
     def __init__(self, name: str, subfolder: str, dtype: str | None) -> None:
         name = os.path.expanduser(name)
@@ -71,29 +72,30 @@ class Blueprint:
         return {name: size for name, size in found.items() if size}
 
     def length(self, asked: int | None) -> int:
+        """The tokens in a row: those asked for, or else the usual number if the model takes it."""
         limit = self._setting("max_position_embeddings")
         if asked and limit and asked > limit:
             warnings.warn(f"--seq {asked} is beyond the config's {limit} positions", stacklevel=2)
         return asked or min(_USUAL_SEQ, limit or _USUAL_SEQ)
 
-    def build(self) -> Any:
+    def build(self) -> nn.Module:
         make = self._class.from_config if isinstance(self._config, dict) else self._class
         usual = torch.get_default_dtype()
         torch.set_default_dtype(self.dtype)
         try:
             with torch.device("meta"):
-                return make(copy.deepcopy(self._config)).eval()
+                model: nn.Module = make(copy.deepcopy(self._config))
+            return model.eval()
         finally:
             torch.set_default_dtype(usual)
 
 
-def sized_inputs(model: Any, batch: int, seq: int) -> Iterator[dict[str, torch.Tensor]]:
+def sized_inputs(model: nn.Module, batch: int, seq: int) -> Iterator[dict[str, torch.Tensor]]:
     """Keyword arguments that the model may take, the likeliest first. Images have the config's size."""
     names = list(inspect.signature(model.forward).parameters)
     guesses = [dict(zip(names, args, strict=False)) | kwargs for args, kwargs in guess_inputs(model)]
-    if (
-        getattr(model, "main_input_name", None) == "input_ids"
-    ):  # a model that also sees images gets text alone
+    # A model that also sees images gets text alone.
+    if getattr(model, "main_input_name", None) == "input_ids":
         guesses.sort(key=lambda guess: not set(guess) <= {"input_ids", "decoder_input_ids"})
     for guess in guesses:
         inputs = {}
@@ -102,6 +104,6 @@ def sized_inputs(model: Any, batch: int, seq: int) -> Iterator[dict[str, torch.T
             if name.endswith("input_ids") or (name.endswith("hidden_states") and x.ndim == 3):
                 shape[1] = seq
             # Zeros are ids of any vocabulary.
-            with NoData():
+            with FakeFactories():
                 inputs[name] = torch.zeros(shape, dtype=x.dtype)
         yield inputs

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Gpu(NamedTuple):
-    """Bytes, and FLOPs or bytes a second. FLOPs are dense, and `link` is one direction's."""
+    """A GPU's memory in bytes, and its rates a second. FLOPs are dense, and `link` is one direction's."""
 
     name: str
     memory: float

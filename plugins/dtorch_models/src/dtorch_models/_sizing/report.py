@@ -9,7 +9,7 @@ from dtorch_models._common.meshes import mesh_text
 
 
 def _scaled(value: float, unit: str) -> str:
-    """Three digits, in powers of 1,000."""
+    """A value in three digits, with a prefix for its power of 1,000."""
     prefixes = ["", *"kMGTPE"]
     while value >= 999.5 and prefixes[1:]:
         value, prefixes = value / 1000, prefixes[1:]
@@ -28,7 +28,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _which(sizes: Mapping[str, int], group: Sequence[Mapping[str, Any]]) -> str:
-    """Such as "8 at pp=1", with the dims along which these devices are all alike left out."""
+    """Name a group of devices, as in "8 at pp=1". Dims that the group spans are left out."""
     parts = []
     for name, size in sizes.items():
         held = sorted({device["coordinate"][name] for device in group})
@@ -74,6 +74,7 @@ def _ranking(reports: Sequence[Mapping[str, Any]]) -> str:
 
 
 def as_text(report: Mapping[str, Any]) -> str:
+    """A report as tables."""
     inputs = ", ".join(f"{name} {shape}" for name, shape in report["inputs"].items())
     batches = f", {report['micro_batches']} micro-batches" if report["micro_batches"] > 1 else ""
     closing = [f"Fallback: {name}, {count} times" for name, count in report["fallbacks"].items()]

@@ -14,23 +14,29 @@ from typing import Any
 
 import click
 import torch
+from torch import nn
 
 import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_models._api.parallelize import parallelize
-from dtorch_models._commands.options import LONGEST_RING
+from dtorch_models._common.limits import LONGEST_RING
 from dtorch_models._common.meshes import mesh_text
-from dtorch_models._sizing.builder import Blueprint, sized_inputs
+from dtorch_models._sizing.builder import ModelBuilder, sized_inputs
 from dtorch_models._sizing.gpus import GPUS
-from dtorch_models._sizing.tensors import NoData
+from dtorch_models._sizing.tensors import FakeFactories
 from dtorch_models._sizing.timing import NEAREST_FIRST, Machine, collective_dims, estimate
-from dtorch_models._tensor_parallel.derive.search import same_model
+from dtorch_models._tensor_parallel.derive.search import sharing_dry_runs
 
 Report = dict[str, Any]
+"""What `dtorch plan --json` prints."""
+
+_Inputs = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Request:
+    """The options of `dtorch plan` that hold for every mesh."""
+
     model: str
     subfolder: str
     batch: int
@@ -51,7 +57,7 @@ class _PeakParam(dt.OpParam):
 
 @dt.register
 class _TakePeak(dt.Operator):
-    """As the system pack's `memory_stats` with a reset, since that pack may not be installed."""
+    """Answers with a device's peak memory, and resets it. The system pack's own may not be installed."""
 
     op_type = "models::take_peak"
     param_type = _PeakParam
@@ -62,8 +68,8 @@ class _TakePeak(dt.Operator):
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         return []
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
-        return shard.memory and shard.memory.stats(reset_peak=True).peak_allocated
+    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> int | None:
+        return shard.memory.stats(reset_peak=True).peak_allocated if shard.memory else None
 
 
 def _take_peaks(mesh: dt.DeviceMesh) -> list[int]:
@@ -71,8 +77,8 @@ def _take_peaks(mesh: dt.DeviceMesh) -> list[int]:
     return peaks
 
 
-def _held_bytes(tensors: Iterable[Any]) -> Counter[int]:
-    """By device number. Layers repeat, so like tensors are worked out once."""
+def _held_bytes(tensors: Iterable[torch.Tensor]) -> Counter[int]:
+    """The bytes of these tensors' shards, by device number. Like tensors are worked out once."""
     kinds: dict[Any, list[dt.Tensor]] = {}
     for x in {id(x): x for x in tensors if isinstance(x, dt.Tensor)}.values():
         kinds.setdefault((x.shape, x.dtype, x.device_mesh, x.placements), []).append(x)
@@ -83,16 +89,16 @@ def _held_bytes(tensors: Iterable[Any]) -> Counter[int]:
     return held
 
 
-def _is_cache(value: Any) -> bool:
+def _is_cache(value: object) -> bool:
     return any("Cache" in cls.__name__ for cls in type(value).__mro__)
 
 
-def _caches(output: Any) -> dict[str, Any]:
-    """A model takes a cache back under the name that it gave it, which varies."""
+def _caches(output: object) -> dict[str, Any]:
+    """The caches in a model's output, by the names under which the model takes them back."""
     return {name: x for name, x in output.items() if _is_cache(x)} if isinstance(output, Mapping) else {}
 
 
-def _cached(value: Any) -> Iterator[Any]:
+def _cached(value: object) -> Iterator[torch.Tensor]:
     """The tensors in a transformers cache, whose layers keep them in attributes, lists and dicts."""
     if isinstance(value, torch.Tensor):
         yield value
@@ -104,6 +110,7 @@ def _cached(value: Any) -> Iterator[Any]:
 
 
 def _collectives(trace: dt.Trace) -> list[dict[str, Any]]:
+    """The count and bytes of a trace's collectives, by kind and mesh dims, the largest first."""
     rows: dict[Any, dict[str, Any]] = {}
     for record in trace.collectives:
         dims = collective_dims(record)
@@ -126,8 +133,8 @@ def _meshes(count: int, names: Sequence[str]) -> Iterator[dict[str, int]]:
 
 
 @contextmanager
-def _explained(doing: str) -> Iterator[None]:
-    """The hub client, configs and models each raise types of their own."""
+def _reporting_errors(doing: str) -> Iterator[None]:
+    """Turn any error into the command's own. The hub client, configs and models each have their types."""
     try:
         yield
     except click.ClickException:
@@ -139,7 +146,7 @@ def _explained(doing: str) -> Iterator[None]:
 
 @contextmanager
 def _no_full_collections() -> Iterator[None]:
-    """Each walks all of torch, transformers and the model. One between dry runs is enough."""
+    """Put off full garbage collections, each of which walks all of torch, transformers and the model."""
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, 2**30)
     try:
@@ -149,6 +156,8 @@ def _no_full_collections() -> Iterator[None]:
 
 
 class Sizer:
+    """Dry-runs one model on meshes, and reports its memory, traffic and time on each."""
+
     def __init__(self, request: Request) -> None:
         self._request = request
         # This machine's compilers say nothing about the one that is being planned for.
@@ -156,10 +165,10 @@ class Sizer:
         gpu = GPUS[request.gpu]
         gpu = gpu._replace(memory=request.memory or gpu.memory)
         self._machine = Machine(gpu, request.host_size, request.network)
-        with _explained(f"read the model {request.model!r}"):
-            self._blueprint = Blueprint(request.model, request.subfolder, request.dtype)
-            self._seq = self._blueprint.length(request.seq)
-            model = self._blueprint.build()
+        with _reporting_errors(f"read the model {request.model!r}"):
+            self._builder = ModelBuilder(request.model, request.subfolder, request.dtype)
+            self._seq = self._builder.length(request.seq)
+            model = self._builder.build()
         self._class_name = type(model).__name__
         self._parameters = sum(weight.numel() for weight in model.parameters())
         self._bytes = sum(weight.nbytes for weight in model.parameters())
@@ -169,14 +178,14 @@ class Sizer:
                 f"--work {request.work} needs a decoder of text, not {self._class_name}"
             )
         self._spare = [model]
-        self._turn, self._step, self._calls = "", "starting", dt.Trace()
+        self._position, self._step, self._calls = "", "starting", dt.Trace()
 
     def status(self) -> str:
-        """What it is doing. Any thread may ask."""
+        """What the sizer is doing, for the progress line. Any thread may ask."""
         calls = len(self._calls.operators)
-        return f"{self._turn}{self._step}{f', {calls:,} calls so far' if calls else ''}"
+        return f"{self._position}{self._step}{f', {calls:,} calls so far' if calls else ''}"
 
-    def _run(self, model: Any, mesh: dt.DeviceMesh, inputs: dict[str, Any]) -> tuple[dt.Trace, Any]:
+    def _run(self, model: nn.Module, mesh: dt.DeviceMesh, inputs: dict[str, Any]) -> tuple[dt.Trace, object]:
         """The trace of the work that was asked for, and the caches that it leaves."""
         if self._request.work != "forward":
             inputs = inputs | {"logits_to_keep": 1, "use_cache": True}
@@ -188,14 +197,17 @@ class Sizer:
             output = model(**inputs)
         return trace, _caches(output)
 
-    def _run_any(self, model: Any, mesh: dt.DeviceMesh, guesses: Iterable[Any]) -> tuple[Any, dt.Trace, Any]:
+    def _run_any(
+        self, model: nn.Module, mesh: dt.DeviceMesh, guesses: Iterable[_Inputs]
+    ) -> tuple[_Inputs, dt.Trace, object]:
+        """Run on the first of the guessed inputs that the model takes."""
         failures = []
         for inputs in guesses:
             try:
                 with (
                     torch.no_grad(),
-                    NoData(),
-                    _explained(f"dry-run {self._class_name} on {', '.join(inputs)}"),
+                    FakeFactories(),
+                    _reporting_errors(f"dry-run {self._class_name} on {', '.join(inputs)}"),
                 ):
                     return inputs, *self._run(model, mesh, inputs)
             except click.ClickException as error:
@@ -203,11 +215,16 @@ class Sizer:
         raise click.ClickException(next(iter(failures), f"cannot tell what inputs {self._class_name} takes"))
 
     def size(self, sizes: Mapping[str, int]) -> Report:
+        """The report for the mesh with these sizes."""
         request, gpu = self._request, self._machine.gpu
         micro_batches = request.micro_batches if "pp" in sizes else 1
         self._step, self._calls = f"placing the weights on {mesh_text(sizes)}", dt.Trace()
-        with extend.scratch_runtime("meta"), _no_full_collections(), _explained(f"size {self._class_name}"):
-            model = self._spare.pop() if self._spare else self._blueprint.build()
+        with (
+            extend.scratch_runtime("meta"),
+            _no_full_collections(),
+            _reporting_errors(f"size {self._class_name}"),
+        ):
+            model = self._spare.pop() if self._spare else self._builder.build()
             mesh = dt.init_device_mesh("cuda", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
             guesses = list(sized_inputs(model, request.batch, self._seq))
             parallelize(model, mesh, micro_batches=micro_batches)
@@ -233,7 +250,7 @@ class Sizer:
             "model": request.model,
             "class": self._class_name,
             "parameters": self._parameters,
-            "dtype": str(self._blueprint.dtype).removeprefix("torch."),
+            "dtype": str(self._builder.dtype).removeprefix("torch."),
             "work": request.work,
             "inputs": {name: list(x.shape) for name, x in inputs.items()},
             "mesh": dict(sizes),
@@ -256,7 +273,7 @@ class Sizer:
         names = [name for name in reversed(NEAREST_FIRST) if name in dims]
         meshes = [sizes or {names[-1]: 1} for sizes in _meshes(count, names)]
         meshes = [sizes for sizes in meshes if sizes.get("dp", 1) <= self._request.batch] or meshes
-        most = {"ring": LONGEST_RING, **self._blueprint.widest()}
+        most = {"ring": LONGEST_RING, **self._builder.widest()}
         meshes = [sizes for sizes in meshes if all(sizes.get(name, 1) <= n for name, n in most.items())]
         if not meshes:
             raise click.ClickException(
@@ -269,10 +286,10 @@ class Sizer:
 
         room = max(self._machine.gpu.memory, min(map(least_weights, meshes)))
         reports, failures = [], []
-        hopeful = [sizes for sizes in meshes if least_weights(sizes) <= room]
-        with same_model():
-            for number, sizes in enumerate(hopeful, 1):
-                self._turn = f"mesh {number} of {len(hopeful)}: "
+        candidates = [sizes for sizes in meshes if least_weights(sizes) <= room]
+        with sharing_dry_runs():
+            for number, sizes in enumerate(candidates, 1):
+                self._position = f"mesh {number} of {len(candidates)}: "
                 try:
                     reports.append(self.size(sizes))
                 except click.ClickException as error:

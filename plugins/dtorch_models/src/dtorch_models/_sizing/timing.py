@@ -1,4 +1,4 @@
-"""Each device's FLOPs, and a roofline time, from the operators of a trace."""
+"""Each device's FLOPs, and the time by the core's cost model, from the operators of a trace."""
 
 from __future__ import annotations
 
@@ -45,20 +45,20 @@ class Machine:
 
 
 class _Work(NamedTuple):
-    """Of one call: each device's FLOPs, and the slowest device's time."""
+    """One call's FLOPs on each device, and its time on the slowest."""
 
     flops: list[float]
     seconds: float
 
 
 def collective_dims(record: Any) -> list[str]:
-    """Only a pipeline sends from one mesh to another."""
+    """The names of the mesh dims that a traced collective crosses. A send between meshes crosses `pp`."""
     names = record.operator and record.operator.device_mesh.mesh_dim_names
     return ["pp"] if record.kind == "send" else [names[dim] for dim in record.mesh_dims] if names else []
 
 
 def _work(operator: dt.Operator, machine: Machine) -> _Work:
-    """A device's part of the FLOPs is its part of the most finely cut operand."""
+    """Share a call's cost out. A device's part of the FLOPs is its part of the most finely cut operand."""
     operands = [x for x in (*operator.inputs, *operator.outputs) if x is not None and x.meta.numel]
     count = operator.device_mesh.size()
     if not operands or (len(operator.aliases) == len(operator.outputs) and not operator.mutates):

@@ -12,9 +12,11 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_models._tensor_parallel.styles import ColumnParallel, Style
 
+PLAN_ATTRIBUTE = "_tensor_parallel_plan"  # where a distributed model keeps its plan
+
 
 class Entry(NamedTuple):
-    """`module` is the one whose output the style reduces or gathers, if it does."""
+    """One weight's style, where the style came from, and the module whose output it reduces or gathers."""
 
     style: Style
     source: Literal["derived", "config", "override"]
@@ -23,7 +25,15 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorParallelPlan(Mapping[str, Style]):
-    """Maps the name of each weight that was planned to its style. The others are replicated."""
+    """A read-only mapping from the names of a model's weights to their styles. It prints as a table.
+
+    Weights that it does not name are replicated. `tensor_parallel_plan` makes one, and `parallelize` takes
+    one as `plan`.
+
+    Attributes:
+        devices: The size of the `tp` dim that it was made for.
+        entries: For each weight, its style and whether that was derived, from the config or an override.
+    """
 
     devices: int
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -55,7 +65,7 @@ class TensorParallelPlan(Mapping[str, Style]):
         return "\n".join([f"tensor-parallel plan for {self.devices} devices", *lines])
 
     def placements(self, model: nn.Module) -> dict[int, dt.Placement]:
-        """By the id of each planned weight and bias. Of a tied weight's styles, the user's wins."""
+        """The placement of each weight and bias, by its id. Of a tied weight's styles, the user's wins."""
         found: dict[int, dt.Placement] = {}
         for name, (style, source, _) in sorted(self.entries.items(), key=lambda x: x[1].source != "override"):
             path, _, own = name.rpartition(".")

@@ -1,4 +1,4 @@
-"""Choosing a style for each weight. A poor choice costs communication, never a wrong result."""
+"""Making a plan: a style for each weight. A poor choice costs communication, never a wrong result."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._common.meshes import dim_names, dim_size
-from dtorch_models._dry_run.inputs import Inputs
+from dtorch_models._common.modules import is_layer, output_head
+from dtorch_models._dry_run.inputs import ModelInputs, as_arguments
 from dtorch_models._tensor_parallel.derive.kv_heads import shared_heads
 from dtorch_models._tensor_parallel.derive.pairs import Segment
 from dtorch_models._tensor_parallel.derive.search import Findings, search
-from dtorch_models._tensor_parallel.plan import Entry, TensorParallelPlan
+from dtorch_models._tensor_parallel.plan import PLAN_ATTRIBUTE, Entry, TensorParallelPlan
 from dtorch_models._tensor_parallel.styles import (
     ColumnParallel,
     EmbeddingParallel,
@@ -28,28 +29,16 @@ from dtorch_models._tensor_parallel.styles import (
     Replicated,
     RowParallel,
     Style,
-    is_layer,
 )
-
-PLAN_ATTRIBUTE = "_tensor_parallel_plan"
 
 # transformers' names for styles. It gathers outputs where its even cuts would not fit, and ours may.
 _KINDS: dict[str, type[FeatureStyle]] = {"colwise": ColumnParallel, "rowwise": RowParallel}
 _GATHERING = ("colwise_gather_output", "colwise_rep", "rowwise_split_input", "rowwise_rep")
 
-_UNCUT = (ColumnParallel(), ColumnParallel(gather=True), RowParallel())
+_WITHOUT_OPTIONS = (ColumnParallel(), ColumnParallel(gather=True), RowParallel())
 
 _MINOR = 8  # a lone layer this many times smaller than the usual one is not worth a collective
 _CHEAP_KV = 1 << 21  # elements: reading a K or V weight of this size whole takes less time than a collective
-
-
-def as_inputs(inputs: Any) -> Inputs:
-    """Positional and keyword arguments, from a tensor, a tuple or a mapping."""
-    if isinstance(inputs, Mapping):
-        return (), dict(inputs)
-    if isinstance(inputs, torch.Tensor | tuple | list):
-        return ((inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs)), {}
-    raise dt.InputError(f"a model's inputs are a tensor, a tuple or a dict, not {type(inputs).__name__}")
 
 
 def _parent(name: str) -> str:
@@ -57,16 +46,18 @@ def _parent(name: str) -> str:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """A pattern matches the end of a dotted name, part by part."""
+    """Whether a pattern matches the end of a dotted name, part by part."""
     parts, wanted = name.split("."), pattern.split(".")
     return len(parts) >= len(wanted) and all(map(fnmatchcase, parts[::-1], wanted[::-1]))
 
 
-def _uniform(values: list[int]) -> Any:
+def _uniform(values: list[int]) -> int | tuple[int, ...]:
     return values[0] if len(set(values)) == 1 else tuple(values)
 
 
 class _Planner:
+    """Collects the entries of a plan. A later step may replace those of an earlier one."""
+
     def __init__(self, model: nn.Module, devices: int) -> None:
         self.model, self.devices = model, devices
         self.weights = {name: p for name, p in model.named_parameters(remove_duplicate=False) if p.ndim > 1}
@@ -74,6 +65,7 @@ class _Planner:
         self.entries: dict[str, Entry] = {}
 
     def add_pairs(self, found: Findings) -> None:
+        """Give styles to the column-then-row pairs that the dry run found."""
         for pair in found.pairs:
             shared = shared_heads(pair, found.uses, self.devices)
             if not shared and pair.fewest_units == 1:
@@ -99,7 +91,7 @@ class _Planner:
             groups=len(cut) if len(set(lengths)) == 1 else tuple(lengths),
         )
 
-    def _carried(self) -> Iterator[tuple[str, str, Any]]:
+    def _config_styles(self) -> Iterator[tuple[str, str, Any]]:
         """Each layer that a config's plan names, with that style's name and the config."""
         for path, module in self.model.named_modules():
             config = getattr(module, "config", None)
@@ -110,8 +102,8 @@ class _Planner:
                             yield name, named, config
 
     def add_config(self) -> None:
-        """A config says which way a layer is split, and the dry run where."""
-        for path, named, config in self._carried():
+        """Apply a transformers config's plan. It says which way to split, and the dry run where to cut."""
+        for path, named, config in self._config_styles():
             name, kind = f"{path}.weight", _KINDS.get(named.partition("_")[0])
             known = self.entries.get(name)
             if kind is None or named not in (*_KINDS, *_GATHERING):
@@ -128,7 +120,7 @@ class _Planner:
             self.entries[name] = Entry(style, "config", path)
 
     def _usual_size(self) -> int:
-        """Half of the weights outside the vocabulary lie in matrices of this size or more."""
+        """The median size of a matrix outside the vocabulary, weighted by its elements."""
         tables = {
             id(self.weights[name]) for name, owner in self.owners.items() if isinstance(owner, nn.Embedding)
         }
@@ -147,8 +139,8 @@ class _Planner:
             (size for (size, _), total in zip(sizes, totals, strict=True) if 2 * total >= totals[-1]), 0
         )
 
-    def add_the_rest(self, found: Findings) -> None:
-        """Vocabularies, and large layers that found no partner."""
+    def add_unpaired(self, found: Findings) -> None:
+        """Give styles to vocabularies, and to large layers that are in no pair."""
         least = self._usual_size() / _MINOR
         tables = {n: w for n, w in self.weights.items() if isinstance(self.owners[n], nn.Embedding)}
         shapes = {table.weight.shape for table in _input_tables(self.model)}
@@ -166,7 +158,7 @@ class _Planner:
                 if not use or use.module == path:
                     self.entries[name] = Entry(ColumnParallel(gather=True), "derived", path)
 
-    def left_whole(self) -> list[str]:
+    def unsplit_weights(self) -> list[str]:
         """The matrices that have no style, if they hold much of the model."""
         planned = {id(self.weights[name]) for name in self.entries}
         left = {
@@ -203,19 +195,15 @@ class _Planner:
         return found
 
     def override(self, name: str, style: Style) -> None:
+        """Apply the user's style. One with no options keeps the cuts that were derived."""
         known = self.entries.get(name)
         if isinstance(style, Replicated):  # a tied weight is one tensor
             for other, weight in self.weights.items():
                 if weight is self.weights[name] and other != name:
                     self.entries[other] = Entry(style, "override", _parent(other))
-        elif known and type(style) is type(known.style) and style in _UNCUT:
+        elif known and type(style) is type(known.style) and style in _WITHOUT_OPTIONS:
             style = replace(style, **{k: getattr(known.style, k) for k in ("units", "groups", "dim")})
         self.entries[name] = Entry(style, "override", known.module if known else _parent(name))
-
-
-def output_head(model: Any) -> nn.Module | None:
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
-    return head if isinstance(head, nn.Module) else None
 
 
 def _input_tables(model: nn.Module) -> Iterator[nn.Embedding]:
@@ -225,7 +213,7 @@ def _input_tables(model: nn.Module) -> Iterator[nn.Embedding]:
                 yield table
 
 
-def _checked(overrides: Any) -> Mapping[str, Style]:
+def _checked(overrides: object) -> Mapping[str, Style]:
     if not isinstance(overrides, Mapping):
         raise dt.InputError(f"a plan maps module patterns to styles, and is not a {type(overrides).__name__}")
     for pattern, style in overrides.items():
@@ -238,10 +226,11 @@ def _checked(overrides: Any) -> Mapping[str, Style]:
 
 
 def make_plan(
-    model: nn.Module, devices: int, overrides: Mapping[str, Style] | None, example_inputs: Any
+    model: nn.Module, devices: int, overrides: Mapping[str, Style] | None, example_inputs: ModelInputs | None
 ) -> TensorParallelPlan:
+    """The plan for so many `tp` devices. It warns if the dry run failed, or much of the model stays whole."""
     planner, name = _Planner(model, devices), type(model).__name__
-    inputs = None if example_inputs is None else as_inputs(example_inputs)
+    inputs = None if example_inputs is None else as_arguments(example_inputs)
     given = _checked({} if overrides is None else overrides)
     chosen: dict[str, Style] = {}
     for pattern, style in given.items():
@@ -252,7 +241,7 @@ def make_plan(
         planner.add_pairs(found)
         planner.add_config()
         covered = any(entry.source == "config" for entry in planner.entries.values())
-        planner.add_the_rest(found)
+        planner.add_unpaired(found)
         guessed = {weight for weight in planner.entries if weight not in chosen}
         if found.failure and guessed and not covered:
             warnings.warn(
@@ -264,7 +253,7 @@ def make_plan(
         planner.override(weight, style)
     if devices > 1 and not planner.entries:
         warnings.warn(f"{name} has no layer that can be split, so tp replicates it", stacklevel=4)
-    elif devices > 1 and (left := planner.left_whole()):
+    elif devices > 1 and (left := planner.unsplit_weights()):
         warnings.warn(
             f"tp replicates much of {name}, since no way was found to split {', '.join(left[:3])}"
             f"{f' and {len(left) - 3} more' if len(left) > 3 else ''}. Give them styles with plan=.",
@@ -279,11 +268,18 @@ def tensor_parallel_plan(
     mesh: dt.DeviceMesh | int | None = None,
     *,
     plan: Mapping[str, Style] | None = None,
-    example_inputs: Any = None,
+    example_inputs: ModelInputs | None = None,
 ) -> TensorParallelPlan:
-    """The plan that `parallelize` would use on this mesh, or on this many `tp` devices.
+    """The style that tensor parallelism gives each weight of a model. The model is not changed.
 
-    Given only a model that is already distributed, the plan that it has.
+    Args:
+        model: A plain model, whose weights may be on the meta device. Or, given alone, a distributed one.
+        mesh: A mesh, or a number of `tp` devices.
+        plan: As for `parallelize`.
+        example_inputs: As for `parallelize`.
+
+    Returns:
+        The plan that `parallelize` would use, or that the distributed model has.
     """
     if not isinstance(model, nn.Module):
         raise dt.InputError(f"expected a torch.nn.Module, not {type(model).__name__}")

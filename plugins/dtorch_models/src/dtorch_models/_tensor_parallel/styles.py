@@ -4,30 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any
 
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._common.meshes import moved
-
-CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-
-
-def is_transposed(module: nn.Module) -> bool:
-    """Whether a layer's weight has its inputs first, as transformers' Conv1D, a linear layer, does."""
-    return type(module).__name__ == "Conv1D" or (isinstance(module, CONVOLUTIONS) and module.transposed)
-
-
-def is_layer(module: object) -> bool:
-    """Whether it is a linear layer, or a convolution that mixes all channels."""
-    if isinstance(module, CONVOLUTIONS):
-        return module.groups == 1
-    return isinstance(module, nn.Module) and (isinstance(module, nn.Linear) or is_transposed(module))
+from dtorch_models._common.modules import CONVOLUTIONS, is_transposed
 
 
 def even_shard(dim: int, lengths: Sequence[int], units: Sequence[int], devices: int) -> dt.Shard:
-    """Unlike torch.chunk, this leaves no device empty while another holds two units more."""
+    """Deal each segment's units out to the devices. Unlike `torch.chunk`, counts differ by at most one."""
     sizes = [
         [(count // devices + (k < count % devices)) * (length // max(count, 1)) for k in range(devices)]
         for length, count in zip(lengths, units, strict=True)
@@ -37,13 +22,15 @@ def even_shard(dim: int, lengths: Sequence[int], units: Sequence[int], devices: 
 
 @dataclass(frozen=True, repr=False)
 class Style:
-    """The base of the styles that a plan holds."""
+    """How tensor parallelism places one weight. It is the base of the styles that a plan holds."""
 
     @property
     def replicates_output(self) -> bool:
+        """Whether the layer's output is all-reduced or all-gathered at once."""
         return False
 
     def placement(self, module: nn.Module, shape: Sequence[int], devices: int) -> dt.Placement:
+        """The placement on `tp` of a weight of this shape, which `module` owns."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -53,7 +40,7 @@ class Style:
 
 @dataclass(frozen=True, repr=False)
 class Replicated(Style):
-    """Every device holds the whole weight."""
+    """The style of a weight that every device holds whole."""
 
     def placement(self, module: nn.Module, shape: Sequence[int], devices: int) -> dt.Placement:
         return dt.Replicate()
@@ -61,7 +48,7 @@ class Replicated(Style):
 
 @dataclass(frozen=True, repr=False)
 class EmbeddingParallel(Style):
-    """Splits a table by vocabulary, and all-reduces the rows that were looked up."""
+    """The style that splits an embedding by vocabulary, and all-reduces the rows that were looked up."""
 
     @property
     def replicates_output(self) -> bool:
@@ -73,11 +60,7 @@ class EmbeddingParallel(Style):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class FeatureStyle(Style):
-    """Splits features, which are `groups` equal segments, or segments of the lengths given.
-
-    Each segment is `units` pieces that stay whole, such as attention heads. Give one count for all segments,
-    or one for each. `dim` is the weight's dim, where that is not the usual one.
-    """
+    """The base of the styles that split a layer's input or output features."""
 
     units: int | tuple[int, ...] | None = None
     groups: int | tuple[int, ...] = 1
@@ -92,6 +75,7 @@ class FeatureStyle(Style):
                 object.__setattr__(self, name, counts)
 
     def split_dim(self, module: nn.Module, ndim: int) -> int:
+        """The dim that is split, of a weight with `ndim` dims that `module` owns."""
         if self.dim is not None:
             if type(self.dim) is not int or not -ndim <= self.dim < ndim:
                 raise dt.InputError(f"a weight of {ndim} dims has no dim {self.dim!r}")
@@ -100,6 +84,7 @@ class FeatureStyle(Style):
         return first + (isinstance(self, RowParallel) != is_transposed(module))
 
     def cut(self, dim: int, length: int, devices: int) -> dt.Shard:
+        """The Shard of `length` features along `dim`. Raises InputError if groups or units do not fit."""
         lengths = [length // self.groups] * self.groups if isinstance(self.groups, int) else self.groups
         units = [self.units] * len(lengths) if isinstance(self.units, int) else self.units or lengths
         if sum(lengths) != length or len(units) != len(lengths):
@@ -115,7 +100,14 @@ class FeatureStyle(Style):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class ColumnParallel(FeatureStyle):
-    """Splits a layer's output features, and its bias. With `gather`, the output is all-gathered."""
+    """The style that splits a layer's output features, and its bias.
+
+    Args:
+        units: How many pieces of each segment stay whole, such as heads: one count, or one for each segment.
+        groups: How many equal segments are each split, such as 3 for a fused QKV weight, or their lengths.
+        dim: The weight's dim to split, where that is not the usual one for its layer.
+        gather: Whether to all-gather the output. Otherwise it stays split, for a `RowParallel` layer.
+    """
 
     gather: bool = False
 
@@ -126,20 +118,14 @@ class ColumnParallel(FeatureStyle):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class RowParallel(FeatureStyle):
-    """Splits a layer's input features, and all-reduces its output."""
+    """The style that splits a layer's input features, and all-reduces its output.
+
+    Args:
+        units: How many pieces of each segment stay whole, such as heads: one count, or one for each segment.
+        groups: How many equal segments are each split, or their lengths.
+        dim: The weight's dim to split, where that is not the usual one for its layer.
+    """
 
     @property
     def replicates_output(self) -> bool:
         return True
-
-
-@dataclass(frozen=True)
-class ReplicateOutput:
-    """A forward hook that reduces or gathers a layer's output on some mesh dims."""
-
-    mesh_dims: Sequence[str]
-
-    def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        if isinstance(output, dt.Tensor):
-            return moved(output, dt.Replicate(), *self.mesh_dims)
-        return tuple([self(module, args, item) for item in output]) if type(output) is tuple else output

@@ -1,13 +1,13 @@
 """Placing what enters a distributed model later: a parameter, a module, a loaded state, an optimizer's state.
 
-Torch tells of these through its global hooks. Those do nothing for a module that has no Home.
+torch reports these to global hooks, which do nothing for a module that has no Location.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -21,9 +21,10 @@ import dtorch_core as dt
 from dtorch_models import _compat
 from dtorch_models._checkpoint.saving import save_adapters_whole
 from dtorch_models._common.meshes import named_placements, only
-from dtorch_models._data_parallel.install import SplitBatch, leave, split_batches
-from dtorch_models._tensor_parallel.planner import PLAN_ATTRIBUTE
-from dtorch_models._tensor_parallel.styles import ReplicateOutput, is_layer, is_transposed
+from dtorch_models._common.modules import ModuleMeshes, is_layer, is_transposed
+from dtorch_models._data_parallel.install import SplitBatch, finish_call, split_batches
+from dtorch_models._tensor_parallel.install import ReplicateOutput
+from dtorch_models._tensor_parallel.plan import PLAN_ATTRIBUTE
 from dtorch_models._weights.distribute import (
     Target,
     copy_weight,
@@ -31,14 +32,14 @@ from dtorch_models._weights.distribute import (
     distribute_all,
     has_memory,
     permuted,
-    renewing,
+    refreshing_views,
 )
 
-_HOME = "_dtorch_home"
+_LOCATION = "_dtorch_location"
 _HOST_STATE = ("step", "mu_product", "eta", "mu")  # what torch's optimizers keep as plain scalars
 
 
-class Cut(NamedTuple):
+class FeatureSplit(NamedTuple):
     """How `tp` splits the `length` input or output features of a layer."""
 
     inputs: bool
@@ -47,26 +48,26 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Home:
-    """A module's mesh. Inside an adapter, `adapted` is the cut of the layer that it adapts."""
+class Location:
+    """Marks a module as distributed, on `mesh`. In an adapter, `adapted` is its base layer's split."""
 
     mesh: dt.DeviceMesh
-    adapted: Cut | None = None
+    adapted: FeatureSplit | None = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Home:
+    def __deepcopy__(self, memo: dict[int, object]) -> Location:
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         """The pickle of a distributed model is a plain model."""
         return tuple, ()
 
 
-def _home(module: nn.Module | None) -> Home | None:
-    return None if module is None else vars(module).get(_HOME) or None
+def _location(module: nn.Module | None) -> Location | None:
+    return None if module is None else vars(module).get(_LOCATION) or None
 
 
-def _cut(layer: nn.Module | None) -> Cut | None:
-    """None if the layer takes and gives whole features."""
+def _feature_split(layer: nn.Module | None) -> FeatureSplit | None:
+    """How `tp` splits a layer's features, or None if the layer takes and gives whole ones."""
     weight = _compat.own_tensors(layer).get("weight") if layer is not None and is_layer(layer) else None
     if layer is None or not isinstance(weight, dt.Tensor):
         return None
@@ -75,7 +76,7 @@ def _cut(layer: nn.Module | None) -> Cut | None:
         return None
     inputs = bool(shard.dim) != is_transposed(layer)
     gathers = not inputs and any(isinstance(hook, ReplicateOutput) for hook in _compat.own_hooks(layer))
-    return None if gathers else Cut(inputs, weight.shape[shard.dim], shard)
+    return None if gathers else FeatureSplit(inputs, weight.shape[shard.dim], shard)
 
 
 def _like(old: dt.Tensor, shape: Sequence[int]) -> list[dt.Placement]:
@@ -89,49 +90,52 @@ def _like(old: dt.Tensor, shape: Sequence[int]) -> list[dt.Placement]:
 
 
 def _target(tensor: torch.Tensor, old: torch.Tensor | None, mesh: dt.DeviceMesh) -> Target:
+    """Where a new tensor goes: where the `old` one that it replaces lay, or else replicated on `mesh`."""
     if isinstance(old, dt.Tensor):
         return Target(tensor, old.device_mesh, _like(old, tensor.shape))
     return Target(tensor, mesh, [dt.Replicate()] * mesh.ndim)
 
 
-def _adapter_target(layer: nn.Module, weight: torch.Tensor, home: Home) -> Target | None:
-    """An adapter's layer that meets the split features is split in the same way."""
-    if not (cut := home.adapted) or not is_layer(layer):
+def _adapter_target(layer: nn.Module, weight: torch.Tensor, location: Location) -> Target | None:
+    """Split an adapter's weight as its base layer is split, if it meets the split features."""
+    if not (split := location.adapted) or not is_layer(layer):
         return None
-    dim = int(cut.inputs != is_transposed(layer))
-    if weight.shape[dim] != cut.length:
+    dim = int(split.inputs != is_transposed(layer))
+    if weight.shape[dim] != split.length:
         return None
-    if cut.inputs:
+    if split.inputs:
         layer.register_forward_hook(ReplicateOutput(("tp",)))
-    shard = dt.Shard(dim, sizes=cut.shard.sizes, block=cut.shard.block, groups=cut.shard.groups)
-    return Target(weight, home.mesh, only(home.mesh, "tp", shard))
+    shard = dt.Shard(dim, sizes=split.shard.sizes, block=split.shard.block, groups=split.shard.groups)
+    return Target(weight, location.mesh, only(location.mesh, "tp", shard))
 
+
+_Window = tuple[torch.Size, tuple[int, ...], int]  # the shape, strides and offset of a view
 
 # By plain storage, while that lives: each view of it that was distributed, and the tensor that this became.
-_sources: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[Any, weakref.ref[Any]]]]
+_sources: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[_Window, weakref.ref[Any]]]]
 _sources = weakref.WeakKeyDictionary()
 
 
-def _twin(tensor: torch.Tensor, mesh: dt.DeviceMesh) -> dt.Tensor | None:
+def _distributed_alias(tensor: torch.Tensor, mesh: dt.DeviceMesh) -> dt.Tensor | None:
     """The distributed tensor that was made of the same memory, if neither has changed since."""
     for window, held in _sources.get(tensor.untyped_storage(), ()):
-        if (twin := held()) is None or not _is_beside(twin, mesh) or twin.dtype != tensor.dtype:
+        if (alias := held()) is None or not _is_on(alias, mesh) or alias.dtype != tensor.dtype:
             continue
         order = dim_order(tensor, tensor.detach().as_strided(*window))
-        if order is not None and twin.shape == window[0]:
-            value: dt.Tensor = permuted(twin.detach(), order)
+        if order is not None and alias.shape == window[0]:
+            value: dt.Tensor = permuted(alias.detach(), order)
             if torch.equal(value.full_tensor().to(tensor.device), tensor):
                 return value
     return None
 
 
-def _is_beside(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> bool:
-    """Whether it is on this mesh, or on a stage of the same pipeline."""
+def _is_on(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> bool:
+    """Whether a tensor is on this mesh, or on a stage of the same pipeline."""
     return (tensor.device_mesh.pipeline or tensor.device_mesh) == (mesh.pipeline or mesh)
 
 
 def _shard(tensor: dt.Tensor, target: Target) -> None:
-    """Only one that is replicated, as `weight.new_zeros(...)` is. Others may be the user's choice."""
+    """Shard a replicated tensor, such as `weight.new_zeros(...)`. A sharded one is the user's choice."""
     wanted = target.placements or ()
     whole = all(p == dt.Replicate() for p in tensor.placements)
     if whole and tensor.device_mesh == target.mesh and any(p.is_shard() for p in wanted):
@@ -140,18 +144,18 @@ def _shard(tensor: dt.Tensor, target: Target) -> None:
 
 
 def _distribute(targets: Sequence[Target]) -> None:
-    """Tensors that share memory may come one by one, as a tied weight's do in `load_state_dict`."""
+    """Distribute new tensors. Tied ones stay tied even if they come one by one, as in `load_state_dict`."""
     fresh = []
     for target in {id(each.tensor): each for each in targets}.values():
         tensor = target.tensor
         if isinstance(tensor, dt.Tensor):
             _shard(tensor, target)
         elif has_memory(tensor) and tensor.is_leaf:
-            if (twin := _twin(tensor, target.mesh)) is None:
+            if (alias := _distributed_alias(tensor, target.mesh)) is None:
                 fresh.append(target)
             else:
-                dt.set_data(tensor, twin)
-    noted = [(x.untyped_storage(), (x.shape, x.stride(), x.storage_offset()), x) for x, _, _ in fresh]
+                dt.set_data(tensor, alias)
+    noted = [(x.untyped_storage(), (x.shape, x.stride(), int(x.storage_offset())), x) for x, _, _ in fresh]
     distribute_all(fresh)
     for storage, window, tensor in noted:
         living = [entry for entry in _sources.get(storage, ()) if entry[1]() is not None]
@@ -159,57 +163,59 @@ def _distribute(targets: Sequence[Target]) -> None:
 
 
 def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    if home := _home(module):
-        _distribute([_target(parameter, _compat.own_tensors(module).get(name), home.mesh)])
+    if location := _location(module):
+        _distribute([_target(parameter, _compat.own_tensors(module).get(name), location.mesh)])
 
 
 def _on_module(parent: nn.Module, name: str, new: nn.Module | None) -> None:
-    if new is None or not (home := _home(parent)) or (old := _compat.child(parent, name)) is new:
+    if new is None or not (location := _location(parent)) or (old := _compat.child(parent, name)) is new:
         return
     targets: list[Target] = []
-    _enter(new, old, home, targets)
-    with renewing(new):
+    _adopt(new, old, location, targets)
+    with refreshing_views(new):
         _distribute(targets)
     save_adapters_whole()
 
 
-def _enter(new: nn.Module, old: nn.Module | None, around: Home, targets: list[Target]) -> None:
+def _adopt(new: nn.Module, old: nn.Module | None, outer: Location, targets: list[Target]) -> None:
     """Give a module, and those inside it, the placements and hooks of those that they replace."""
-    home = _home(old) or around
+    location = _location(old) or outer
     if old is not None and old is not new and old in new.modules():  # a wrapper, such as an adapter
-        home, old = Home(home.mesh, _cut(old) or home.adapted), None
-    if _home(new):
+        location, old = Location(location.mesh, _feature_split(old) or location.adapted), None
+    if _location(new):
         if old is not None and old is not new and new in old.modules():  # the wrapper is taken off
             _inherit_hooks(new, old)
         return
-    _settle(new, home)
+    _set_location(new, location)
     if old is not None:
         _inherit_hooks(new, old)
-    if "dp" in (home.mesh.mesh_dim_names or ()):
-        split_batches(new, home.mesh)
+    if "dp" in (location.mesh.mesh_dim_names or ()):
+        split_batches(new, location.mesh)
     before = {} if old is None else _compat.own_tensors(old)
     for name, tensor in _compat.own_tensors(new).items():
         adapting = name == "weight" and not before and has_memory(tensor)
-        found = _adapter_target(new, tensor, home) if adapting else None
-        targets.append(found or _target(tensor, before.get(name), home.mesh))
+        found = _adapter_target(new, tensor, location) if adapting else None
+        targets.append(found or _target(tensor, before.get(name), location.mesh))
     for name, inner in new.named_children():
-        _enter(inner, None if old is None else _compat.child(old, name), home, targets)
+        _adopt(inner, None if old is None else _compat.child(old, name), location, targets)
 
 
 def _inherit_hooks(new: nn.Module, old: nn.Module) -> None:
     present = _compat.own_hooks(new)
     for hook in _compat.own_hooks(old):
-        if hook not in present and hook is not leave and not isinstance(hook, SplitBatch):
+        if hook not in present and hook is not finish_call and not isinstance(hook, SplitBatch):
             _compat.copy_hook(hook, old, new)
 
 
-def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, options: Any, *_: Any) -> None:
+def _before_loading(
+    module: nn.Module, state: dict[str, Any], prefix: str, options: Mapping[str, object], *_: object
+) -> None:
     """Bring a state from another mesh to this one. With `assign`, each tensor takes the old placements."""
-    if not _home(module):
+    if not _location(module):
         return
     if not options.get("assign_to_params_buffers"):
         for name, old in _compat.own_tensors(module).items():
-            if _lies_otherwise(given := state.get(prefix + name), old):
+            if _is_placed_differently(given := state.get(prefix + name), old):
                 state[prefix + name] = _copy_like(given, old)
         return
     # Those of inner modules too, since only here are both names of a tied weight seen.
@@ -217,7 +223,7 @@ def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, optio
     for path, inner in module.named_modules(remove_duplicate=False):
         for name, old in _compat.own_tensors(inner).items():
             key = prefix + f"{path}.{name}".lstrip(".")
-            if _lies_otherwise(given := state.get(key), old):
+            if _is_placed_differently(given := state.get(key), old):
                 tied = [copy for source, copy in copies[old.shape] if source.is_set_to(given)]
                 state[key] = tied[0] if tied else _copy_like(given, old)
                 copies[old.shape].append((given, state[key]))
@@ -230,7 +236,7 @@ def _is_buffer(tensor: torch.Tensor) -> bool:
     return not isinstance(tensor, nn.Parameter)
 
 
-def _lies_otherwise(given: Any, old: Any) -> TypeGuard[dt.Tensor]:
+def _is_placed_differently(given: object, old: object) -> TypeGuard[dt.Tensor]:
     if not (isinstance(given, dt.Tensor) and isinstance(old, dt.Tensor)) or given.shape != old.shape:
         return False
     return (given.device_mesh, given.placements) != (old.device_mesh, old.placements)
@@ -240,31 +246,31 @@ def _copy_like(given: dt.Tensor, old: Any) -> dt.Tensor:
     return copy_weight(given, old.device_mesh, _like(old, old.shape))
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    """Bring state from before `parallelize`, or from a checkpoint, to its parameter."""
+def _before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+    """Move optimizer state from before `parallelize`, or from a checkpoint, to its parameter's mesh."""
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, dt.Tensor) and isinstance(state, dict):
             for key, value in state.items():
-                if isinstance(value, torch.Tensor) and _is_astray(key, value, parameter):
+                if isinstance(value, torch.Tensor) and _is_misplaced(key, value, parameter):
                     old = parameter if value.shape == parameter.shape else None
                     state[key] = dt.distribute_tensor(*_target(value, old, parameter.device_mesh))
 
 
-def _is_astray(key: object, value: torch.Tensor, parameter: dt.Tensor) -> bool:
+def _is_misplaced(key: object, value: torch.Tensor, parameter: dt.Tensor) -> bool:
     if isinstance(value, dt.Tensor):
         if value.device_mesh == parameter.device_mesh:
             return False
-        return value.shape == parameter.shape or not _is_beside(value, parameter.device_mesh)
+        return value.shape == parameter.shape or not _is_on(value, parameter.device_mesh)
     on_host = not value.ndim and (parameter.ndim or key in _HOST_STATE)
     return not on_host and has_memory(value)
 
 
 def check_plain(model: nn.Module, mesh: dt.DeviceMesh) -> None:
-    """It may share weights with another model on this mesh."""
+    """Raise InputError if a model is lazy or already distributed. It may share weights with one on `mesh`."""
     for module in model.modules():
         tensors = _compat.own_tensors(module).values()
-        foreign = any(isinstance(x, dt.Tensor) and not _is_beside(x, mesh) for x in tensors)
-        if foreign or (_home(module) and (module is model or PLAN_ATTRIBUTE in vars(module))):
+        foreign = any(isinstance(x, dt.Tensor) and not _is_on(x, mesh) for x in tensors)
+        if foreign or (_location(module) and (module is model or PLAN_ATTRIBUTE in vars(module))):
             raise dt.InputError("this model is already distributed: parallelize it only once")
         if any(map(nn.parameter.is_lazy, tensors)):
             raise dt.InputError(
@@ -273,27 +279,28 @@ def check_plain(model: nn.Module, mesh: dt.DeviceMesh) -> None:
 
 
 def drop_old_hooks(model: nn.Module) -> None:
-    """Those that came with the pickle of a distributed model."""
+    """Remove DTorch's hooks from a model that was unpickled from a distributed one."""
     for module in model.modules():
-        if _HOME in vars(module) and not _home(module):
+        if _LOCATION in vars(module) and not _location(module):
             _compat.remove_own_hooks(module)
             while type(vars(module).get("forward")).__module__.startswith("dtorch_models"):
                 if (inner := getattr(vars(module).pop("forward"), "_inner", None)) is not None:
                     vars(module)["forward"] = inner
 
 
-def _settle(module: nn.Module, home: Home) -> None:
-    if _HOME not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
+def _set_location(module: nn.Module, location: Location) -> None:
+    if _LOCATION not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
         module.register_load_state_dict_pre_hook(_before_loading)
-    vars(module)[_HOME] = home
+    vars(module)[_LOCATION] = location
 
 
-def install_additions(model: nn.Module, homes: dict[nn.Module, dt.DeviceMesh]) -> None:
-    adapted: dict[nn.Module, Cut | None] = {}
+def install_additions(model: nn.Module, meshes: ModuleMeshes) -> None:
+    """Give each module its Location, so that whatever is added to it later is distributed too."""
+    adapted: dict[nn.Module, FeatureSplit | None] = {}
     for module in model.modules():
-        if (cut := _cut(_compat.child(module, "base_layer"))) is not None:  # as peft names it
-            adapted |= dict.fromkeys(module.modules(), cut)
-        _settle(module, Home(homes[module], adapted.get(module)))
+        if (split := _feature_split(_compat.child(module, "base_layer"))) is not None:  # as peft names it
+            adapted |= dict.fromkeys(module.modules(), split)
+        _set_location(module, Location(meshes[module], adapted.get(module)))
     _register_hooks()
 
 

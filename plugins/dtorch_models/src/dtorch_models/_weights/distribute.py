@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -26,16 +26,18 @@ class Target(NamedTuple):
 
 
 def copy_weight(tensor: torch.Tensor, mesh: dt.DeviceMesh, placements: Sequence[dt.Placement]) -> dt.Tensor:
+    """The usual Place: it copies the plain tensor's values to the devices."""
     return dt.distribute_tensor(tensor.detach(), mesh, placements)
 
 
 def has_memory(x: torch.Tensor) -> bool:
+    """Whether a tensor is a plain, strided one with elements, so that it has addresses."""
     ordinary = type(x).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and x.layout == torch.strided
     return ordinary and not (x.is_meta or x.is_nested or nn.parameter.is_lazy(x)) and x.numel() > 0
 
 
 def _span(x: torch.Tensor) -> tuple[int, int]:
-    """Its first address, and the one after its last."""
+    """A tensor's first address, and the one after its last."""
     reach = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
     return x.data_ptr(), x.data_ptr() + (reach + 1) * x.element_size()
 
@@ -64,7 +66,7 @@ def dim_order(view: torch.Tensor, base: torch.Tensor) -> list[int] | None:
     """The argument of `base.permute` that gives `view`, if there is one."""
     if (view.data_ptr(), view.dtype, view.ndim) != (base.data_ptr(), base.dtype, base.ndim):
         return None
-    dims: list[Any] = list(zip(base.shape, base.stride(), strict=True))
+    dims: list[tuple[int, int] | None] = list(zip(base.shape, base.stride(), strict=True))
     order = []
     for dim in zip(view.shape, view.stride(), strict=True):
         if dim not in dims:
@@ -74,11 +76,11 @@ def dim_order(view: torch.Tensor, base: torch.Tensor) -> list[int] | None:
     return order
 
 
-def permuted(x: Any, order: list[int]) -> Any:
-    return x if order == sorted(order) else x.permute(order)
+def permuted(x: dt.Tensor, order: list[int]) -> dt.Tensor:
+    return x if order == sorted(order) else cast(dt.Tensor, x.permute(order))
 
 
-def _values(group: list[Target], place: Place) -> list[dt.Tensor]:
+def _distributed_values(group: list[Target], place: Place) -> list[dt.Tensor]:
     """One distributed storage for the group. It is sharded only if all are one tensor or its transposes."""
     placed = [target for target in group if target.placements is not None]
     base, mesh, placements = next(
@@ -110,13 +112,13 @@ def _values(group: list[Target], place: Place) -> list[dt.Tensor]:
 
 
 def distribute_all(targets: Sequence[Target], place: Place = copy_weight) -> None:
-    """All values are made before any tensor changes, so that an error leaves them as they were."""
+    """Make each target's tensor, and its gradient, distributed. After an error none has changed."""
     changes: dict[int, tuple[torch.Tensor, dt.Tensor]] = {}
     for group in _overlapping(targets):
         if all(target.placements is None for target in group):
             continue
         with torch.inference_mode(group[0].tensor.is_inference()), torch.no_grad():
-            for (tensor, _, _), value in zip(group, _values(group, place), strict=True):
+            for (tensor, _, _), value in zip(group, _distributed_values(group, place), strict=True):
                 changes[id(tensor)] = tensor, value
                 if (grad := tensor.grad) is not None and grad.is_leaf and has_memory(grad):
                     like = value.placements if grad.shape == value.shape else None
@@ -126,7 +128,7 @@ def distribute_all(targets: Sequence[Target], place: Place = copy_weight) -> Non
 
 
 def attribute_tensors(module: nn.Module) -> list[torch.Tensor]:
-    """The plain leaves that it holds without registering them, also in a list or a tuple."""
+    """The plain leaf tensors that a module holds without registering them, also in a list or a tuple."""
     held = [
         x for value in vars(module).values() for x in (value if type(value) in (list, tuple) else [value])
     ]
@@ -134,8 +136,8 @@ def attribute_tensors(module: nn.Module) -> list[torch.Tensor]:
 
 
 @contextmanager
-def renewing(model: nn.Module) -> Iterator[None]:
-    """Afterwards, point what holds a weight in C++ at the distributed one: a view, or a scripted module."""
+def refreshing_views(model: nn.Module) -> Iterator[None]:
+    """After the block, point views of weights, and scripted modules, at the distributed weights."""
     views = [
         (module, name, base, view.shape, view.stride(), view.storage_offset() - base.storage_offset())
         for module in model.modules()

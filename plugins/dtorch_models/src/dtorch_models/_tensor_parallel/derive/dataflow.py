@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from dtorch_models import _compat
 from dtorch_models._tensor_parallel.derive.features import Axis, Features, compact, narrowed, varies
-from dtorch_models._tensor_parallel.derive.tracing import Probe, dry_run, stand_in
+from dtorch_models._tensor_parallel.derive.tracing import DataflowTensor, dry_run, fake_if_float
 
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias"}
 _VIEWS = {"t", "transpose", "permute", "slice", "select", "unsqueeze", "squeeze", "expand", "unfold"}
@@ -29,7 +30,7 @@ Labels = torch.Tensor | None
 
 
 class _Flow(NamedTuple):
-    """What a run knows of a probe. A view of a weight has labels for each of the weight's dims."""
+    """What a run knows of a fake tensor. A view of a weight has labels for each of the weight's dims."""
 
     run: Dataflow
     labels: Labels = None
@@ -37,7 +38,7 @@ class _Flow(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Use:
+class WeightUse:
     """A weight in a product: the dims that it gives and takes, and the innermost module that was running."""
 
     gives: Axis
@@ -54,20 +55,23 @@ class Attention(NamedTuple):
     lengths: tuple[int, ...]
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in _compat.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
 class Dataflow:
-    """What one call of a module, made of probes, showed."""
+    """Dry-runs the submodule at `path` of a weightless copy, and holds what the run showed.
 
-    def __init__(self, twin: nn.Module, path: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    Attributes:
+        features: Which features of which weights must lie on one device.
+        uses: How each weight, by name, entered a product.
+        attentions: The products of two activations.
+        called: The names of the modules that ran.
+    """
+
+    def __init__(self, model: nn.Module, path: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.features = Features()
-        self.uses: dict[str, Use] = {}
+        self.uses: dict[str, WeightUse] = {}
         self.attentions: list[Attention] = []
         self.called: set[str] = set()
         self._running = [path]
-        self._twin = twin
+        self._model = model
         self._rules: dict[str, Callable[..., Labels]] = {
             "mm": self._product,
             "bmm": self._product,
@@ -84,26 +88,28 @@ class Dataflow:
             "_fused_rms_norm": self._norm,
             "native_group_norm": self._group_norm,
             "view_as_complex": lambda out, x: self._mixed(x, [-1]).squeeze(-1),
-            "view_as_real": lambda out, x: self._of(x).unsqueeze(-1),
+            "view_as_real": lambda out, x: self._labels(x).unsqueeze(-1),
         }
-        module = twin.get_submodule(path)
+        module = model.get_submodule(path)
         hooks = [
-            hook for name, inner in module.named_modules(prefix=path) for hook in self._watch(name, inner)
+            hook
+            for name, inner in module.named_modules(prefix=path)
+            for hook in self._track_module(name, inner)
         ]
         try:
             with dry_run(self._observe):
-                args, kwargs = _compat.tree_map_only(torch.Tensor, stand_in, (args, kwargs))
-                self._keep_whole(_tensors(module(*args, **kwargs)))
+                args, kwargs = _compat.tree_map_only(torch.Tensor, fake_if_float, (args, kwargs))
+                self._keep_whole(_compat.tensor_leaves(module(*args, **kwargs)))
         finally:
             for hook in hooks:
                 hook.remove()
 
-    def _watch(self, name: str, module: nn.Module) -> list[Any]:
-        def enter(*_: Any) -> None:
+    def _track_module(self, name: str, module: nn.Module) -> list[RemovableHandle]:
+        def enter(*_: object) -> None:
             self._running.append(name)
             self.called.add(name)
 
-        def leave(*_: Any) -> None:
+        def leave(*_: object) -> None:
             self._running.pop()
 
         return [
@@ -111,8 +117,8 @@ class Dataflow:
             module.register_forward_hook(leave, always_call=True),
         ]
 
-    def _flow(self, x: Any) -> _Flow:
-        if not isinstance(x, Probe) or not x.numel():
+    def _flow(self, x: torch.Tensor) -> _Flow:
+        if not isinstance(x, DataflowTensor) or not x.numel():
             return _Flow(self)
         if x.flow is None or x.flow.run is not self:
             axes = []
@@ -126,17 +132,18 @@ class Dataflow:
             x.flow = flow = _Flow(self)
         return flow
 
-    def _of(self, x: torch.Tensor) -> torch.Tensor:
+    def _labels(self, x: torch.Tensor) -> torch.Tensor:
         labels = self._flow(x).labels
         return torch.zeros((), dtype=torch.int32).expand(x.shape) if labels is None else labels
 
     def _keep_whole(self, tensors: Iterable[torch.Tensor]) -> None:
         for x in tensors:
-            self.features.keep_whole(self._of(x))
+            self.features.keep_whole(self._labels(x))
 
-    def _observe(self, op: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _observe(self, op: _compat.OpOverload, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Give a call's outputs their labels, and join the features that it mixes."""
         name = op.overloadpacket.__name__.removesuffix("_")
-        inputs, outputs = _tensors((args, kwargs)), _tensors(result)
+        inputs, outputs = _compat.tensor_leaves((args, kwargs)), _compat.tensor_leaves(result)
         if (
             name == "embedding"
             or name.startswith("new_")
@@ -146,7 +153,7 @@ class Dataflow:
             return
         flows = [self._flow(x) for x in inputs]
         pointwise = torch.Tag.pointwise in op.tags or name in _POINTWISE
-        if not all(isinstance(out, Probe) for out in outputs) or not outputs:
+        if not all(isinstance(out, DataflowTensor) for out in outputs) or not outputs:
             self._keep_whole(inputs)
         elif name in _RESHAPES | _VIEWS | _COPIES or name.endswith("_like"):
             self._rearrange(name, op, flows[0], args, kwargs, outputs)
@@ -159,7 +166,9 @@ class Dataflow:
             elif name in self._rules:
                 labels = self._rules[name](out, *args)
             else:
-                labels = self._joined(map(self._of, inputs)) if pointwise else self._along_dims(op, args, out)
+                labels = (
+                    self._joined(map(self._labels, inputs)) if pointwise else self._along_dims(op, args, out)
+                )
             if labels is None:
                 self._keep_whole(inputs)
             for other in outputs:
@@ -167,13 +176,17 @@ class Dataflow:
                     other.flow = _Flow(self, labels.expand(out.shape))  # type: ignore[attr-defined]
 
     def _in_torch_attention(self) -> bool:
-        """By default it also returns its weights' mean over heads, which is reduced with its output."""
-        return isinstance(self._twin.get_submodule(self._running[-1]), nn.MultiheadAttention)
+        """Whether torch's attention layer is running, whose mean over heads need not keep them whole."""
+        return isinstance(self._model.get_submodule(self._running[-1]), nn.MultiheadAttention)
 
-    def _rearrange(self, name: str, op: Any, flow: _Flow, args: Any, kwargs: Any, outputs: list[Any]) -> None:
+    def _rearrange(
+        self, name: str, op: _compat.OpOverload, flow: _Flow, args: Any, kwargs: Any, outputs: list[Any]
+    ) -> None:
+        """Follow a view or a copy, by doing the same to the labels."""
+
         def moved(labels: torch.Tensor) -> list[Any]:
             if name in _VIEWS:
-                return _tensors(op(labels.view(labels.shape), *args[1:], **kwargs))
+                return _compat.tensor_leaves(op(labels.view(labels.shape), *args[1:], **kwargs))
             if name not in _RESHAPES:
                 return [labels if out.shape == labels.shape else None for out in outputs]
             try:
@@ -191,7 +204,7 @@ class Dataflow:
                     self, None, [(axis, found[k]) for axis, found in each if found[k] is not None]
                 )
 
-    def _pick_experts(self, flow: _Flow, indices: Sequence[Any], out: Any) -> None:
+    def _pick_experts(self, flow: _Flow, indices: Sequence[Any], out: DataflowTensor) -> None:
         if len(indices) == 1:
             kept = [
                 (axis, labels[0].expand(out.shape)) for axis, labels in flow.axes if not varies(labels, 0)
@@ -206,11 +219,11 @@ class Dataflow:
         return reduce(pair, map(narrowed, operands))
 
     def _mixed(self, x: torch.Tensor, dims: Iterable[int]) -> torch.Tensor:
-        return self.features.mix(self._of(x), dims)
+        return self.features.mix(self._labels(x), dims)
 
-    def _along_dims(self, op: Any, args: Any, out: torch.Tensor) -> Labels:
-        """Reductions, softmax, scans, pooling and padding mix some dims, and leave the others alone."""
-        x, *others = _tensors(args)
+    def _along_dims(self, op: _compat.OpOverload, args: Any, out: torch.Tensor) -> Labels:
+        """Follow a reduction, softmax, scan, pooling or padding, which mixes some dims only."""
+        x, *others = _compat.tensor_leaves(args)
         if x is not args[0] or any(self._flow(other).labels is not None for other in others):
             return None
         declared = [argument.name for argument in _compat.schema(op).arguments]
@@ -231,7 +244,9 @@ class Dataflow:
         )
         return labels if fits else None
 
-    def _apply_weight(self, x: Any, x_dim: int, weight: Any, takes: int, gives: int) -> Labels:
+    def _apply_weight(
+        self, x: torch.Tensor, x_dim: int, weight: torch.Tensor, takes: int, gives: int
+    ) -> Labels:
         """Tie the features of `x` to the weight's dim `takes`, and return the labels of its dim `gives`."""
         found = {
             dim: (axis, narrowed(labels).flatten())
@@ -242,7 +257,7 @@ class Dataflow:
         if len(found) < 2:
             return None
         (inner, wanted), (outer, given) = found[takes], found[gives]
-        self.uses.setdefault(inner.weight, Use(outer, inner, self._running[-1]))
+        self.uses.setdefault(inner.weight, WeightUse(outer, inner, self._running[-1]))
         labels = self._mixed(x, [dim for dim in range(x.ndim) if dim != x_dim % x.ndim]).flatten()
         units = self.features.roots(labels.numpy())
         # Several query heads may read one KV head, which can be repeated.
@@ -254,7 +269,7 @@ class Dataflow:
             self.features.join(wanted, labels)
         return given
 
-    def _product(self, out: Any, a: Any, b: Any) -> Labels:
+    def _product(self, out: torch.Tensor, a: torch.Tensor, b: torch.Tensor) -> Labels:
         if self._flow(b).axes:
             return self._apply_weight(a, -1, b, -2, -1)
         if self._flow(a).axes:
@@ -266,35 +281,41 @@ class Dataflow:
         self.attentions.append(Attention(int(labels.max()), b.shape[1], b.shape[2], tuple(a.shape)))
         return labels
 
-    def _product_with_bias(self, out: Any, bias: Any, a: Any, b: Any) -> Labels:
+    def _product_with_bias(
+        self, out: torch.Tensor, bias: torch.Tensor, a: torch.Tensor, b: torch.Tensor
+    ) -> Labels:
         labels = self._product(out, a, b)
-        return None if labels is None else self._joined([labels, self._of(bias)])
+        return None if labels is None else self._joined([labels, self._labels(bias)])
 
-    def _grouped_product(self, out: Any, tokens: Any, experts: Any, *_: Any) -> Labels:
+    def _grouped_product(
+        self, out: torch.Tensor, tokens: torch.Tensor, experts: torch.Tensor, *_: object
+    ) -> Labels:
         labels, block = self._apply_weight(tokens, -1, experts, -2, -1), _ALIGNMENT // out.element_size()
         if labels is None or len(labels) % block:
             return None
         self.features.mix(labels.view(-1, block), [1])
         return labels
 
-    def _convolution(self, out: Any, x: Any, weight: Any, *rest: Any) -> Labels:
+    def _convolution(self, out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, *rest: Any) -> Labels:
         transposed, groups = rest[4], rest[6]
         if groups > 1:
             return self._mixed(x, range(2, x.ndim)) if groups == x.shape[1] == out.shape[1] else None
         labels = self._apply_weight(x, 1, weight, int(not transposed), int(transposed))
         return None if labels is None else labels.view(-1, *[1] * (out.ndim - 2))
 
-    def _attention(self, out: Any, q: Any, k: Any, v: Any, *_: Any) -> Labels:
+    def _attention(
+        self, out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: object
+    ) -> Labels:
         heads = [self._mixed(x, [2, 3]).expand(-1, x.shape[1], 1, 1) for x in (q, k, v)]
         labels = self._joined(x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in heads)
         self.attentions.append(Attention(int(labels.max()), k.shape[3], v.shape[3], (*q.shape, k.shape[2])))
         return labels
 
-    def _cat(self, out: Any, parts: Sequence[Any], dim: int = 0) -> Labels:
-        return self._concatenated([self._of(x) for x in parts if x.numel()], dim)
+    def _cat(self, out: torch.Tensor, parts: Sequence[torch.Tensor], dim: int = 0) -> Labels:
+        return self._concatenated([self._labels(x) for x in parts if x.numel()], dim)
 
-    def _stack(self, out: Any, parts: Sequence[Any], dim: int = 0) -> Labels:
-        return self._concatenated([self._of(x).unsqueeze(dim) for x in parts], dim)
+    def _stack(self, out: torch.Tensor, parts: Sequence[torch.Tensor], dim: int = 0) -> Labels:
+        return self._concatenated([self._labels(x).unsqueeze(dim) for x in parts], dim)
 
     def _concatenated(self, parts: Sequence[torch.Tensor], dim: int) -> torch.Tensor:
         dim, small = dim % parts[0].ndim, [narrowed(x) for x in parts]
@@ -303,18 +324,18 @@ class Dataflow:
         corner = [slice(max(x.shape[k] for x in small) if k != dim else None) for k in range(parts[0].ndim)]
         return compact(torch.cat([x[tuple(corner)] for x in parts], dim))
 
-    def _glu(self, out: Any, x: Any, dim: int = -1) -> Labels:
-        return self._joined(self._of(x).chunk(2, dim))
+    def _glu(self, out: torch.Tensor, x: torch.Tensor, dim: int = -1) -> Labels:
+        return self._joined(self._labels(x).chunk(2, dim))
 
-    def _index(self, out: Any, x: Any, indices: Sequence[Any]) -> Labels:
+    def _index(self, out: torch.Tensor, x: torch.Tensor, indices: Sequence[Any]) -> Labels:
         if any(index is None or index.dtype == torch.bool for index in indices):
             return None
         return self._mixed(x, range(len(indices)))[(0,) * len(indices)]
 
-    def _norm(self, out: Any, x: Any, shape: Sequence[int], *_: Any) -> Labels:
+    def _norm(self, out: torch.Tensor, x: torch.Tensor, shape: Sequence[int], *_: object) -> Labels:
         return self._mixed(x, range(-len(shape), 0))
 
-    def _group_norm(self, out: Any, x: Any, *rest: Any) -> Labels:
+    def _group_norm(self, out: torch.Tensor, x: torch.Tensor, *rest: Any) -> Labels:
         labels = self._mixed(x, [0, *range(2, x.ndim)])
         self.features.mix(labels.flatten().expand(x.shape[1]).reshape(rest[5], -1), [1])
         return labels

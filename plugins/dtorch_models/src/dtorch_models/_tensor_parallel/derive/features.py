@@ -7,10 +7,13 @@ They are expanded along the dims where they do not vary, so they take little mem
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int32]
 
 
 class Axis(NamedTuple):
@@ -31,7 +34,7 @@ def varies(labels: torch.Tensor, dim: int) -> bool:
 
 
 def compact(labels: torch.Tensor) -> torch.Tensor:
-    """Find the dims where a copy of some labels does not vary."""
+    """The same labels, expanded along each dim where they do not vary."""
     small = narrowed(labels)
     for dim in range(small.ndim):
         if small.shape[dim] > 1 and bool((small == small.narrow(dim, 0, 1)).all()):
@@ -51,6 +54,7 @@ class Features:
         self._count = 1
 
     def labels(self, axis: Axis, length: int) -> torch.Tensor:
+        """The labels of an axis's indices, which are numbered when it is first seen."""
         if axis not in self.spans:
             self.spans[axis] = range(self._count, self._count + length)
             self._axes.append(axis)
@@ -61,7 +65,8 @@ class Features:
                 self._parents = np.concatenate([self._parents, more])
         return torch.arange(self.spans[axis].start, self.spans[axis].stop, dtype=torch.int32)
 
-    def axes_of(self, labels: Any) -> list[Axis]:
+    def axes_of(self, labels: torch.Tensor | Indices) -> list[Axis]:
+        """The axes that these labels belong to."""
         flat = np.asarray(narrowed(labels) if isinstance(labels, torch.Tensor) else labels).ravel()
         flat = flat[flat > 0]
         if not len(flat):
@@ -70,8 +75,8 @@ class Features:
         found = [first] if first == last else np.unique(np.searchsorted(self._starts, flat, "right"))
         return [self._axes[index - 1] for index in found]
 
-    def roots(self, indices: Any) -> Any:
-        """The lowest index of each one's unit."""
+    def roots(self, indices: NDArray[np.integer] | list[int]) -> Indices:
+        """For each index, the lowest index of its unit."""
         found = self._parents[indices]
         while not np.array_equal(above := self._parents[found], found):
             found = above
@@ -98,12 +103,13 @@ class Features:
         return mixed
 
     def keep_whole(self, labels: torch.Tensor) -> None:
+        """Forbid splitting the axes that these labels belong to."""
         self.whole.update(self.axes_of(labels))
 
     def is_whole(self, labels: torch.Tensor) -> bool:
         return self.whole.issuperset(self.axes_of(labels))
 
-    def families(self) -> list[dict[Axis, Any]]:
+    def families(self) -> list[dict[Axis, Indices]]:
         """The sets of axes that are split together or not at all, with the unit of each index."""
         units = {
             axis: self.roots(np.arange(span.start, span.stop))

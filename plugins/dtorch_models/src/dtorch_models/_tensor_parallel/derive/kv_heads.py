@@ -9,12 +9,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dtorch_models._tensor_parallel.derive.dataflow import Use
+from dtorch_models._tensor_parallel.derive.dataflow import WeightUse
 from dtorch_models._tensor_parallel.derive.pairs import Pair
 
 
 class SharedHeads(NamedTuple):
-    """Each of the `heads` groups is cut into `parts`. `weights` make keys or values: True if nothing else."""
+    """Each of `heads` KV groups is cut into `parts`.
+
+    `weights` names those that make keys or values, with True for one that makes nothing else.
+    """
 
     heads: int
     parts: int
@@ -22,13 +25,13 @@ class SharedHeads(NamedTuple):
 
 
 def _parts(heads: int, group: int, devices: int) -> int:
-    """The fewest that leave no device idle, and the fullest with as few query heads as can be."""
+    """The fewest parts of a KV group that leave no device idle, and the fullest with the fewest heads."""
     divisors = [n for n in range(1, group + 1) if group % n == 0 and (n * heads >= devices or n == group)]
     return min(divisors, key=lambda n: -(-heads * n // devices) * (group // n))
 
 
-def shared_heads(pair: Pair, uses: Mapping[str, Use], devices: int) -> SharedHeads | None:
-    """None if whole groups fill the devices, or if the keys cannot be told from the queries."""
+def shared_heads(pair: Pair, uses: Mapping[str, WeightUse], devices: int) -> SharedHeads | None:
+    """How to cut a pair's KV groups. None if whole ones fill the devices, or keys look like queries."""
     segments = {segment for cut in pair.rows.values() for segment in cut}
     if not pair.attentions or len(segments) > 1 or pair.fewest_units >= devices:
         return None

@@ -12,7 +12,7 @@ import numpy as np
 from torch import nn
 
 from dtorch_models._tensor_parallel.derive.dataflow import Attention, Dataflow
-from dtorch_models._tensor_parallel.derive.features import Axis
+from dtorch_models._tensor_parallel.derive.features import Axis, Indices
 
 
 class Segment(NamedTuple):
@@ -39,8 +39,11 @@ class Pair:
         return min(segment.units for segments in self.rows.values() for segment in segments)
 
 
-def _segments(roots: Any, orders: dict[int, Any]) -> list[Segment] | None:
-    """None unless each segment holds the same units, in the same order, wherever its first unit appears."""
+def _segments(roots: Indices, orders: dict[int, Indices]) -> list[Segment] | None:
+    """Cut an axis into segments, given each index's unit. `orders` has each segment seen, by first unit.
+
+    None unless a segment holds the same units, in the same order, on every axis where it appears.
+    """
     starts = np.flatnonzero(np.diff(roots, prepend=-1))
     units, blocks = roots[starts], np.diff(starts, append=len(roots))
     segments, at = [], 0
@@ -66,7 +69,7 @@ def _candidates(run: Dataflow) -> Iterator[Pair]:
     for family in run.features.families():
         if takes.isdisjoint(family) or max(Counter(axis.weight for axis in family).values()) > 1:
             continue
-        orders: dict[int, Any] = {}
+        orders: dict[int, Indices] = {}
         cuts: dict[Axis, Any] = {axis: _segments(roots, orders) for axis, roots in family.items()}
         if all(cuts.values()) and not gives.isdisjoint(family):
             own = np.flatnonzero(np.isin(attended, np.concatenate(list(orders.values()))))
@@ -78,7 +81,7 @@ def _candidates(run: Dataflow) -> Iterator[Pair]:
 
 
 def find_pairs(run: Dataflow, weights: Mapping[str, nn.Parameter]) -> list[Pair]:
-    """A weight joins only one pair: that which splits the most weights for each feature that it reduces."""
+    """The pairs of a dry run. A weight joins only the one that splits the most for each reduced feature."""
 
     def worth(pair: Pair) -> float:
         outputs = [run.uses[axis.weight].gives for axis in pair.rows]

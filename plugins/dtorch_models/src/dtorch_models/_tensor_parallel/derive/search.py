@@ -10,19 +10,21 @@ from dataclasses import dataclass, field
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._dry_run.inputs import Inputs, guess_inputs
-from dtorch_models._tensor_parallel.derive.dataflow import Dataflow, Use
+from dtorch_core import extend
+from dtorch_models._common.modules import Arguments
+from dtorch_models._dry_run.inputs import guess_inputs
+from dtorch_models._dry_run.libraries import LIBRARIES
+from dtorch_models._tensor_parallel.derive.dataflow import Dataflow, WeightUse
 from dtorch_models._tensor_parallel.derive.pairs import Pair, find_pairs
-from dtorch_models._tensor_parallel.derive.restoring import restoring
-from dtorch_models._tensor_parallel.derive.tracing import global_hooks_muted, twin_of
+from dtorch_models._tensor_parallel.derive.tracing import global_hooks_muted, weightless_copy
 
 
 @dataclass
 class Findings:
-    """`failure` says why the model as a whole could not be run, if so."""
+    """The pairs and uses of weights that dry runs found. `failure` says why the whole model did not run."""
 
     pairs: list[Pair] = field(default_factory=list)
-    uses: dict[str, Use] = field(default_factory=dict)
+    uses: dict[str, WeightUse] = field(default_factory=dict)
     failure: str | None = None
 
 
@@ -30,8 +32,8 @@ _known_runs: ContextVar[dict[str, tuple[Dataflow, list[Pair]]] | None] = Context
 
 
 @contextmanager
-def same_model() -> Iterator[None]:
-    """All models planned inside are built alike, and given the same inputs, so no dry run is made twice."""
+def sharing_dry_runs() -> Iterator[None]:
+    """Reuse dry runs between the plans made inside, whose models and inputs must all be alike."""
     token = _known_runs.set({})
     try:
         yield
@@ -45,19 +47,19 @@ def _describe(error: Exception) -> str:
 
 class _Search:
     def __init__(self, model: nn.Module) -> None:
-        self.twin, self.found = twin_of(model), Findings()
+        self.copy, self.found = weightless_copy(model), Findings()
         self.weights = dict(model.named_parameters())
         self.called: set[str] = set()
 
-    def _dry_run(self, path: str, inputs: Inputs) -> tuple[Dataflow, list[Pair]]:
+    def _dry_run(self, path: str, inputs: Arguments) -> tuple[Dataflow, list[Pair]]:
         known = _known_runs.get()
         known, key = ({}, "") if known is None else (known, repr((path, inputs)))
         if key not in known:
-            run = Dataflow(self.twin, path, *inputs)
+            run = Dataflow(self.copy, path, *inputs)
             known[key] = run, find_pairs(run, self.weights)
         return known[key]
 
-    def run(self, path: str, inputs: Inputs) -> None:
+    def run(self, path: str, inputs: Arguments) -> None:
         run, pairs = self._dry_run(path, inputs)
         self.found.pairs += [pair for pair in pairs if self.found.uses.keys().isdisjoint(pair.weights)]
         self.found.uses = run.uses | self.found.uses
@@ -67,7 +69,7 @@ class _Search:
         """Run a module on the first inputs that it takes, or say why it took none."""
         errors = []
         try:
-            for inputs in guess_inputs(self.twin.get_submodule(path), thorough=not path):
+            for inputs in guess_inputs(self.copy.get_submodule(path), thorough=not path):
                 try:
                     return self.run(path, inputs)  # type: ignore[func-returns-value]
                 except Exception as error:  # a model may raise anything at inputs that do not suit it
@@ -77,20 +79,25 @@ class _Search:
         return _describe(errors[0]) if errors else "no inputs could be guessed"
 
     def guess_the_rest(self) -> None:
-        """Parts that did not run, such as the vision tower of a model that was given text."""
-        for path, module in self.twin.named_modules():
+        """Dry-run the parts that did not run yet, such as the vision tower of a model given text."""
+        for path, module in self.copy.named_modules():
             if path and path not in self.called and sum(p.ndim > 1 for p in module.parameters()) > 1:
                 self.guess(path)
 
 
-def search(model: nn.Module, inputs: Inputs | None) -> Findings:
+def search(model: nn.Module, inputs: Arguments | None) -> Findings:
+    """Dry-run a model on these inputs, or on guessed ones, and collect the pairs that can be split."""
     if not any(parameter.ndim > 1 for parameter in model.parameters()):
         return Findings()
-    with restoring(model), global_hooks_muted():
-        return _search(model, inputs)
+    state = extend.PythonState([model], LIBRARIES)
+    try:
+        with global_hooks_muted():
+            return _search(model, inputs)
+    finally:
+        state.undo()
 
 
-def _search(model: nn.Module, inputs: Inputs | None) -> Findings:
+def _search(model: nn.Module, inputs: Arguments | None) -> Findings:
     try:
         state = _Search(model)
     except Exception as error:  # an attribute may refuse to be copied

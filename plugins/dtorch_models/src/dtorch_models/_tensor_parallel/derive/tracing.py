@@ -1,10 +1,10 @@
-"""Tensors with a shape and no values, and a copy of a model that is made of them."""
+"""The fake tensors that a plan is derived on, and a copy of a model that is made of them."""
 
 from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -15,30 +15,26 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_models import _compat
 from dtorch_models._dry_run.copying import copy_model
-from dtorch_models._tensor_parallel.derive.restoring import RandomStreams
+from dtorch_models._dry_run.fake import FakeTensor, call_key, meta_result
 
-Observer = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], None]
-"""Is told each call's overload, arguments and result."""
+Observer = Callable[[_compat.OpOverload, tuple[Any, ...], dict[str, Any], Any], None]
+"""What a dry run calls with each torch call's overload, arguments and result."""
 
 _observer: ContextVar[Observer | None] = ContextVar("dtorch_dry_run", default=None)
-_results: dict[Any, Any] = {}  # meta kernels are slow, and a model's layers repeat their calls
+_results: dict[Hashable, Any] = {}  # meta kernels are slow, and a model's layers repeat their calls
 
 
-class Probe(torch.Tensor):
-    """Says that it is on the CPU, since model code treats the meta device specially. It reads as zeros."""
+class DataflowTensor(FakeTensor):
+    """A fake tensor that shows each call on it to the dry run's observer. Its values read as zeros."""
 
     weight_name: str | None = None
     reads_as = 0
     flow: Any = None  # the observer's notes
-    __torch_function__ = _compat.disabled_torch_function
-
-    @staticmethod
-    def like(tensor: torch.Tensor) -> Probe:
-        probe: Probe = _compat.hollow(Probe, tensor.shape, tensor.stride(), tensor.dtype)
-        return probe
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, op: _compat.OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
         kwargs, observer = kwargs or {}, _current_observer()
         result = _result(op, args, kwargs)
         if op.overloadpacket is torch.ops.aten.all:
@@ -59,9 +55,6 @@ class Probe(torch.Tensor):
         _current_observer()
         return _filled(self, 0)
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Probe({list(self.shape)}, {self.dtype})"
-
 
 def _current_observer() -> Observer:
     observer = _observer.get()
@@ -78,84 +71,72 @@ def _filled(tensor: torch.Tensor, value: int) -> torch.Tensor:
     return torch.full(tensor.shape, value, dtype=tensor.dtype)
 
 
-def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
-
-def _key(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.shape, value.stride(), value.dtype
-    return tuple(map(_key, value)) if isinstance(value, list | tuple) else (type(value), value)
-
-
-def _result(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _result(op: _compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call's result as fake tensors, or with made-up values where even its shape depends on them."""
     name = op.overloadpacket.__name__
     if "out" in kwargs:
         return kwargs["out"]
     if name.endswith("_") and torch.Tag.inplace_view not in op.tags:
         return args[0] if _compat.schema(op).returns else None
-    if name == "_grouped_mm" and args[0].ndim == 2:  # its meta kernel takes only bfloat16
-        return Probe.like(torch.empty(len(args[0]), args[1].shape[-1], dtype=args[0].dtype, device="meta"))
-    key = op, _key(args), _key(list(kwargs.items()))
+    key = op, call_key(args), call_key(kwargs)
     if key not in _results:
-        meta_args, meta_kwargs = _compat.tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
         try:
-            _results[key] = op(*meta_args, **meta_kwargs | ({"device": "meta"} if "device" in kwargs else {}))
+            _results[key] = meta_result(op, args, kwargs)
         except RuntimeError:  # it needs values, or else the real kernel refuses it too
             return _made_up(op, args, kwargs)
     found = _results[key]
     if isinstance(found, torch.Tensor):
-        return Probe.like(found)
-    return _compat.tree_map_only(torch.Tensor, Probe.like, found)
+        return DataflowTensor.shaped_like(found)
+    return _compat.tree_map_only(torch.Tensor, DataflowTensor.shaped_like, found)
 
 
-def _made_up(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A check such as `isinf(x).any()` or `isfinite(x).all()` finds no fault, and a selection takes all."""
+def _made_up(op: _compat.OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a call on made-up values: `isinf(x).any()` finds no fault, and a selection takes all."""
     value = int(torch.Tag.dynamic_output_shape in op.tags)
 
-    def real(probe: Probe) -> torch.Tensor:
-        if probe.is_floating_point():
-            return torch.zeros((), dtype=probe.dtype).expand(probe.shape)
-        return _filled(probe, value or probe.reads_as)
+    def real(fake: DataflowTensor) -> torch.Tensor:
+        if fake.is_floating_point():
+            return torch.zeros((), dtype=fake.dtype).expand(fake.shape)
+        return _filled(fake, value or fake.reads_as)
 
-    args, kwargs = _compat.tree_map_only(Probe, real, (args, kwargs))
-    return _compat.tree_map_only(torch.Tensor, stand_in, op(*args, **kwargs))
+    args, kwargs = _compat.tree_map_only(DataflowTensor, real, (args, kwargs))
+    return _compat.tree_map_only(torch.Tensor, fake_if_float, op(*args, **kwargs))
 
 
-def stand_in(tensor: torch.Tensor) -> torch.Tensor:
-    """Integers and booleans steer a model's code, so they keep their values where they have any."""
+def fake_if_float(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor for a dry run. Integers and booleans steer a model's code, so they keep their values."""
     if (
         tensor.is_floating_point()
         or tensor.is_complex()
         or tensor.is_meta
         or type(tensor) is not torch.Tensor
     ):
-        return Probe.like(tensor)
+        return DataflowTensor.shaped_like(tensor)
     return tensor.to("cpu", copy=True)
 
 
-def twin_of(model: nn.Module) -> nn.Module:
-    """A copy in eval mode that has no weights, and none of the user's hooks."""
+def weightless_copy(model: nn.Module) -> nn.Module:
+    """A deep copy of a model in eval mode, with fake weights and none of the user's hooks."""
     memo: dict[int, Any] = {}
     for name, parameter in model.named_parameters():
-        memo[id(parameter)] = Probe.like(parameter)
+        memo[id(parameter)] = DataflowTensor.shaped_like(parameter)
         memo[id(parameter)].weight_name = name
     for module in model.modules():
         memo |= {id(table): OrderedDict() for table in _compat.forward_hook_tables(module)}
         for value in (*module.buffers(False), *vars(module).values()):
             if isinstance(value, torch.Tensor) and id(value) not in memo:
-                memo[id(value)] = stand_in(value)
-    twin = copy_model(model, memo)
-    for module in twin.modules():
+                memo[id(value)] = fake_if_float(value)
+    copy = copy_model(model, memo)
+    for module in copy.modules():
         module.training = False
         _compat.use_torch_attention(vars(module).get("config"))
-    return twin
+    return copy
 
 
 @contextmanager
 def dry_run(observer: Observer) -> Iterator[None]:
-    """Show the observer every call on a probe, and put the random streams back afterwards."""
-    streams, token = RandomStreams(), _observer.set(observer)
+    """Show the observer every call on a DataflowTensor, and put torch's random stream back afterwards."""
+    token = _observer.set(observer)
     try:
         # The device context also turns off the fast paths of torch's own attention layers.
         with torch.device("cpu"), torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
@@ -165,12 +146,11 @@ def dry_run(observer: Observer) -> Iterator[None]:
     finally:
         _observer.reset(token)
         _results.clear()
-        streams.undo()
 
 
 @contextmanager
 def global_hooks_muted() -> Iterator[None]:
-    """Hooks on all modules do not hear of a dry run. They still hear of other threads' calls."""
+    """Hide dry runs from torch's global forward hooks, which still see other threads' calls."""
 
     def muted(hook: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args: None if _observer.get() else hook(*args)
