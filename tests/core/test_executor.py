@@ -11,8 +11,9 @@ import pytest
 import torch
 
 import dtorch_core as dt
-from dtorch_core import Partial, Replicate, Shard
+from dtorch_core import Partial, Replicate, Shard, extend
 from dtorch_core._execution import streams
+from dtorch_core._execution.communicator import Signal
 from dtorch_core._runtime.runtime import runtime
 from toys import elementwise
 
@@ -299,6 +300,33 @@ def test_a_dead_worker_is_an_error_on_every_wait(python_runner, mesh, monkeypatc
     for wait in (lambda: x.redistribute().full_tensor_async().result(PATIENCE), x.tolist, dt.synchronize):
         with pytest.raises(dt.WorkerError, match=r"the worker dtorch-cpu:\d-compute died: ZeroDivisionError"):
             wait()
+
+
+@pytest.mark.parametrize("length", [16_000, LARGE], ids=["compute", "communicate"])
+def test_a_write_stops_waiting_for_a_reader_that_has_died(python_runner, length, monkeypatch):
+    waiting, wait = threading.Event(), Signal.wait
+
+    def die(*args):
+        waiting.wait(PATIENCE)
+        raise ZeroDivisionError
+
+    def announce(signal):
+        if threading.current_thread().name == "dtorch-cpu:0-compute":
+            waiting.set()
+        wait(signal)
+
+    x = dt.ones(length, device_mesh=dt.DeviceMesh("cpu", [0]))
+    monkeypatch.setattr(extend.DeviceContext, "_receive", die)
+    monkeypatch.setattr(Signal, "wait", announce)
+    sent = x.redistribute(dt.DeviceMesh("cpu", [1]))
+    x.zero_()
+    with pytest.raises(dt.WorkerError, match=r"the worker dtorch-cpu:1-\w+ died"):
+        sent.full_tensor()
+    workers = [worker.compute.thread for worker in runtime().executor._workers.values()]
+    dt.shutdown()
+    for thread in workers:
+        thread.join(PATIENCE)
+    assert waiting.is_set() and not any(thread.is_alive() for thread in workers)
 
 
 def test_a_kernel_that_waits_for_a_tensor_fails(mesh):

@@ -11,6 +11,7 @@ import pytest
 
 import dtorch_core as dt
 from dtorch_core import _plugins
+from dtorch_core._dispatch import intercepts
 from dtorch_core._operators import factory
 
 PACK = """
@@ -161,6 +162,45 @@ def test_a_disabled_plugin_is_not_even_imported(site, monkeypatch, names):
     monkeypatch.setenv("DTORCH_DISABLE_PLUGINS", names)
     registry, plugins, warned = site.load()
     assert (owners(registry), plugins["bad-dist"].status, warned) == ({"able::op": "able"}, "disabled", [])
+
+
+INTERCEPT = """
+import torch, dtorch_core as dt
+
+@torch.library.custom_op("acme::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+@dt.hookimpl
+def dtorch_intercepts():
+    return {torch.ops.acme.twice.default: lambda proceed, x: x + x}
+"""
+
+
+def test_a_pack_can_intercept_an_overload_before_autograd(site):
+    site.add("acme", INTERCEPT)
+    script = """
+        import torch, dtorch_core as dt
+        x = dt.ones(2, device_mesh=dt.init_device_mesh("cpu", (2,)), requires_grad=True)
+        torch.ops.acme.twice(x).sum().backward()  # the op itself has no derivative
+        print(x.grad.tolist(), torch.ops.acme.twice(torch.ones(1)).tolist())
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    assert subprocess.check_output(command, cwd=site.folder, text=True) == "[2.0, 2.0] [2.0]\n"
+
+
+def test_intercepts_that_are_malformed_or_clash_are_refused(site, monkeypatch):
+    source = "import torch, dtorch_core as dt\n@dt.hookimpl\ndef dtorch_intercepts(): return {{{}: max}}"
+    site.add("bad", source.format("torch.ops.aten.relu"))
+    site.add("core", source.format("torch.ops.aten.as_strided.default"))
+    site.add("one", source.format(RELU))
+    site.add("two", source.format(RELU))
+    monkeypatch.setattr(importlib_metadata, "entry_points", lambda group: site.points)
+    monkeypatch.setattr(intercepts, "plugins", _plugins.Plugins)
+    clash = pytest.raises(dt.PluginError, match=r"aten.relu.default is offered by both one .* and two")
+    with pytest.warns(match="by the core itself|must map overloads") as warned, clash:
+        intercepts.install.__wrapped__()
+    assert len(warned) == 2
 
 
 def test_loading_the_installed_plugins_imports_nothing_heavy():

@@ -51,6 +51,27 @@ def test_a_kernel_sees_the_switches_of_its_call(mesh):
         assert [y.item() for y in results] == [before, not before, before], name
 
 
+@pytest.mark.parametrize("length", [4, 400_000])
+def test_denormals_are_flushed_as_at_the_call(mesh, length):
+    def results(x, total):
+        return [x * 1e-20, total()]
+
+    tiny = torch.full((length,), 1e-20)
+    parts = [torch.full((length,), value) for value in (2e-38, -1.5e-38)]  # their sum is denormal
+    x, pending = dt.distribute_tensor(tiny, mesh), dt.from_local_tensors(parts, mesh, [dt.Partial()])
+    got, expected = [], []
+    try:
+        for on in (False, True, False):
+            if not torch.set_flush_denormal(on):
+                pytest.skip("this CPU cannot flush denormals")
+            got += results(x, pending.redistribute)
+            expected += results(tiny[:1], lambda: parts[0][:1] + parts[1][:1])
+    finally:
+        torch.set_flush_denormal(False)
+    assert [y[0].item() == 0 for y in expected] == [False, False, True, True, False, False]
+    assert [y.full_tensor()[0].item() for y in got] == [y.item() for y in expected]
+
+
 def test_attention_from_before_a_block_is_read_inside_it(mesh):
     plain = torch.randn(2, 2, 16, 8)
     expected, q = scaled_dot_product_attention(plain, plain, plain), dt.distribute_tensor(plain, mesh)

@@ -21,6 +21,7 @@ __all__ = ["hookimpl"]
 
 _hookspec = pluggy.HookspecMarker("dtorch")
 hookimpl = pluggy.HookimplMarker("dtorch")
+"""The decorator that marks a pack's function as an implementation of the hook of that name."""
 
 
 @_hookspec

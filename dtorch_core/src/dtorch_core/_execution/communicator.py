@@ -31,7 +31,7 @@ _MAX_ERRORS = 64
 
 
 def _origin(error: WorkerError) -> str:
-    """The operator and the user's line. The message is all that a worker process sends of them."""
+    """The operator and the user's line in an error's message, which is all that a worker process sends."""
     return re.sub(r" failed on \S+, called at (.*?): .*", r" \1", str(error), count=1, flags=re.DOTALL)
 
 
@@ -84,7 +84,7 @@ class Communicator:
         self._awaited: list[Signal] = []
         self._mailboxes: dict[tuple[Device, Device], mmap.mmap] = {}
         self._posted: dict[bytes, WorkerError] = {}
-        self._tickets = count()
+        self._numbers = count()
         self._errors: dict[object, WorkerError] = {}
         self._lock = threading.Lock()
         self._before = plugins().observer("dtorch_before_compute")
@@ -110,21 +110,21 @@ class Communicator:
 
     def pack_error(self, error: WorkerError) -> bytes:
         """A message of at most `error_bytes`, for one peer to pass to `unpack_error`."""
-        ticket = b"%d" % next(self._tickets)
-        self._posted[ticket] = error
-        return ticket
+        number = b"%d" % next(self._numbers)
+        self._posted[number] = error
+        return number
 
     def unpack_error(self, message: bytes) -> WorkerError:
         """The error that a peer passed to `pack_error`."""
         return self._posted.pop(message)
 
     def channel(self, sender: Device, receiver: Device, stream_kind: str) -> SimpleQueue[Any]:
-        """Both ends take nodes in the same order, so messages need no tags."""
+        """The queue from one device to another. Both take nodes in one order, so messages need no tags."""
         key = sender, receiver, stream_kind
         return self._channels.get(key) or self._channels.setdefault(key, SimpleQueue())
 
     def receive(self, sender: Device, receiver: Device, stream_kind: str) -> Any:
-        """The next message and its read. Once a worker has died, none is waited for."""
+        """The next message, and any Signal to set once it is read. After a worker's death it never waits."""
         channel = self.channel(sender, receiver, stream_kind)  # first, so that `abandon` finds it
         return (self.abandoned, None) if self._broken and channel.empty() else channel.get()
 
@@ -146,9 +146,11 @@ class Communicator:
             signal.wake()
 
     def reset_channels(self) -> None:
+        """Drop the messages that nobody has received."""
         self._channels.clear()
 
     def observe(self, operator: Operator, stream: Stream, function: Callable[[], Any]) -> Any:
+        """Call `function` between the hooks `dtorch_before_compute` and `dtorch_after_compute`."""
         if self._before:
             self._before(operator=operator, stream=stream)
         try:
@@ -180,7 +182,11 @@ class Communicator:
             return self._errors.setdefault(key, error)
 
     def raise_unseen(self) -> None:
-        """Plain torch stops at a line's first failure, so a caught one covers its repeats until then."""
+        """Raise the first stored error that the user has not seen, and forget all.
+
+        Plain torch stops at a line's first failure, so a caught error also covers that line's repeats before
+        it was caught.
+        """
         with self._lock:
             errors, self._errors = list(self._errors.values()), {}
         caught = {_origin(error): error.reported_at for error in sorted(errors, key=lambda e: e.reported_at)}

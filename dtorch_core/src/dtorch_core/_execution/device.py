@@ -44,9 +44,19 @@ class Pending:
 
 
 class DeviceContext:
-    """What a runner works with. It has one thread, and hands back whatever step it cannot run itself.
+    """One device's shards and streams. A runner hands it every step that it cannot run itself.
 
-    `spans` is a list while the batch in hand is traced. `communicator` is what the devices share.
+    Use it only from the device's compute thread.
+
+    Attributes:
+        device: The device of the mesh.
+        torch_device: Where its shards are allocated.
+        communicator: What it shares with its peers.
+        spans: The list to add Spans to while the current batch is traced. Otherwise None.
+        readers: The storages that another stream may be reading in place. While there are any, call
+            `wait_for_readers` before a write.
+        counter: The memory counter of a CPU device. Otherwise None.
+        cores_shared: Whether the current batch has more CPU devices than there are cores.
     """
 
     def __init__(
@@ -61,14 +71,14 @@ class DeviceContext:
         self.torch_device = torch_device
         self.communicator = communicator
         self.spans: list[Span] | None = None
-        self.readers: deque[tuple[int, Signal]] = deque()  # storages that another stream may be reading
+        self.readers: deque[tuple[int, Signal]] = deque()
         self.counter = CpuMemory(self._shards) if torch_device.type == "cpu" else None
-        self.cores_shared = False  # whether the batch in hand has more CPU devices than there are cores
+        self.cores_shared = False
         self._side = side
         self._values: dict[Hashable, Any] = {}
         self._pending: list[Hashable] = []  # handles whose values may be Pending
         self._side_jobs: deque[Signal] = deque()
-        self._shifted: deque[Signal] = deque()  # the reads of the latest shifts
+        self._shifted: deque[Signal] = deque()  # set once a neighbour has read one of the latest shifts
         self._memory = self.counter or CudaMemory(torch_device)
         self._stopwatch = Stopwatch(device, torch_device)
         self._scope = 0, 0  # the batch and the Program in it, the same on all devices
@@ -76,6 +86,7 @@ class DeviceContext:
     # For executors.
 
     def run_batch(self, number: int, batch: Iterable[Invocation], spans: list[Span] | None) -> None:
+        """Run the Programs of batch `number` in turn, each with a pack's runner or else the core's loop."""
         for position, invocation in enumerate(batch):
             program, inputs = invocation.program, self.begin(number, position, invocation, spans)
             if self.device not in program.devices:
@@ -84,7 +95,7 @@ class DeviceContext:
             self.end(invocation, runner(inputs) if runner else run_program(program, [self], [inputs])[0])
 
     def _runner(self, invocation: Invocation) -> Callable[[list[Any]], Sequence[Any]] | None:
-        """The one that a pack offers. Observers must see each step, which only the core's loop shows them."""
+        """The runner that a pack offers, or None. Observers need the core's loop, which shows each step."""
         runners, key = invocation.runners, (self, "runner")
         if runners is None or self.communicator.observed:
             return None
@@ -96,7 +107,7 @@ class DeviceContext:
     def begin(
         self, number: int, position: int, invocation: Invocation, spans: list[Span] | None
     ) -> list[Any]:
-        """The inputs of a Program. For those that it frees, the list is the last holder."""
+        """Start a Program, and return its inputs. For those that it frees, the list is the last holder."""
         self._scope, self.spans, values = (number, position), spans, self._values
         inputs = list(map(values.get, invocation.inputs, repeat(self.communicator.lost)))
         for handle in invocation.released:
@@ -104,6 +115,7 @@ class DeviceContext:
         return inputs
 
     def end(self, invocation: Invocation, results: Sequence[Any]) -> None:
+        """Store the results of a Program under their handles."""
         for handle, value in zip(invocation.results, results, strict=True):
             if value is not None:
                 self._values[handle] = value
@@ -115,6 +127,7 @@ class DeviceContext:
             self._settle()
 
     def _settle(self) -> None:
+        """Replace each stored Pending that has been waited for by its value."""
         waiting = []
         for handle in self._pending:
             if (pending := self._values.get(handle)) is not None:
@@ -131,10 +144,12 @@ class DeviceContext:
         self._stopwatch.collect()
 
     def forget_readers(self) -> None:
+        """Stop tracking readers, after an interrupted collective whose readers will never finish."""
         self.readers.clear()
         self._shifted.clear()
 
     def clear(self) -> None:
+        """Drop all shards."""
         self._values.clear()
 
     # For runners.
@@ -172,7 +187,7 @@ class DeviceContext:
     # The two halves of a step. A thread that runs several devices does all the first halves first.
 
     def send(self, node: Node, inputs: list[Any]) -> None:
-        """Of a collective: offer this device's shard, or its error, to those that need it."""
+        """The first half of a step. A collective offers this device's shard, or its error, to its peers."""
         task = self._task(node.inferred) if node.inferred.transfer else None
         if type(task) is not Collective or task.exchange or not task.receivers:
             return
@@ -188,7 +203,7 @@ class DeviceContext:
             self.communicator.channel(self.device, receiver, node.inferred.stream_kind).put((message, read))
 
     def finish(self, node: Node, inputs: list[Any], lowering: Lowering | None = None) -> Sequence[Any]:
-        """The outputs, or none at all if this device gets none."""
+        """The second half of a step. Returns its outputs, or nothing if this device gets none."""
         task = self._task(node.inferred)
         if type(task) is Kernel:
             return self._compute(node, task, inputs, lowering)
@@ -245,6 +260,7 @@ class DeviceContext:
             self.readers.popleft()
 
     def _add_reader(self, tensor: torch.Tensor, read: Signal) -> Signal:
+        """Note that another stream reads `tensor` in place, until it sets `read`."""
         self._prune_readers()
         self.readers.append((tensor.untyped_storage().data_ptr(), read))
         return read
@@ -254,7 +270,7 @@ class DeviceContext:
     ) -> Sequence[Any]:
         inferred, returns = node.inferred, bool(node.inferred.operator.outputs)
         answers = not returns and node.payload is not None
-        if answers and not node.inputs:  # it speaks for the whole device, so both streams must have got here
+        if answers and not node.inputs:  # it reports on the whole device, so both streams must have got here
             for handle in self._pending:
                 self.resolve(self._values.get(handle))
             self._settle()
@@ -296,7 +312,7 @@ class DeviceContext:
         return list(map(self.resolve, outputs)) if inferred.written else outputs
 
     def _receive(self, node: Node, collective: Collective, observed: Callable[..., Any]) -> Any:
-        """Take all messages and return their reads, even after an error."""
+        """Take every sender's message and tell each that it has been read, even after an error."""
         messages, reads, outcome = {}, [], None
         for sender in collective.senders:
             message, read = self.communicator.receive(sender, self.device, node.inferred.stream_kind)
@@ -331,9 +347,9 @@ class DeviceContext:
         return self._on_stream(node if task.is_target else node._replace(outputs=()), work)
 
     def _on_stream(self, node: Node, work: Callable[[], Outcome]) -> Sequence[Any]:
-        if (
-            self.spans is not None and node.inferred.transfer
-        ):  # a collective's time includes waiting for peers
+        """Do `work` now, or queue it on the communicate stream and return Pendings for its outputs."""
+        # A collective's time includes waiting for peers.
+        if self.spans is not None and node.inferred.transfer:
             work = partial(self._stopwatch.time, self.spans, node, work)
         if self._side is None or node.inferred.stream_kind == "compute":
             outcome = self._counted(work())
@@ -371,7 +387,7 @@ class DeviceContext:
         return call
 
     def _guard(self, node: Node) -> Callable[..., Any]:
-        """Calls a function, now or later on the other stream, and turns its exception into a WorkerError."""
+        """A wrapper that turns a call's exception into a WorkerError. It may be used on the other stream."""
         scope = self._scope
 
         def call(function: Callable[..., Any], *arguments: Any) -> Any:

@@ -30,6 +30,7 @@ def own_streams(device: torch.device) -> None:
 
 
 def on_worker() -> bool:
+    """Whether the calling thread is a device's worker."""
     return hasattr(_thread, "streams")
 
 
@@ -65,6 +66,7 @@ def has_fired(event: Any) -> bool:
 
 
 def pack(tensor: torch.Tensor) -> Message:
+    """Prepare a tensor for another thread."""
     return Message(tensor, mark(tensor.device) if tensor.is_cuda else None)
 
 

@@ -64,7 +64,7 @@ class ThreadsExecutor(InProcessExecutor):
         self._futures: list[weakref.ref[Future[Any]]] = []
 
     def _break_down(self, cause: BaseException) -> None:
-        """A worker has died. Its peers may wait for it for ever, so end every wait of the client's."""
+        """Fail for good because a worker has died, and end every wait of its peers and the client."""
         name = threading.current_thread().name
         message = (
             f"the worker {name} died: {type(cause).__name__}: {cause}. Call dt.shutdown() to start anew."
@@ -110,7 +110,7 @@ class ThreadsExecutor(InProcessExecutor):
                 )
         members = [self._workers[device] for device in devices]
         # Only nodes decide the shares. Which frees a batch holds can depend on timing, and results must not.
-        # Nor may a mark or a question on an otherwise idle device take cores from the others.
+        # Nor may an NVTX mark or a query on an otherwise idle device take cores from the others.
         computing = {
             inferred.devices
             for inferred in {node[0] for node in nodes}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -150,57 +151,95 @@ def _emit(inferred: InferredOp, grad: bool) -> Tensor:
     return tensor
 
 
-def _constant(name: str, value: int | None) -> Callable[..., Tensor]:
-    def factory(
-        *size: Any,
-        device_mesh: DeviceMesh,
-        placements: _Placements = None,
-        dtype: torch.dtype | None = None,
-        requires_grad: bool = False,
-    ) -> Tensor:
-        shape = size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
-        return _fill(shape, value, device_mesh, placements, dtype, requires_grad)
-
-    factory.__name__ = factory.__qualname__ = name
-    factory.__doc__ = f"Like `torch.{name}`. Each device allocates only its shard."
-    return factory
+def _shape(size: Sequence[object]) -> object:
+    return size[0] if len(size) == 1 and isinstance(size[0], Sequence) else size
 
 
-def _scattered(name: str) -> Callable[..., Tensor]:
-    def factory(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, **kwargs: Any) -> Tensor:
-        device = "cpu" if runtime().executor.holds_values else "meta"
-        return distribute_tensor(
-            getattr(torch, name)(*args, device=device, **kwargs), device_mesh, placements
+def empty(
+    *size: int | Sequence[int],
+    device_mesh: DeviceMesh,
+    placements: _Placements = None,
+    dtype: torch.dtype | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Like `torch.empty`. Each device allocates only its shard."""
+    return _fill(_shape(size), None, device_mesh, placements, dtype, requires_grad)
+
+
+def zeros(
+    *size: int | Sequence[int],
+    device_mesh: DeviceMesh,
+    placements: _Placements = None,
+    dtype: torch.dtype | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Like `torch.zeros`. Each device allocates only its shard."""
+    return _fill(_shape(size), 0, device_mesh, placements, dtype, requires_grad)
+
+
+def ones(
+    *size: int | Sequence[int],
+    device_mesh: DeviceMesh,
+    placements: _Placements = None,
+    dtype: torch.dtype | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Like `torch.ones`. Each device allocates only its shard."""
+    return _fill(_shape(size), 1, device_mesh, placements, dtype, requires_grad)
+
+
+def _scattered(make: partial[torch.Tensor], mesh: DeviceMesh, placements: _Placements) -> Tensor:
+    if "device" in make.keywords:
+        raise TypeError("a distributed factory takes device_mesh=, not device=")
+    device = "cpu" if runtime().executor.holds_values else "meta"
+    return distribute_tensor(make(device=device), mesh, placements)
+
+
+def linspace(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, **kwargs: Any) -> Tensor:
+    """`torch.linspace`, run once on the controller's CPU and scattered, so the same on every layout."""
+    return _scattered(partial(torch.linspace, *args, **kwargs), device_mesh, placements)
+
+
+def eye(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, **kwargs: Any) -> Tensor:
+    """`torch.eye`, run once on the controller's CPU and scattered, so the same on every layout."""
+    return _scattered(partial(torch.eye, *args, **kwargs), device_mesh, placements)
+
+
+def _random(
+    name: str, fill: str, args: tuple[Any, ...], mesh: DeviceMesh, placements: _Placements, **kwargs: Any
+) -> Tensor:
+    """Call `torch.<name>` on the controller, or with `rng="sharded"` the method `fill` on each shard."""
+    generator = kwargs.pop("generator", None)
+    if runtime().rng != "sharded":
+        return _scattered(
+            partial(getattr(torch, name), *args, generator=generator, **kwargs), mesh, placements
         )
+    bounds: Sequence[int] = ()
+    if name == "randint":
+        args += tuple(kwargs.pop(key) for key in ("low", "high", "size") if key in kwargs)
+        if len(args) not in (2, 3):
+            raise InputError(f"randint takes (high, size) or (low, high, size), not {args}")
+        bounds, args, kwargs["dtype"] = args[:-1], args[-1:], kwargs.get("dtype") or torch.int64
+    elif "size" in kwargs:
+        args += (kwargs.pop("size"),)
+    tensor = empty(*args, device_mesh=mesh, placements=placements, **kwargs)
+    getattr(tensor.data, fill)(*bounds, generator=generator)
+    return tensor
 
-    factory.__name__ = factory.__qualname__ = name
-    factory.__doc__ = (
-        f"`torch.{name}`, run once on the controller's CPU and scattered, so the same on every layout."
-    )
-    return factory
+
+def rand(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, **kwargs: Any) -> Tensor:
+    """Like `torch.rand`, and the same on every layout. See `rng` in `dt.init`."""
+    return _random("rand", "uniform_", args, device_mesh, placements, **kwargs)
 
 
-def _random(name: str, fill: str) -> Callable[..., Tensor]:
-    scattered = _scattered(name)
+def randn(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, **kwargs: Any) -> Tensor:
+    """Like `torch.randn`, and the same on every layout. See `rng` in `dt.init`."""
+    return _random("randn", "normal_", args, device_mesh, placements, **kwargs)
 
-    def factory(*args: Any, generator: torch.Generator | None = None, **kwargs: Any) -> Tensor:
-        if runtime().rng != "sharded":
-            return scattered(*args, generator=generator, **kwargs)
-        bounds: Sequence[int] = ()
-        if name == "randint":
-            args += tuple(kwargs.pop(key) for key in ("low", "high", "size") if key in kwargs)
-            if len(args) not in (2, 3):
-                raise InputError(f"randint takes (high, size) or (low, high, size), not {args}")
-            bounds, args, kwargs["dtype"] = args[:-1], args[-1:], kwargs.get("dtype") or torch.int64
-        elif "size" in kwargs:
-            args += (kwargs.pop("size"),)
-        tensor = empty(*args, **kwargs)
-        getattr(tensor.data, fill)(*bounds, generator=generator)
-        return tensor
 
-    factory.__name__ = factory.__qualname__ = name
-    factory.__doc__ = f"Like `torch.{name}`, and the same on every layout. See `rng` in `dt.init`."
-    return factory
+def randint(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, **kwargs: Any) -> Tensor:
+    """Like `torch.randint`, and the same on every layout. See `rng` in `dt.init`."""
+    return _random("randint", "random_", args, device_mesh, placements, **kwargs)
 
 
 def _counts_exactly(values: range, dtype: torch.dtype) -> bool:
@@ -224,14 +263,4 @@ def arange(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, 
             if not spec.partial:
                 inferred = Arange.inferred([], [spec], (values.start, values.step))
                 return _emit(inferred, kwargs.get("requires_grad", False))
-    return _scattered("arange")(*args, device_mesh=device_mesh, placements=placements, **kwargs)
-
-
-empty = _constant("empty", None)
-zeros = _constant("zeros", 0)
-ones = _constant("ones", 1)
-linspace = _scattered("linspace")
-eye = _scattered("eye")
-rand = _random("rand", "uniform_")
-randn = _random("randn", "normal_")
-randint = _random("randint", "random_")
+    return _scattered(partial(torch.arange, *args, **kwargs), device_mesh, placements)

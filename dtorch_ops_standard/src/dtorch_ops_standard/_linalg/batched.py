@@ -130,12 +130,12 @@ class Fourier(_Batched):
         if self.device_mesh.device_type != "cpu":
             return [meta]
         shape = [min(length, 2) for length in x.shape]
-        dense = dt.TensorMeta.dense(shape, x.dtype, sorted(range(x.ndim), key=lambda dim: -x.stride[dim]))
+        dense = dt.TensorMeta.dense(shape, x.dtype, x.meta.dim_order)
         stride = [step if own else 0 for step, own in zip(dense.stride, x.stride, strict=True)]
         tiny = torch.zeros(dense.numel, dtype=x.dtype, device="cpu").as_strided(shape, stride)
         length = self.options.get("last_dim_size")
         result = self.rerun([tiny], **({"last_dim_size": min(length, 2)} if length else {}))
-        order = sorted(range(x.ndim), key=lambda dim: -result.stride(dim))
+        order = dt.TensorMeta.of(result).dim_order
         return [dt.TensorMeta.dense(meta.shape, meta.dtype, order)]
 
     def batch_dims(self) -> Iterator[tuple[Sequence[int], int]]:

@@ -130,7 +130,7 @@ def _normalise(arguments: Mapping[str, Any], metas: Sequence[dt.TensorMeta]) -> 
         unbiased = variance * (count / (count - 1) if count > 1 else math.nan)
         for running, value in ((arguments["running_mean"], mean), (arguments["running_var"], unbiased)):
             running.copy_(value * momentum + widened(running) * (1 - momentum))
-    order = sorted(range(y.ndim), key=lambda dim: -metas[0].stride[dim])
+    order = metas[0].dim_order
     if not dt.TensorMeta.of(y).has_order(order):
         y = y.new_empty_strided(y.shape, metas[0].stride).copy_(y)
     return tuple([result.to(meta.dtype) for result, meta in zip((y, mean, scale), metas, strict=True)])

@@ -32,7 +32,7 @@ class FusedStep(TorchOperator):
             return False
         tensors = [x for name in (*_STATE, "grads") for x in arguments.get(name, ())]
         metas = [x.meta if isinstance(x, dt.Operand) else dt.TensorMeta.of(x) for x in tensors]
-        order = sorted(range(metas[0].ndim), key=lambda dim: -metas[0].stride[dim])
+        order = metas[0].dim_order
         return all(
             (x.shape, x.dtype) == (metas[0].shape, metas[0].dtype) and x.has_order(order) for x in metas
         )

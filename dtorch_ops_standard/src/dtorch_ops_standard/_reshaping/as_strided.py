@@ -18,14 +18,10 @@ def _extent(shape: Sequence[int], stride: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
 
 
-def _outermost_first(stride: Sequence[int]) -> list[int]:
-    return sorted(range(len(stride)), key=lambda dim: -stride[dim])
-
-
 def _index_at(x: Any, address: int) -> list[int] | None:
     """The index of `x` that lies at an address, with the outermost dim unbounded."""
     index = [0] * x.ndim
-    for dim in _outermost_first(x.stride):
+    for dim in x.meta.dim_order:
         if x.shape[dim] > 1 and x.stride[dim]:
             index[dim], address = divmod(address, x.stride[dim])
     return None if address else index
@@ -95,8 +91,8 @@ class AsStrided(View):
         (x,), (meta,) = inputs, self._metas
         if meta.compact() is not meta or self.inputs[0].meta.compact() is not self.inputs[0].meta:
             return None
-        order = _outermost_first(meta.stride)
-        run = x.permute(_outermost_first(x.stride())).view(-1).narrow(0, self._offset, meta.numel)
+        order = meta.dim_order
+        run = x.permute(dt.TensorMeta.of(x).dim_order).view(-1).narrow(0, self._offset, meta.numel)
         view = run.view([meta.shape[dim] for dim in order]).permute(
             [order.index(k) for k in range(meta.ndim)]
         )

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import nn
-from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 # The names that are only imported here.
@@ -117,23 +116,6 @@ def is_composite(op: OpOverload) -> bool:
 
 def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
     return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-class DispatchMode(_python_dispatch.TorchDispatchMode):
-    """A TorchDispatchMode that neither imports the compiler nor sets flags of the whole process."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __enter__(self) -> None:
-        torch._C._push_on_torch_dispatch_stack(self)
-
-    def __exit__(self, *error: object) -> None:
-        torch._C._pop_torch_dispatch_stack(None)
 
 
 def use_torch_attention(config: Any) -> None:

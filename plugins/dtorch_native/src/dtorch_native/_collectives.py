@@ -57,8 +57,8 @@ class Mailboxes:
         devices, phases = inferred.mesh.devices, []
         own = devices.index(self._own)
         for transfer in inferred.transfer.phases:
-            meta, stride = transfer.target.local_meta(own), transfer.target.meta.stride
-            box = partial(_box, tuple(sorted(range(meta.ndim), key=lambda dim: -stride[dim])))
+            meta = transfer.target.local_meta(own)
+            box = partial(_box, tuple(transfer.target.meta.dim_order))
             outgoing: dict[_Box, list[memoryview | None]] = {}
             for index, receiver in enumerate(devices):
                 for route in transfer.routes(index) if index != own else ():

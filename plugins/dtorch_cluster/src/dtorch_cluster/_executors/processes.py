@@ -15,9 +15,9 @@ from dtorch_cluster._protocol.sockets import LOOPBACK, seconds
 from dtorch_cluster._transport import shared_memory
 from dtorch_cluster._workers.fork_server import Template
 from dtorch_cluster._workers.pool import check_software
+from dtorch_core import extend
 
 _IMPORT_SECONDS = 600.0  # torch may lie on a slow network file system
-_MOST_DEVICES = 256
 _warm: list[Template] = []
 
 
@@ -48,9 +48,9 @@ class ProcessesExecutor(RemoteExecutor):
         self.spill = shared_memory.Spill(self._files[0], None)
 
     def check_mesh(self, mesh: dt.DeviceMesh) -> None:
-        if mesh.size() > _MOST_DEVICES:
+        if mesh.size() > extend.MAX_HOST_DEVICES:
             raise dt.DeviceError(
-                f"the mesh has {mesh.size():,} devices, and the most on one host is {_MOST_DEVICES}"
+                f"the mesh has {mesh.size():,} devices, and the most on one host is {extend.MAX_HOST_DEVICES}"
             )
         highest = max(mesh.devices)
         if highest.id >= shared_memory.MOST_DEVICES:

@@ -23,12 +23,13 @@ _FLAGS = [
     *[(_backends.cuda.matmul, f"allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")],
     (_backends.cuda.matmul, "allow_fp16_accumulation"),
 ]
-_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
+_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
     *[
         (getattr(_backends.cuda, f"{kind}_sdp_enabled"), getattr(_backends.cuda, f"enable_{kind}_sdp"))
         for kind in ("flash", "mem_efficient", "math", "cudnn")
     ],
     (_backends.cuda.fp16_bf16_reduction_math_sdp_allowed, _backends.cuda.allow_fp16_bf16_reduction_math_sdp),
+    (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),  # it has no getter, but floats obey it
     # The older forms of `fp32_precision`. They set it too, so switches are applied before flags.
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     (partial(getattr, _backends.cudnn, "allow_tf32"), partial(setattr, _backends.cudnn, "allow_tf32")),

@@ -25,7 +25,7 @@ class RemoteCollective:
         transfer = inferred.transfer
         assert transfer is not None
         source, sources = transfer.source, transfer.source.mesh.devices
-        order = sorted(range(source.meta.ndim), key=lambda dim: -source.meta.stride[dim])
+        order = source.meta.dim_order
 
         def meta(region: _Region) -> dt.TensorMeta:
             return dt.TensorMeta.dense([ranges.size for ranges in region], source.meta.dtype, order)

@@ -28,14 +28,9 @@ def _part_metas(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int]) 
     return [dt.TensorMeta.dense(shape, dtype, order), sums, sums]
 
 
-def _dim_order(meta: dt.TensorMeta) -> list[int]:
-    """The dims from outermost to innermost in memory."""
-    return sorted(range(meta.ndim), key=lambda dim: -meta.stride[dim])
-
-
 def _conformed(x: torch.Tensor, meta: dt.TensorMeta) -> torch.Tensor:
     """A shard with the dtype and order of `meta`, copied only if it has others."""
-    order = _dim_order(meta)
+    order = meta.dim_order
     if x.dtype == meta.dtype and x.permute(order).is_contiguous():
         return x
     return torch.empty_permuted(x.shape, order, dtype=meta.dtype, device=x.device).copy_(x)
@@ -117,7 +112,7 @@ class BlockAttention(dt.Operator):
     def _metas(self) -> list[dt.TensorMeta]:
         """The outputs' metas. The first has the queries' order of dims, as with torch's kernels."""
         q, _, v, *_ = self.inputs
-        order = [dim for dim in _dim_order(q.meta.compact()) if dim != q.ndim - 1]
+        order = [dim for dim in q.meta.compact().dim_order if dim != q.ndim - 1]
         return _part_metas((*q.shape[:-1], v.shape[-1]), accumulation_dtype(q.dtype), [*order, q.ndim - 1])
 
     def infer_output_size(self) -> int:
@@ -209,7 +204,7 @@ class BlockAttention(dt.Operator):
 
     def _empty_result(self, shard: dt.ShardInfo) -> PartialAttention:
         def allocate(shape: Sequence[int], meta: dt.TensorMeta) -> torch.Tensor:
-            return torch.empty_permuted(shape, _dim_order(meta), dtype=meta.dtype, device=shard.device)
+            return torch.empty_permuted(shape, meta.dim_order, dtype=meta.dtype, device=shard.device)
 
         return PartialAttention(*map(allocate, shard.output_shapes, self.output_metas)).clear()
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_models import _compat
 from dtorch_models._dry_run.fake import call_key
 from dtorch_models._pipeline_parallel.micro_batches import UnsplittableError
@@ -163,7 +164,7 @@ def _fits(rule: Any, dims: _Dims, shards: Sequence[Sequence[Any]]) -> bool:
     return True
 
 
-class _Log(_compat.DispatchMode):
+class _Log(extend.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Any] = []

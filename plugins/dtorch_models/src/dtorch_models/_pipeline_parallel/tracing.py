@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_models import _compat
 from dtorch_models._dry_run.fake import FakeTensor, call_key, meta_result
 from dtorch_models._dry_run.libraries import is_library
@@ -152,7 +153,7 @@ def _is_trusted() -> bool:
     return False
 
 
-class Tracer(_compat.DispatchMode):
+class Tracer(extend.DispatchMode):
     """A mode that answers each torch call with fake tensors, and lists it in `steps`.
 
     `metas` caches inferred shapes, and runs may share it.

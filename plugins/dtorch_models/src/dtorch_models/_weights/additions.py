@@ -18,6 +18,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_models import _compat
 from dtorch_models._checkpoint.saving import save_adapters_whole
 from dtorch_models._common.meshes import named_placements, only
@@ -79,20 +80,10 @@ def _feature_split(layer: nn.Module | None) -> FeatureSplit | None:
     return None if gathers else FeatureSplit(inputs, weight.shape[shard.dim], shard)
 
 
-def _like(old: dt.Tensor, shape: Sequence[int]) -> list[dt.Placement]:
-    """The placements of a tensor that takes another's place. A dim whose length changed is cut evenly."""
-    return [
-        (p if shape[p.dim] == old.shape[p.dim] else dt.Shard(p.dim))
-        if isinstance(p, dt.Shard) and len(shape) == old.ndim
-        else dt.Replicate()
-        for p in old.placements
-    ]
-
-
 def _target(tensor: torch.Tensor, old: torch.Tensor | None, mesh: dt.DeviceMesh) -> Target:
     """Where a new tensor goes: where the `old` one that it replaces lay, or else replicated on `mesh`."""
     if isinstance(old, dt.Tensor):
-        return Target(tensor, old.device_mesh, _like(old, tensor.shape))
+        return Target(tensor, old.device_mesh, extend.placements_like(old, tensor.shape))
     return Target(tensor, mesh, [dt.Replicate()] * mesh.ndim)
 
 
@@ -243,7 +234,7 @@ def _is_placed_differently(given: object, old: object) -> TypeGuard[dt.Tensor]:
 
 
 def _copy_like(given: dt.Tensor, old: Any) -> dt.Tensor:
-    return copy_weight(given, old.device_mesh, _like(old, old.shape))
+    return copy_weight(given, old.device_mesh, extend.placements_like(old, old.shape))
 
 
 def _before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
