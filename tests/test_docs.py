@@ -1,6 +1,7 @@
 """The pages agree with the code. `make docs` checks their links."""
 
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -47,13 +48,14 @@ def variables(*patterns):
         if isinstance(node, ast.FunctionDef)
         and any(isinstance(inner, ast.Constant) and inner.value == "DTORCH_" for inner in ast.walk(node))
     }
-    names = {node.value for node in nodes if isinstance(node, ast.Constant)}
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+    names = {os.fsdecode(value) for value in constants if isinstance(value, str | bytes)}
     for node in nodes:
         match node:
             case ast.Call(ast.Name(called) | ast.Attribute(attr=called), [ast.Constant(str(option)), *_]):
-                if called in prefixing:
+                if called in prefixing and option.islower():
                     names.add(f"DTORCH_{option.upper()}")
-    return {name for name in names if isinstance(name, str) and VARIABLE.fullmatch(name)}
+    return set(filter(VARIABLE.fullmatch, names))
 
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
