@@ -33,15 +33,15 @@ int main(int, char** arguments) {
     const Type type = static_cast<Type>(next());
     if (kernel == "product") {
         const int64_t rows = next(), depth = next(), columns = next(), transposed = next();
-        const Product p{rows,
-                        depth,
-                        columns,
-                        {read(rows * depth, Type::float32), depth, 1},
-                        {read(depth * columns, type), transposed ? 1 : columns, transposed ? depth : 1},
-                        read(columns, type),
-                        1,
-                        allocate(rows * columns, Type::float32)};
-        dtorch_kernels()->product(p, serial);
+        const Matmul p{rows,
+                       depth,
+                       columns,
+                       {read(rows * depth, Type::float32), depth, 1},
+                       {read(depth * columns, type), transposed ? 1 : columns, transposed ? depth : 1},
+                       read(columns, type),
+                       1,
+                       allocate(rows * columns, Type::float32)};
+        dtorch_kernels()->matmul(p, serial);
     } else if (kernel == "attention") {
         const int64_t heads = next(), queries = next(), keys = next(), depth = next(), skips = next();
         const Attention a{1,

@@ -11,7 +11,7 @@ import torch
 
 import dtorch_core as dt
 import dtorch_native
-from dtorch_native import _build, _instruction_sets
+from dtorch_native import _instruction_sets, _loader
 from dtorch_native._cache import Build, BuildError, Library, compiler
 
 pytestmark = pytest.mark.skipif(
@@ -86,7 +86,7 @@ def test_each_failure_says_why(source, monkeypatch):
 def unloaded(source, monkeypatch):
     monkeypatch.delenv("DTORCH_DISABLE_PLUGINS", raising=False)
     for name in ("_module", "_build", "_problem"):
-        monkeypatch.setattr(_build, name, None)
+        monkeypatch.setattr(_loader, name, None)
 
 
 @pytest.mark.parametrize(
@@ -103,9 +103,9 @@ def test_without_the_pack_s_library_calls_still_work(unloaded, monkeypatch, tmp_
     if variable:
         monkeypatch.setenv(variable, value)
     else:
-        monkeypatch.setattr(_build, "_PYTHON_HEADERS", tmp_path)
+        monkeypatch.setattr(_loader, "_PYTHON_HEADERS", tmp_path)
     dtorch_native.start_build()
-    assert not dtorch_native.available() and words in _build.problem()
+    assert not dtorch_native.available() and words in _loader.problem()
     x, weight = torch.randn(3, 8), torch.randn(6, 8)
     ours = dt.distribute_tensor(weight, dt.init_device_mesh("cpu", (2,)), [dt.Shard(0)])
     torch.testing.assert_close(torch.nn.functional.linear(x, ours).full_tensor(), x @ weight.T)
@@ -121,14 +121,14 @@ def test_a_disabled_pack_builds_nothing(unloaded, monkeypatch, tmp_path, names):
 def test_a_process_may_fork_and_exit_during_the_build(source):
     program = f"""
 import os, pathlib
-from dtorch_native import _build
+from dtorch_native import _loader
 from dtorch_native._cache import Library
 tiny = Library("tiny", {{pathlib.Path({str(source)!r}): []}})
-_build.module_library = _build.kernels_library = lambda *_: tiny
-_build._import = lambda path, _: path
-_build.start()
+_loader.module_library = _loader.kernels_library = lambda *_: tiny
+_loader._import = lambda path, _: path
+_loader.start()
 if os.fork() == 0:
-    print(_build.load(), flush=True)
+    print(_loader.load(), flush=True)
 os._exit(0)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
@@ -188,7 +188,7 @@ def test_load_ops_refuses_bad_arguments(source):
 def test_the_sources_compile_without_a_warning(command, part):
     if not shutil.which(command):
         pytest.skip(f"needs {command}")
-    library = _build.module_library() if part == "module" else _build.kernels_library(part)
+    library = _loader.module_library() if part == "module" else _loader.kernels_library(part)
     for path, flags in library.units.items():
         strict = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-c", "-o", os.devnull]
         subprocess.run([command, *strict, *flags, path], check=True)

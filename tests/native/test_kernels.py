@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import dtorch_native
-from dtorch_native import _build, _instruction_sets
+from dtorch_native import _instruction_sets, _loader
 from dtorch_native._cache import Build
 
 ops = torch.ops.dtorch_native
@@ -24,14 +24,14 @@ ODD = [math.nan, math.inf, -math.inf]
 
 
 def use(instruction_set):
-    (path,) = Build("kernels", [_build.kernels_library(instruction_set)]).wait()
-    _build.load().use_kernels(os.fsencode(path))
+    (path,) = Build("kernels", [_loader.kernels_library(instruction_set)]).wait()
+    _loader.load().use_kernels(os.fsencode(path))
 
 
 @pytest.fixture(scope="module", autouse=True, params=_instruction_sets.supported())
 def instruction_set(request):
     if not dtorch_native.available():
-        pytest.skip(_build.problem() or "the native pack is disabled")
+        pytest.skip(_loader.problem() or "the native pack is disabled")
     use(request.param)
     yield
     use(_instruction_sets.chosen())

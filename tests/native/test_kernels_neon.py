@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dtorch_native import _build
+from dtorch_native import _loader
 from native.test_kernels import FORMULAS, assert_rounds, attention_by_torch, wide
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -25,14 +25,14 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    driver, kernels = tmp_path_factory.mktemp("neon") / "driver", _build.SOURCES / "kernels"
+    driver, kernels = tmp_path_factory.mktemp("neon") / "driver", _loader.SOURCES / "kernels"
     flags = [
         "-std=c++20",
         "-static",
         "-Wall",
         "-Wextra",
         "-Werror",
-        *_build.kernel_flags("neon"),
+        *_loader.kernel_flags("neon"),
         f"-I{kernels}",
     ]
     sources = [Path(__file__).with_name("kernel_driver.cpp"), kernels / "kernels.cpp"]

@@ -9,7 +9,7 @@ import dtorch_core as dt
 import dtorch_native
 import dtorch_testing
 from dtorch_core import Replicate, Shard
-from dtorch_native import _build, _compat, _offers
+from dtorch_native import _compat, _kernels, _loader
 
 R = Replicate()
 
@@ -18,7 +18,7 @@ R = Replicate()
 def called(monkeypatch):
     """The native operators that offered kernels have called, each with the dtypes of its tensors."""
     if not dtorch_native.available():
-        pytest.skip(_build.problem() or "the native pack is disabled")
+        pytest.skip(_loader.problem() or "the native pack is disabled")
     calls = []
 
     class Spy:
@@ -32,7 +32,7 @@ def called(monkeypatch):
             calls.append((self.name, [x.dtype for x in args if torch.is_tensor(x)]))
             return getattr(torch.ops.dtorch_native, self.name)(*args)
 
-    monkeypatch.setattr(_offers, "_ops", Spy())
+    monkeypatch.setattr(_kernels, "_ops", Spy())
     return calls
 
 
@@ -81,7 +81,7 @@ def test_the_kit_catches_a_wrong_offer(monkeypatch, fault):
         kernel.narrow_inputs = (1,)
         return kernel
 
-    monkeypatch.setitem(_offers._OFFERS, aten.linear.default, wrong)
+    monkeypatch.setitem(_kernels._OFFERS, aten.linear.default, wrong)
     failure = dtorch_testing.check_operator(operator_of(aten.linear), examples=0).failures[0]
     assert "the output of dtorch_kernel" in failure.problem
     assert ("narrow" in failure.problem) == (fault == "narrow")

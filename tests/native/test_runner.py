@@ -255,7 +255,7 @@ def test_a_device_without_the_module_ends_its_peers_wait(mesh, monkeypatch):
     def unequal(program, device):
         if device.device.id == 0:
             return runner(program, device)
-        return _runner._tell_peers(program, device, _runner.Mailboxes(device))
+        return _runner._mark_absent(program, device, _runner.Mailboxes(device))
 
     monkeypatch.setattr(_runner, "runner", unequal)
     with pytest.raises(dt.WorkerError, match="a peer could not load the native pack"):

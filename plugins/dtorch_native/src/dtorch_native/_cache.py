@@ -18,40 +18,40 @@ from pathlib import Path
 
 import torch
 
-from dtorch_native import _builder
+from dtorch_native import _compile
 
 _FLAGS = ("-std=c++20", "-fPIC", "-pthread", "-fvisibility=hidden", "-pipe", "-DNDEBUG")
 _TORCH = Path(torch.__file__).parent
 
 
 class BuildError(RuntimeError):
-    """Native code cannot be built or loaded here. The message says why."""
+    """Raised when C++ code cannot be built or loaded. The message says why."""
 
 
 def torch_compile_flags() -> list[str]:
-    """What a unit needs in order to include torch's headers."""
+    """The flags that a translation unit needs to include torch's headers."""
     folders = (_TORCH / "include", _TORCH / "include/torch/csrc/api/include")
     return [f"-isystem{folder}" for folder in folders]
 
 
 def torch_link_flags() -> list[str]:
-    """What a library needs in order to call torch. Torch is loaded first, so there is no rpath."""
+    """The flags that a library needs to call torch. Torch is loaded first, so there is no rpath."""
     return [f"-L{_TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
 
 
 def compiler() -> list[str]:
     """The command of the C++ compiler."""
-    return _words("CXX") or ["c++"]
+    return _shell_words("CXX") or ["c++"]
 
 
-def _words(variable: str) -> list[str]:
+def _shell_words(variable: str) -> list[str]:
     try:
         return shlex.split(os.environ.get(variable, ""))
     except ValueError as error:
         raise BuildError(f"{variable} cannot be split into words: {error}") from None
 
 
-def _folder() -> Path:
+def _cache_folder() -> Path:
     chosen = os.environ.get("DTORCH_CACHE_DIR") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/dtorch"
     return Path(os.path.expanduser(chosen)).absolute() / "native"
 
@@ -65,10 +65,10 @@ class Library:
     headers: Sequence[Path] = ()
     link_flags: Sequence[str] = ()
 
-    def job(self) -> _builder.Job:
-        """The commands that build it, and a path that changes with anything that would change the result."""
-        command, extra = compiler(), _words("DTORCH_NATIVE_FLAGS")
-        facts = (
+    def job(self) -> _compile.Job:
+        """The commands that build the library, and its path, which has a hash of all that affects it."""
+        command, extra = compiler(), _shell_words("DTORCH_NATIVE_FLAGS")
+        inputs = (
             (command, _FLAGS, extra, [list(flags) for flags in self.units.values()], list(self.link_flags)),
             (
                 torch.__version__,
@@ -79,9 +79,9 @@ class Library:
             [hashlib.sha256(path.read_bytes()).hexdigest() for path in (*self.units, *self.headers)],
         )
         # Without torch's folder in the key, environments with the same torch share a build.
-        key = hashlib.sha256(repr(facts).replace(str(_TORCH), "").encode()).hexdigest()[:20]
+        key = hashlib.sha256(repr(inputs).replace(str(_TORCH), "").encode()).hexdigest()[:20]
         return {
-            "library": str(_folder() / f"{self.name}-{key}.so"),
+            "library": str(_cache_folder() / f"{self.name}-{key}.so"),
             "units": [
                 [*command, *_FLAGS, *flags, *extra, "-c", str(path)] for path, flags in self.units.items()
             ],
@@ -91,7 +91,7 @@ class Library:
 
 
 class Build:
-    """Starts to build the libraries that the cache lacks. Raises BuildError if that cannot begin."""
+    """A background build of the libraries that the cache lacks. Raises BuildError if it cannot start."""
 
     def __init__(
         self, what: str, libraries: Sequence[Library], *, needs: Mapping[Path, str] | None = None
@@ -105,7 +105,7 @@ class Build:
         except OSError as error:
             raise BuildError(f"a source file cannot be read: {error}") from None
         self._paths = [Path(job["library"]) for job in jobs]
-        missing = [job for job in jobs if not _builder.is_intact(Path(job["library"]))]
+        missing = [job for job in jobs if not _compile.is_intact(Path(job["library"]))]
         if not missing:
             return
         if shutil.which(compiler()[0]) is None:
@@ -116,13 +116,13 @@ class Build:
             if not path.exists():
                 raise BuildError(reason)
         try:
-            _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._errors = tempfile.TemporaryFile(dir=_folder())  # noqa: SIM115 - `wait` closes it
+            _cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._errors = tempfile.TemporaryFile(dir=_cache_folder())  # noqa: SIM115 - `wait` closes it
         except OSError as error:
             raise BuildError(f"the cache cannot be written ({error}): set DTORCH_CACHE_DIR") from None
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", _builder.__file__, json.dumps(missing)],
+                [sys.executable, "-I", "-S", _compile.__file__, json.dumps(missing)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._errors,
@@ -133,7 +133,7 @@ class Build:
         except OSError as error:
             self._errors.close()
             raise BuildError(f"the build cannot be started: {error}") from None
-        print(f"dtorch: building {what}, once, in {_folder()}", file=sys.stderr, flush=True)
+        print(f"dtorch: building {what}, once, in {_cache_folder()}", file=sys.stderr, flush=True)
 
     def wait(self) -> list[Path]:
         """The paths of the libraries, once they are built. Raises BuildError if the compiler failed."""
@@ -141,8 +141,8 @@ class Build:
             status = self._process.wait()
             with self._errors:
                 self._errors.seek(0)
-                complaint = self._errors.read().decode(errors="replace").strip()
+                stderr = self._errors.read().decode(errors="replace").strip()
             self._process = None
-            if not all(map(_builder.is_intact, self._paths)):
-                raise BuildError(f"the build failed: {complaint or f'exit status {status}'}")
+            if not all(map(_compile.is_intact, self._paths)):
+                raise BuildError(f"the build failed: {stderr or f'exit status {status}'}")
         return self._paths

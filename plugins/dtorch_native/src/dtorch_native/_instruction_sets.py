@@ -30,7 +30,7 @@ INSTRUCTION_SETS = {
 
 @cache
 def cpu_features() -> frozenset[str]:
-    """What this CPU has and the operating system has turned on."""
+    """The features that this CPU has and the operating system has enabled."""
     with suppress(OSError), open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
         for line in lines:
             if line.startswith(("flags", "Features")):

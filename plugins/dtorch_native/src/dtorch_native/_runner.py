@@ -1,24 +1,25 @@
-"""The runner for CPU devices. This side decides what is done for each InferredOp, and csrc/runner.h does it."""
+"""The runner for CPU devices. This module decides how each step runs, and csrc/runner.h runs it."""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import partial
 from types import ModuleType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import dtorch_core as dt
 from dtorch_core import extend
-from dtorch_native import _build
+from dtorch_native import _loader
 from dtorch_native._collectives import Mailboxes, is_native
 
-_mailboxes: WeakKeyDictionary[extend.DeviceContext, Mailboxes] = WeakKeyDictionary()
+# Not a WeakKeyDictionary, whose callback is Python code that would swallow a Ctrl-C.
+_mailboxes: dict[weakref.ref[extend.DeviceContext], Mailboxes] = {}
 
 
 class _Kind(IntEnum):
-    """As Operation::Kind in runner.h."""
+    """How a device runs an InferredOp. The values are those of `Operation::Kind` in runner.h."""
 
     ELSEWHERE = 0
     PYTHON = 1
@@ -29,34 +30,38 @@ class _Kind(IntEnum):
 def runner(
     program: extend.Program, device: extend.DeviceContext
 ) -> Callable[[list[Any]], Sequence[Any]] | None:
+    """The function that runs a Program on a CPU device. None for a GPU, or if the module cannot load."""
     if device.torch_device.type != "cpu":
         return None
-    mailboxes = _mailboxes.get(device) or _mailboxes.setdefault(device, Mailboxes(device))
-    module = _build.load()
+    mailboxes = _mailboxes.get(weakref.ref(device))
+    if mailboxes is None:
+        mailboxes = _mailboxes[weakref.ref(device, _mailboxes.pop)] = Mailboxes(device)
+    module = _loader.load()
     if module is None:
-        _tell_peers(program, device, mailboxes)
+        _mark_absent(program, device, mailboxes)
         return None
     return partial(
-        _run, module, module.listing(program, partial(_operation, module, device, mailboxes)), device
+        _run, module, module.executable(program, partial(_operation, module, device, mailboxes)), device
     )
 
 
-def _tell_peers(program: extend.Program, device: extend.DeviceContext, mailboxes: Mailboxes) -> None:
-    """A peer in another process may have loaded the module after all, and must not wait for this one."""
+def _mark_absent(program: extend.Program, device: extend.DeviceContext, mailboxes: Mailboxes) -> None:
+    """Tell the peers that this device has no native runner. One in another process may have, and wait."""
     for inferred in filter(is_native, program.inferred_ops):
-        if device.device in inferred.devices and mailboxes.reach(inferred):
+        if device.device in inferred.devices and mailboxes.exist_for(inferred):
             mailboxes.mark_absent(inferred)
 
 
 def _operation(
     module: ModuleType, device: extend.DeviceContext, mailboxes: Mailboxes, inferred: extend.InferredOp
 ) -> object:
+    """The device's `Operation` of runner.h for an InferredOp, which is made once."""
     operation = inferred.kernels.get(mailboxes)
     if operation is None:
         operator, phases = inferred.operator, []
         if device.device not in inferred.devices:
             kind = _Kind.ELSEWHERE
-        elif is_native(inferred) and mailboxes.reach(inferred):
+        elif is_native(inferred) and mailboxes.exist_for(inferred):
             kind, phases = _Kind.COLLECTIVE, mailboxes.phases(inferred)
         elif (
             inferred.transfer
@@ -70,12 +75,14 @@ def _operation(
     return operation
 
 
-def _run(module: ModuleType, listing: object, device: extend.DeviceContext, inputs: list[Any]) -> list[Any]:
+def _run(
+    module: ModuleType, executable: object, device: extend.DeviceContext, inputs: list[Any]
+) -> list[Any]:
     memory, spans = device.counter, device.spans
     assert memory is not None
     allocated = memory.allocated()
-    results, risen, times = module.run(listing, device, inputs, memory.threshold, spans is not None)
-    memory.reached(allocated + risen)
+    results, peak, times = module.run(executable, device, inputs, memory.threshold, spans is not None)
+    memory.reached(allocated + peak)
     if spans is not None:
         stream = dt.Stream(device.device, "compute")
         spans += [

@@ -12,10 +12,10 @@
 namespace dtorch {
 
 // A block of a shard. Its dims are listed in the order in which it travels, outermost first.
-struct Box {
+struct Block {
     std::vector<int64_t> dims, starts, sizes;
 
-    explicit Box(PyObject* fields)
+    explicit Block(PyObject* fields)
         : dims(integers(items(fields).at(0))), starts(integers(items(fields).at(1))),
           sizes(integers(items(fields).at(2))) {}
 
@@ -38,11 +38,11 @@ struct Box {
 // One exchange with the peers, parsed from the tuple that _collectives.py gives.
 struct Phase {
     struct Outgoing {
-        Box box;
+        Block block;
         std::vector<Mailbox*> receivers;
     };
     struct Route {
-        Box source, target;
+        Block source, target;
         std::vector<Mailbox*> senders;
         bool reads_own;
     };
@@ -59,11 +59,11 @@ struct Phase {
           reduction(static_cast<Reduction>(integer(fields.at(1)))), zeroed(integer(fields.at(2))),
           sizes(integers(fields.at(3))), strides(integers(fields.at(4))) {
         for (PyObject* each : items(fields.at(5)))
-            outgoing.push_back({Box(items(each).at(0)), mailboxes(items(each).at(1))});
+            outgoing.push_back({Block(items(each).at(0)), mailboxes(items(each).at(1))});
         for (PyObject* each : items(fields.at(6))) {
             auto senders = mailboxes(items(each).at(2));
             const bool reads_own = std::count(senders.begin(), senders.end(), nullptr);
-            routes.push_back({Box(items(each).at(0)), Box(items(each).at(1)), senders, reads_own});
+            routes.push_back({Block(items(each).at(0)), Block(items(each).at(1)), senders, reads_own});
         }
     }
 
@@ -95,26 +95,28 @@ private:
     }
 };
 
-// The buffers of one run of a phase. Until `prepare` has ended, it sends nothing and discards what arrives.
-struct Transit {
+// The buffers of one run of a Phase. Unless `prepare` succeeds, no data is sent and what arrives is
+// discarded.
+struct PhaseBuffers {
     const Phase& phase;
     std::vector<Send> sends;
     std::vector<Receive> receives;
     at::Tensor result;
 
-    explicit Transit(const Phase& phase) : phase(phase) {
-        for (const auto& [box, receivers] : phase.outgoing)
+    explicit PhaseBuffers(const Phase& phase) : phase(phase) {
+        for (const auto& [block, receivers] : phase.outgoing)
             for (Mailbox* mailbox : receivers)
-                sends.push_back({mailbox, nullptr, box.bytes(phase.dtype), {}});
+                sends.push_back({mailbox, nullptr, block.bytes(phase.dtype), {}});
         for (const auto& route : phase.routes)
             receives.push_back({&route.senders, nullptr, nullptr, route.target.bytes(phase.dtype)});
     }
 
-    // `shard` is undefined if it has failed and the result does not depend on it.
+    // Cuts the pieces and allocates the result. `shard` is undefined if it has failed and the result does not
+    // depend on it.
     void prepare(const at::Tensor& shard) {
         auto send = sends.begin();
-        for (const auto& [box, receivers] : phase.outgoing) {
-            const char* data = shard.defined() ? dense(box.of(shard)) : nullptr;
+        for (const auto& [block, receivers] : phase.outgoing) {
+            const char* data = shard.defined() ? dense(block.of(shard)) : nullptr;
             for (size_t k = 0; k < receivers.size(); k++)
                 (send++)->data = data;
         }

@@ -1,4 +1,4 @@
-// Lowering: noting the dispatcher calls that a kernel in Python makes, and making them again without Python.
+// Lowering: recording the dispatcher calls that a Python kernel makes, and replaying them without Python.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "small_calls.h"
+#include "fast_paths.h"
 
 namespace dtorch {
 
@@ -25,26 +25,26 @@ inline at::Tensor view_of(const at::Tensor& base, c10::IntArrayRef sizes, c10::I
     return view;
 }
 
-// Null for a tensor that has none.
+// A tensor's storage, or null if it has none.
 inline const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
     return tensor.defined() && tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
 }
 
-// All that Python code can have branched on without reading a value.
-struct Form {
+// The properties of a tensor that Python code can branch on without reading a value. A replay checks them.
+struct TensorGuard {
     c10::ScalarType dtype = c10::ScalarType::Undefined;
     bool conj = false, neg = false;
     c10::DimVector sizes, strides;
     int64_t offset = 0;
 
-    explicit Form(const at::Tensor& x) {
+    explicit TensorGuard(const at::Tensor& x) {
         if (storage_of(x)) {
             dtype = x.scalar_type(), conj = x.is_conj(), neg = x.is_neg(), offset = x.storage_offset();
             sizes = x.sizes(), strides = x.strides();
         }
     }
 
-    bool fits(const at::Tensor& x) const {
+    bool matches(const at::Tensor& x) const {
         if (!storage_of(x))
             return dtype == c10::ScalarType::Undefined;
         return x.scalar_type() == dtype && x.sizes() == c10::IntArrayRef(sizes) &&
@@ -52,15 +52,15 @@ struct Form {
     }
 };
 
-// The calls of one kernel, on registers that start with its inputs.
-struct Lowered {
+// The recorded ATen calls of one kernel. They work on registers, of which the first are the kernel's inputs.
+struct LoweredKernel {
     struct Operand {
         size_t argument;
         int item; // in a list, or -1
         int source;
     };
     struct Result {
-        Form form; // of a view, `offset` counts from its base
+        TensorGuard guard; // of a view, `offset` counts from its base
         bool is_base;
     };
     struct Call {
@@ -68,45 +68,45 @@ struct Lowered {
         torch::jit::Stack arguments;
         std::vector<Operand> operands;
         std::vector<Result> results;
-        std::vector<int> spent;
-        bool past_write;
-        SmallCall small = {};
+        std::vector<int> last_uses;
+        bool after_write;
+        FastPath fast_path = {};
     };
 
-    std::vector<Form> inputs;
-    bool by_offset = false;
+    std::vector<TensorGuard> inputs;
+    bool guards_offset = false;
     std::vector<Call> calls;
     std::vector<int> outputs;
 
-    bool takes(const std::vector<at::Tensor>& given) const {
+    bool accepts(const std::vector<at::Tensor>& given) const {
         for (size_t k = 0; k < inputs.size(); k++)
-            if (!inputs[k].fits(given[k]) ||
-                (by_offset && given[k].defined() && given[k].storage_offset() != inputs[k].offset))
+            if (!inputs[k].matches(given[k]) ||
+                (guards_offset && given[k].defined() && given[k].storage_offset() != inputs[k].offset))
                 return false;
         return true;
     }
 
-    // False if a result took another form than before, so that Python might go another way from there.
-    // Nothing has been written then.
+    // Returns false if a result fails its guard, since Python might have branched another way from there.
+    // No input has been written then.
     bool replay(std::vector<at::Tensor>& registers, torch::jit::Stack& stack) const {
         for (const Call& call : calls) {
             const size_t first = registers.size();
             if (call.op)
                 dispatch(call, registers, stack);
             else
-                for (const auto& [form, is_base] : call.results) {
+                for (const auto& [guard, is_base] : call.results) {
                     const at::Tensor& base = registers[call.operands[0].source];
                     registers.push_back(is_base ? base
-                                                : view_of(base, form.sizes, form.strides, form.offset));
+                                                : view_of(base, guard.sizes, guard.strides, guard.offset));
                 }
             bool same = registers.size() == first + call.results.size();
-            TORCH_CHECK(same || !call.past_write, "a call gave another number of tensors than before");
-            for (size_t k = 0; same && call.op && !call.past_write && k < call.results.size(); k++)
-                same = call.results[k].form.fits(registers[first + k]);
+            TORCH_CHECK(same || !call.after_write, "a call gave another number of tensors than before");
+            for (size_t k = 0; same && call.op && !call.after_write && k < call.results.size(); k++)
+                same = call.results[k].guard.matches(registers[first + k]);
             if (!same)
                 return false;
-            for (int spent : call.spent)
-                registers[spent].reset();
+            for (int dead : call.last_uses)
+                registers[dead].reset();
         }
         return true;
     }
@@ -127,11 +127,11 @@ struct Lowered {
 
 private:
     static void dispatch(const Call& call, std::vector<at::Tensor>& registers, torch::jit::Stack& stack) {
-        if (call.small.function) {
+        if (call.fast_path.function) {
             const at::Tensor* tensors[3];
             for (size_t k = 0; k < call.operands.size(); k++)
                 tensors[k] = &registers[call.operands[k].source];
-            if (at::Tensor result = call.small.function(tensors, call.small); result.defined())
+            if (at::Tensor result = call.fast_path.function(tensors, call.fast_path); result.defined())
                 return registers.push_back(std::move(result));
         }
         stack = call.arguments;
@@ -150,7 +150,7 @@ private:
     }
 };
 
-// While it lives, it notes the calls of its thread. It holds no tensor but constants.
+// Records the dispatcher calls of its thread while it lives. It keeps no tensor alive but constants.
 class Recorder {
 public:
     explicit Recorder(const std::vector<at::Tensor>& inputs) {
@@ -164,16 +164,16 @@ public:
 
     static void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
         c10::impl::ExcludeDispatchKeyGuard inner_calls(kRecordingKey);
-        current_ && current_->sound_ ? current_->note(op, *stack) : op.callBoxed(stack);
+        current_ && current_->replayable_ ? current_->record(op, *stack) : op.callBoxed(stack);
     }
 
-    // None if repeating the calls might not do what Python would.
-    std::optional<Lowered> finish(const std::vector<at::Tensor>& outputs) {
+    // The recording, or nullopt if replaying it might not do what Python would.
+    std::optional<LoweredKernel> finish(const std::vector<at::Tensor>& outputs) {
         for (const at::Tensor& output : outputs) {
             lowered_.outputs.push_back(register_of(output));
-            sound_ &= lowered_.outputs.back() >= 0 && !is_constant(output);
+            replayable_ &= lowered_.outputs.back() >= 0 && !is_constant(output);
         }
-        if (!sound_)
+        if (!replayable_)
             return std::nullopt;
         std::vector<bool> needed(registers_.size());
         for (int output : lowered_.outputs)
@@ -182,7 +182,7 @@ public:
             for (const auto& operand : call->operands)
                 if (!needed[operand.source]) {
                     needed[operand.source] = true;
-                    call->spent.push_back(operand.source);
+                    call->last_uses.push_back(operand.source);
                 }
         return std::move(lowered_);
     }
@@ -198,7 +198,7 @@ private:
         registers_.push_back({decltype(Register::tensor)(x.getIntrusivePtr()), std::nullopt});
         if (storage_of(x))
             registers_.back().storage = x.storage().getWeakStorageImpl();
-        sound_ &= !x.defined() || storage_of(x);
+        replayable_ &= !x.defined() || storage_of(x);
     }
 
     int register_of(const at::Tensor& x) const {
@@ -219,42 +219,44 @@ private:
         return std::count(constants_.begin(), constants_.end(), storage_of(x)) > 0;
     }
 
-    // What the template of the arguments keeps in this value's place.
-    c10::IValue bind(const c10::IValue& value, Lowered::Operand place, bool written, Lowered::Call& call) {
+    // Adds an argument's tensors to the call's operands, and returns the argument with those left out.
+    c10::IValue bind(const c10::IValue& value, LoweredKernel::Operand place, bool written,
+                     LoweredKernel::Call& call) {
         if (value.isList()) {
             auto copy = value.toList().copy();
             for (size_t item = 0; item < copy.size(); item++)
                 copy.set(item,
                          bind(copy.get(item), {place.argument, static_cast<int>(item), -1}, written, call));
-            sound_ &= place.item < 0;
+            replayable_ &= place.item < 0;
             return copy;
         }
-        sound_ &= !value.isStorage() && !value.isGenerator();
+        replayable_ &= !value.isStorage() && !value.isGenerator();
         if (!value.isTensor() || !value.toTensor().defined())
             return value;
         const at::Tensor& x = value.toTensor();
         place.source = register_of(x);
         if (place.source < 0) {
-            sound_ &= !shares_memory(x, registers_.size()) || is_constant(x); // an alias made out of sight
+            replayable_ &=
+                !shares_memory(x, registers_.size()) || is_constant(x); // an alias that no recorded call made
             constants_.push_back(storage_of(x));
         } else {
             call.operands.push_back(place);
         }
-        sound_ &= !(written && is_constant(x));
+        replayable_ &= !(written && is_constant(x));
         wrote_ |= written && shares_memory(x, lowered_.inputs.size());
         return place.source < 0 ? value : c10::IValue(at::Tensor());
     }
 
-    void note(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
+    void record(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
         const c10::FunctionSchema& schema = op.schema();
         const std::string& name = schema.name();
         const size_t count = schema.arguments().size(), bottom = stack.size() - count;
         if (name == "aten::lift_fresh") // Python has filled this tensor itself, as torch.tensor([1, 2]) does
-            return note_literal(stack.back().toTensor());
-        sound_ &= name != "aten::resolve_conj"; // the only sign of tolist() and numpy()
-        lowered_.by_offset |= name.find("as_strided") != std::string::npos || name == "aten::set_";
-        const bool past_write = wrote_;
-        Lowered::Call call{op, {}, {}, {}, {}, false};
+            return record_literal(stack.back().toTensor());
+        replayable_ &= name != "aten::resolve_conj"; // the only sign of tolist() and numpy()
+        lowered_.guards_offset |= name.find("as_strided") != std::string::npos || name == "aten::set_";
+        const bool after_write = wrote_;
+        LoweredKernel::Call call{op, {}, {}, {}, {}, false};
         for (size_t k = 0; k < count; k++) {
             const c10::AliasInfo* alias = schema.arguments()[k].alias_info();
             call.arguments.push_back(bind(stack[bottom + k], {k, -1, -1}, alias && alias->isWrite(), call));
@@ -266,41 +268,43 @@ private:
         const torch::jit::Stack given(stack.begin() + bottom, stack.end());
         op.callBoxed(stack);
         std::vector<at::Tensor> results;
-        sound_ &= Lowered::flatten(c10::ArrayRef<c10::IValue>(stack).slice(bottom), results);
+        replayable_ &= LoweredKernel::flatten(c10::ArrayRef<c10::IValue>(stack).slice(bottom), results);
         const bool views =
             may_view && !results.empty() && std::all_of(results.begin(), results.end(), [&](auto& y) {
                 return storage_of(y) == storage_of(base) && y.dtype() == base.dtype() &&
                        y.is_conj() == base.is_conj() && y.is_neg() == base.is_neg();
             });
         for (const at::Tensor& y : results) {
-            call.results.push_back({Form(y), views && y.is_same(base)});
-            call.results.back().form.offset -= views ? base.storage_offset() : 0;
+            call.results.push_back({TensorGuard(y), views && y.is_same(base)});
+            call.results.back().guard.offset -= views ? base.storage_offset() : 0;
             add_register(y);
         }
         if (views)
             call.op.reset();
-        // Past a write no form is checked, and a constant is in no register.
+        // After a write no guard is checked, and a constant is in no register.
         const auto tensors = std::count_if(given.begin(), given.end(), [](auto& x) { return x.isTensor(); });
-        if (!past_write && results.size() == 1 && call.operands.size() == static_cast<size_t>(tensors))
-            call.small = small_call(op.operator_name(), given, results[0]);
-        call.past_write = wrote_;
+        if (!after_write && results.size() == 1 && call.operands.size() == static_cast<size_t>(tensors))
+            call.fast_path = find_fast_path(op.operator_name(), given, results[0]);
+        call.after_write = wrote_;
         lowered_.calls.push_back(std::move(call));
     }
 
-    void note_literal(const at::Tensor& x) {
+    void record_literal(const at::Tensor& x) {
         static const auto clone = c10::Dispatcher::singleton().findSchemaOrThrow("aten::clone", "");
         const at::Tensor snapshot = x.clone();
-        sound_ &= Form(x).fits(snapshot) && x.storage().resizable(); // or its memory is an array's
-        lowered_.calls.push_back({clone, {snapshot, c10::IValue()}, {}, {{Form(x), false}}, {}, wrote_});
+        replayable_ &=
+            TensorGuard(x).matches(snapshot) && x.storage().resizable(); // or its memory is an array's
+        lowered_.calls.push_back(
+            {clone, {snapshot, c10::IValue()}, {}, {{TensorGuard(x), false}}, {}, wrote_});
         add_register(x);
     }
 
     static inline thread_local Recorder* current_ = nullptr;
-    c10::impl::IncludeDispatchKeyGuard listening_{kRecordingKey};
-    Lowered lowered_;
+    c10::impl::IncludeDispatchKeyGuard recording_{kRecordingKey};
+    LoweredKernel lowered_;
     std::vector<Register> registers_;
     std::vector<const c10::StorageImpl*> constants_;
-    bool sound_ = true, wrote_ = false;
+    bool replayable_ = true, wrote_ = false;
 };
 
 } // namespace dtorch

@@ -7,7 +7,7 @@
 
 namespace dtorch {
 
-// The start of a pair's memory. One device posts to it, and the other takes from it.
+// A single-producer, single-consumer ring buffer in memory that a sender and a receiver share.
 struct Mailbox;
 
 enum class Element { float32, float64, bfloat16, float16, int32, int64, other };
@@ -20,7 +20,7 @@ struct Send {
     std::string error; // if not empty, it goes in place of the data
 };
 
-// A piece of the result: what the senders hold, folded from the left.
+// A piece of the result: the senders' parts, reduced from left to right.
 struct Receive {
     const std::vector<Mailbox*>* senders; // null stands for this device, whose part is `own`
     const char* own;
@@ -28,15 +28,16 @@ struct Receive {
     size_t bytes;
 };
 
-struct Waiting {
+struct WaitPolicy {
     const volatile char* stopped;
     bool cores_shared;
 };
 
-enum class Ending { done, stopped, peer_absent };
+enum class Status { done, stopped, peer_absent };
 
-// Every member must make the matching call. The errors that arrive are appended in the senders' order.
-Ending exchange(const std::vector<Send>& sends, const std::vector<Receive>& receives, Element element,
-                Reduction reduction, Waiting waiting, std::vector<std::string>& errors);
+// Runs one phase of a collective. Every member must make the matching call.
+// The errors that arrive are appended in the senders' order.
+Status exchange(const std::vector<Send>& sends, const std::vector<Receive>& receives, Element element,
+                Reduction reduction, WaitPolicy policy, std::vector<std::string>& errors);
 
 } // namespace dtorch

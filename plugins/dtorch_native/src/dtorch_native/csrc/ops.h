@@ -22,10 +22,10 @@ using at::Tensor;
 using c10::IValue;
 using Dims = c10::SmallVector<int64_t, 8>;
 
-inline std::atomic<const kernels::Table*> table;
+inline std::atomic<const kernels::KernelTable*> table;
 
-inline const kernels::Table& vector_kernels() {
-    const kernels::Table* loaded = table.load(std::memory_order_acquire);
+inline const kernels::KernelTable& vector_kernels() {
+    const kernels::KernelTable* loaded = table.load(std::memory_order_acquire);
     TORCH_CHECK(loaded, "dtorch_native's kernels are not loaded: call dtorch_native.available() first");
     return *loaded;
 }
@@ -35,14 +35,15 @@ inline void parallel(int64_t count, int64_t grain, kernels::Body body, void* con
     TORCH_CHECK(torch_parallel_for(0, count, grain, body, context) == 0, "dtorch_native ran out of memory");
 }
 
-inline std::string show(const Tensor& x) {
+inline std::string describe(const Tensor& x) {
     return x.defined() ? c10::str(x.scalar_type(), " ", x.sizes()) : std::string("None");
 }
 
-[[noreturn]] inline void refuse(const char* op, const char* wanted, std::initializer_list<Tensor> given) {
+[[noreturn]] inline void bad_arguments(const char* op, const char* wanted,
+                                       std::initializer_list<Tensor> given) {
     std::string message = std::string("dtorch_native::") + op + " needs " + wanted + ", not ";
     for (const Tensor& x : given)
-        message += (&x == given.begin() ? "" : ", ") + show(x);
+        message += (&x == given.begin() ? "" : ", ") + describe(x);
     TORCH_CHECK(false, message);
 }
 
@@ -63,7 +64,7 @@ inline void* address(const char* op, const Tensor& x) {
     if (!x.defined() || (x.is_cpu() && x.numel() == 0))
         return nullptr;
     if (!x.is_cpu() || !x.has_storage() || !x.storage().data())
-        refuse(op, "tensors with data on the CPU", {x});
+        bad_arguments(op, "tensors with data on the CPU", {x});
     return const_cast<void*>(x.const_data_ptr());
 }
 
@@ -131,18 +132,18 @@ inline int64_t row_stride(const Tensor& x) {
 }
 
 // x @ weight + bias, where the weight's dim `inner` is the one that is summed.
-inline Tensor product(const char* op, const Tensor& x, const Tensor& weight, int inner, const Tensor& bias) {
+inline Tensor matmul(const char* op, const Tensor& x, const Tensor& weight, int inner, const Tensor& bias) {
     if (x.dim() < 1 || weight.dim() != 2 || x.sizes().back() != weight.sizes()[inner] ||
         (bias.defined() && (bias.dim() != 1 || bias.sizes()[0] != weight.sizes()[1 - inner])))
-        refuse(op,
-               inner ? "x [..., K], weight [N, K] and bias [N]" : "x [..., K], weight [K, N] and bias [N]",
-               {x, weight, bias});
+        bad_arguments(
+            op, inner ? "x [..., K], weight [N, K] and bias [N]" : "x [..., K], weight [K, N] and bias [N]",
+            {x, weight, bias});
     const int64_t stride = row_stride(x);
     if (stride < 0 && x.numel())
-        return product(op, x.contiguous(), weight, inner, bias);
+        return matmul(op, x.contiguous(), weight, inner, bias);
     if (weight.strides()[0] != 1 && weight.strides()[1] != 1 && !weight.is_contiguous())
-        return product(op, x, weight.contiguous(), inner, bias);
-    kernels::Product p{};
+        return matmul(op, x, weight.contiguous(), inner, bias);
+    kernels::Matmul p{};
     p.depth = weight.sizes()[inner], p.columns = weight.sizes()[1 - inner];
     p.x = {floats(op, x), stride, x.strides().back()};
     p.weight = {floats(op, weight), p.depth > 1 ? weight.strides()[inner] : 1, weight.strides()[1 - inner]};
@@ -152,17 +153,17 @@ inline Tensor product(const char* op, const Tensor& x, const Tensor& weight, int
     Tensor out(at::detail::empty_cpu(shape, x.scalar_type()));
     if (out.numel()) {
         p.rows = out.numel() / p.columns, p.out = floats(op, out);
-        vector_kernels().product(p, parallel);
+        vector_kernels().matmul(p, parallel);
     }
     return out;
 }
 
 inline Tensor linear(const IValue* args) {
-    return product("linear", tensor(args[0]), tensor(args[1]), 1, tensor(args[2]));
+    return matmul("linear", tensor(args[0]), tensor(args[1]), 1, tensor(args[2]));
 }
 
 inline Tensor addmm(const IValue* args) {
-    return product("addmm", tensor(args[1]), tensor(args[2]), 0, tensor(args[0]));
+    return matmul("addmm", tensor(args[1]), tensor(args[2]), 0, tensor(args[0]));
 }
 
 inline kernels::Heads heads(const Tensor& x) {
@@ -179,8 +180,8 @@ inline Tensor attention(const IValue* args) {
     const auto qs = q.sizes(), ks = given_k.sizes(), vs = given_v.sizes();
     if (qs.size() != 4 || ks.size() != 4 || vs.size() != 4 || qs[0] != ks[0] || qs[3] != ks[3] ||
         ks.slice(0, 3) != vs.slice(0, 3) || (ks[1] ? qs[1] % ks[1] : qs[1]))
-        refuse(op, "q [B, H, L, D], k [B, G, S, D] and v [B, G, S, E], where G divides H",
-               {q, given_k, given_v});
+        bad_arguments(op, "q [B, H, L, D], k [B, G, S, D] and v [B, G, S, E], where G divides H",
+                      {q, given_k, given_v});
     const Tensor k = with_dense_rows(given_k), v = with_dense_rows(given_v);
     kernels::Attention a{};
     a.batch = qs[0], a.heads = qs[1], a.queries = qs[2], a.depth = qs[3];
@@ -190,7 +191,7 @@ inline Tensor attention(const IValue* args) {
         const int64_t scores[] = {a.batch, a.heads, a.queries, a.keys};
         for (int dim = 0; dim < 4; dim++)
             if ((a.mask.strides[dim] = broadcast_stride(mask, scores, dim)) < 0)
-                refuse(op, "a mask that broadcasts to [B, H, L, S]", {q, k, mask});
+                bad_arguments(op, "a mask that broadcasts to [B, H, L, S]", {q, k, mask});
         const bool boolean = mask.scalar_type() == at::kBool;
         a.mask.at = boolean ? kernels::Pointer{address(op, mask), kernels::Type::boolean} : floats(op, mask);
     }
@@ -205,21 +206,21 @@ inline Tensor attention(const IValue* args) {
     return out;
 }
 
-// `tensors` are the formula's `count` inputs, and `options` the arguments `dtype` and `order`.
+// Runs a rowwise formula. `tensors` are its `count` inputs, and `options` the arguments `dtype` and `order`.
 inline Tensor rowwise(const char* op, kernels::Formula formula, const IValue* tensors, int count, double eps,
                       const IValue* options) {
     const Tensor& x = tensor(tensors[0]);
     const auto shape = x.sizes();
     const bool elementwise = kernels::is_elementwise(formula);
     if (shape.empty() && !elementwise)
-        refuse(op, "at least one dim", {x});
+        bad_arguments(op, "at least one dim", {x});
     const Dims order = dim_order(op, options[1], x, !elementwise);
     kernels::Rowwise r;
     r.formula = formula, r.eps = eps, r.dims = 0;
     for (int i = 0; i < count; i++) {
         r.inputs[i] = floats(op, tensor(tensors[i]));
         if (tensor(tensors[i]).defined() && tensor(tensors[i]).dim() > x.dim())
-            refuse(op, "tensors that broadcast to the first", {x, tensor(tensors[i])});
+            bad_arguments(op, "tensors that broadcast to the first", {x, tensor(tensors[i])});
     }
     // Dims of length 1 are left out, and a dim joins the one before it where all inputs allow.
     for (const int64_t dim : order) {
@@ -229,7 +230,7 @@ inline Tensor rowwise(const char* op, kernels::Formula formula, const IValue* te
         for (int i = 0; i < count; i++) {
             const Tensor& input = tensor(tensors[i]);
             if (input.defined() && (strides[i] = broadcast_stride(input, shape, dim)) < 0)
-                refuse(op, "tensors that broadcast to the first", {x, input});
+                bad_arguments(op, "tensors that broadcast to the first", {x, input});
             joins = joins && r.strides[i][r.dims - 1] == strides[i] * shape[dim];
         }
         if (shape[dim] == 1 && !is_row)
@@ -263,7 +264,7 @@ inline Tensor layer_norm(const IValue* args) {
 inline Tensor rotary(const IValue* args) {
     const Tensor& x = tensor(args[0]);
     if (x.dim() && x.sizes().back() % 2)
-        refuse("rotary", "a last dim of even length", {x});
+        bad_arguments("rotary", "a last dim of even length", {x});
     const auto formula = args[3].toBool() ? kernels::Formula::rotary_pairs : kernels::Formula::rotary_halves;
     return rowwise("rotary", formula, args, 3, 0, args + 4);
 }
@@ -276,13 +277,13 @@ inline Tensor gelu_tanh(const IValue* args) {
     return rowwise("gelu_tanh", kernels::Formula::gelu_tanh, args, 1, 0, args + 1);
 }
 
-// The table holds the rows from `start` on of one that has `total`. Its other rows give zeros.
+// A lookup in a shard that holds the rows from `start` on of a table of `total` rows. Other rows give zeros.
 inline Tensor embedding(const IValue* args) {
     const char* op = "embedding";
     const Tensor &rows = tensor(args[0]), index = tensor(args[1]).contiguous();
     const bool is_long = index.scalar_type() == at::kLong;
     if (rows.dim() != 2 || (!is_long && index.scalar_type() != at::kInt))
-        refuse(op, "a table [N, D] and int32 or int64 indices", {rows, index});
+        bad_arguments(op, "a table [N, D] and int32 or int64 indices", {rows, index});
     const int64_t held = rows.sizes()[0], width = rows.sizes()[1], start = args[2].toInt();
     const int64_t total = args[3].isNone() ? held : args[3].toInt();
     TORCH_CHECK(start >= 0 && total >= held && start <= total - held,

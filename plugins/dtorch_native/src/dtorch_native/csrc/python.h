@@ -17,10 +17,10 @@ void translate_exception_to_python(const std::exception_ptr& exception);
 
 namespace dtorch {
 
-// Python's error indicator is set.
+// Thrown when a Python exception is already set.
 struct PythonRaised {};
 
-// An owned reference.
+// An owned reference to a Python object.
 class Object {
 public:
     Object() = default;
@@ -79,7 +79,7 @@ inline char* address(PyObject* buffer) {
     return start;
 }
 
-// Undefined if the object is no tensor.
+// The tensor that a Python object wraps, or an undefined one if the object is no tensor.
 inline at::Tensor tensor_of(PyObject* object) {
     if (!PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass)))
         return {};
@@ -89,7 +89,7 @@ inline at::Tensor tensor_of(PyObject* object) {
     return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
 }
 
-// The exception object that Python would have seen, had it made the call.
+// Converts a C++ exception to the one that Python would have seen, had it made the call.
 inline Object exception_of(const std::exception_ptr& thrown) {
     torch::translate_exception_to_python(thrown);
     PyObject *type, *value, *traceback;
@@ -116,7 +116,7 @@ Object capsule(T value) {
     return Object(PyCapsule_New(new T(std::move(value)), T::kName, destroy));
 }
 
-// A function for Python, from one that takes `self` and its arguments, and may throw.
+// Wraps a function that may throw as a METH_VARARGS function, which sets a Python exception instead.
 template <Object (*function)(PyObject*, c10::ArrayRef<PyObject*>)>
 PyObject* entry(PyObject* self, PyObject* arguments) {
     try {

@@ -14,7 +14,7 @@
 
 namespace dtorch {
 
-// What a device does for one InferredOp.
+// How one device runs an InferredOp, and the lowerings of its kernel so far.
 struct Operation {
     static constexpr const char* kName = "dtorch_native.operation";
     static constexpr int kMostLowerings = 4;
@@ -23,21 +23,22 @@ struct Operation {
     Kind kind;
     std::vector<int64_t> written;
     std::vector<Phase> phases;
-    Object mailboxes;             // keeps the phases' memory mapped
-    std::vector<Lowered> lowered; // one for each form of the inputs
+    Object mailboxes;                   // keeps the phases' memory mapped
+    std::vector<LoweredKernel> lowered; // one for each set of input dtypes and strides
     int lowerings = 0;
 
-    const Lowered* find(const std::vector<at::Tensor>& inputs) const {
-        for (const Lowered& each : lowered)
-            if (each.takes(inputs))
+    const LoweredKernel* find(const std::vector<at::Tensor>& inputs) const {
+        for (const LoweredKernel& each : lowered)
+            if (each.accepts(inputs))
                 return &each;
         return nullptr;
     }
 };
 
-// A Program with each InferredOp looked up. `operands` has each step's inputs, then its outputs.
-struct Listing {
-    static constexpr const char* kName = "dtorch_native.listing";
+// A Program prepared for one device: slots are numbered, and each InferredOp is resolved to its Operation.
+// `operands` has each step's input slots, then its output slots.
+struct Executable {
+    static constexpr const char* kName = "dtorch_native.executable";
     struct Step {
         Operation* operation; // null to free the slot `first`
         PyObject* node;
@@ -48,10 +49,10 @@ struct Listing {
     std::vector<int> operands; // an absent input reads the slot of None, which stays empty
     std::vector<int64_t> inputs, results;
     size_t size;
-    std::vector<Object> held;
+    std::vector<Object> owners;
 };
 
-// Holds the GIL or does without it, and changes only when it must.
+// Takes and releases the GIL lazily, so that consecutive steps which need the same state do not switch.
 class Gil {
 public:
     ~Gil() { hold(); }
@@ -74,30 +75,30 @@ struct Warnings : c10::WarningHandler {
     void process(const c10::Warning& warning) override { messages.push_back(warning.msg()); }
 };
 
-// One run of a Listing, beside the dt.DeviceContext `device`.
+// One run of an Executable. `device` is the extend.DeviceContext that runs the steps which need Python.
 class Run {
 public:
-    Run(const Listing& listing, PyObject* device, size_t counted_bytes, bool timed)
-        : listing_(listing), device_(Object::borrow(device)),
+    Run(const Executable& executable, PyObject* device, size_t counted_bytes, bool timed)
+        : executable_(executable), device_(Object::borrow(device)),
           communicator_(device_.attribute("communicator")), readers_(device_.attribute("readers")),
-          waiting_{address(communicator_.attribute("stopped").get()),
-                   device_.attribute("cores_shared").get() == Py_True},
-          counted_bytes_(counted_bytes), timed_(timed), slots_(listing.size) {}
+          wait_policy_{address(communicator_.attribute("stopped").get()),
+                       device_.attribute("cores_shared").get() == Py_True},
+          counted_bytes_(counted_bytes), timed_(timed), slots_(executable.size) {}
 
-    // The results, how far memory rose above its start, and (node, start, end) for each step that was timed.
+    // Returns the results, the peak of memory above its start, and (node, start, end) for each timed step.
     Object run(PyObject* inputs) {
-        TORCH_CHECK(PyList_Check(inputs) && items(inputs).size() == listing_.inputs.size(),
+        TORCH_CHECK(PyList_Check(inputs) && items(inputs).size() == executable_.inputs.size(),
                     "a Program needs a list with a value for each of its inputs");
-        for (size_t k = 0; k < listing_.inputs.size(); k++)
-            take(slots_[listing_.inputs[k]], items(inputs)[k]);
+        for (size_t k = 0; k < executable_.inputs.size(); k++)
+            assign(slots_[executable_.inputs[k]], items(inputs)[k]);
         PyList_SetSlice(inputs, 0, PyList_GET_SIZE(inputs), nullptr);
         has_readers_ = PyObject_Size(readers_.get()) > 0;
-        for (const Listing::Step& step : listing_.steps)
+        for (const Executable::Step& step : executable_.steps)
             step.operation ? run_step(step) : free(slots_[step.first]);
         enter_python();
         Object results(PyList_New(0)), times(PyList_New(0));
-        for (int64_t slot : listing_.results)
-            PyList_Append(results.get(), give(slots_[slot]).get());
+        for (int64_t slot : executable_.results)
+            PyList_Append(results.get(), to_python(slots_[slot]).get());
         for (const Time& time : times_)
             PyList_Append(times.get(), Object(Py_BuildValue("OLL", time.node, time.start, time.end)).get());
         for (const std::string& message : warnings_.messages)
@@ -107,7 +108,7 @@ public:
     }
 
 private:
-    // A shard, or else an error or a pending value, or neither.
+    // Holds a shard in `tensor`, or an error or a pending value in `other`, or nothing.
     struct Slot {
         at::Tensor tensor;
         Object other;
@@ -123,15 +124,17 @@ private:
         return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
     }
 
-    Slot& operand(const Listing::Step& step, int k) { return slots_[listing_.operands[step.first + k]]; }
+    Slot& operand(const Executable::Step& step, int k) {
+        return slots_[executable_.operands[step.first + k]];
+    }
 
-    void take(Slot& slot, PyObject* value) {
+    void assign(Slot& slot, PyObject* value) {
         slot.tensor = tensor_of(value);
         slot.other = slot.tensor.defined() || value == Py_None ? Object() : Object::borrow(value);
         slot.from_python = true;
     }
 
-    static Object give(const Slot& slot) {
+    static Object to_python(const Slot& slot) {
         return slot.other ? slot.other : Object(THPVariable_Wrap(slot.tensor));
     }
 
@@ -151,82 +154,82 @@ private:
         deferred_bytes_ = 0;
     }
 
-    size_t counted(const at::Tensor& tensor) const {
+    size_t counted_size(const at::Tensor& tensor) const {
         const c10::StorageImpl* storage = storage_of(tensor);
         return storage && storage->nbytes() >= counted_bytes_ ? storage->nbytes() : 0;
     }
 
     void drop(at::Tensor& tensor) {
-        const size_t bytes = counted(tensor);
+        const size_t bytes = counted_size(tensor);
         if (!bytes)
             return tensor.reset();
         const auto storage = tensor.storage().getWeakStorageImpl();
         tensor.reset();
-        risen_ -= storage.expired() ? bytes : 0;
+        allocated_ -= storage.expired() ? bytes : 0;
     }
 
-    // Freeing what Python knows takes the GIL, so that waits until a few megabytes have gathered.
+    // Freeing a tensor that Python has seen takes the GIL, so it is deferred until a few megabytes are due.
     void free(Slot& slot) {
         if (!slot.from_python)
             return drop(slot.tensor);
-        deferred_bytes_ += counted(slot.tensor);
+        deferred_bytes_ += counted_size(slot.tensor);
         deferred_.push_back(std::move(slot));
         if (deferred_bytes_ >= kMostDeferredBytes || counted_bytes_ == 0)
             enter_python();
     }
 
-    void count_outputs(const Listing::Step& step) {
+    void count_outputs(const Executable::Step& step) {
         for (int k = step.inputs; k < step.inputs + step.outputs; k++) {
             const at::Tensor& output = operand(step, k).tensor;
-            size_t bytes = counted(output);
+            size_t bytes = counted_size(output);
             for (int earlier = 0; bytes && earlier < k; earlier++)
                 bytes = storage_of(operand(step, earlier).tensor) == storage_of(output) ? 0 : bytes;
-            risen_ += bytes;
+            allocated_ += bytes;
         }
-        peak_ = std::max(peak_, risen_);
+        peak_ = std::max(peak_, allocated_);
     }
 
-    void run_step(const Listing::Step& step) {
+    void run_step(const Executable::Step& step) {
         const Operation::Kind kind = step.operation->kind;
         if (kind == Operation::Kind::elsewhere)
             return;
         const long long start = timed_ ? now() : 0;
         if (kind == Operation::Kind::collective)
             run_collective(step);
-        else if (kind == Operation::Kind::python || *waiting_.stopped || !run_kernel(step))
+        else if (kind == Operation::Kind::python || *wait_policy_.stopped || !run_kernel(step))
             return run_in_python(step);
         count_outputs(step);
         if (timed_)
             times_.push_back({step.node, start, now()});
     }
 
-    void run_in_python(const Listing::Step& step);
+    void run_in_python(const Executable::Step& step);
 
-    // Whether the slot has a shard, or is empty, once any pending value has arrived.
+    // Waits for a pending value in the slot. Returns false if the slot holds an error.
     bool resolve(Slot& slot) {
         if (slot.other)
-            take(slot, call(device_, "resolve", slot.other.get()).get());
+            assign(slot, call(device_, "resolve", slot.other.get()).get());
         return !slot.other;
     }
 
-    Object failure(const Listing::Step& step, const std::exception_ptr& thrown) {
+    Object record_error(const Executable::Step& step, const std::exception_ptr& thrown) {
         enter_python();
         return call(device_, "fail", step.node, exception_of(thrown).get());
     }
 
-    // False leaves the step, untouched, to Python.
-    bool run_kernel(const Listing::Step& step) {
+    // Replays the step's lowering. Returns false, with nothing written, if Python must run the step.
+    bool run_kernel(const Executable::Step& step) {
         const Operation& operation = *step.operation;
         for (int k = 0; k < step.inputs; k++)
             if (!resolve(operand(step, k)))
                 return false;
         for (size_t k = 0; has_readers_ && k < operation.written.size(); k++) {
             enter_python();
-            call(device_, "wait_for_readers", give(operand(step, operation.written[k])).get());
+            call(device_, "wait_for_readers", to_python(operand(step, operation.written[k])).get());
         }
         for (int k = 0; k < step.inputs; k++)
             registers_.push_back(operand(step, k).tensor);
-        const Lowered* lowered = operation.find(registers_);
+        const LoweredKernel* lowered = operation.find(registers_);
         bool ran = false;
         std::exception_ptr thrown;
         if (lowered) {
@@ -242,78 +245,79 @@ private:
         registers_.clear();
         stack_.clear();
         if (thrown) {
-            const Object error = failure(step, thrown);
+            const Object error = record_error(step, thrown);
             for (int k = 0; k < step.outputs; k++)
-                take(operand(step, step.inputs + k), error.get());
+                assign(operand(step, step.inputs + k), error.get());
         }
         return ran || thrown;
     }
 
-    void run_collective(const Listing::Step& step) {
+    void run_collective(const Executable::Step& step) {
         Slot &input = operand(step, 0), &output = operand(step, 1);
         if (!resolve(input))
-            take(output, input.other.get());
+            assign(output, input.other.get());
         else
             output.tensor = input.tensor;
         for (const Phase& phase : step.operation->phases)
             run_phase(step, phase, output);
     }
 
-    // Replace the shard in `slot`. Its error goes to the peers that need it, and they do not wait for more.
-    void run_phase(const Listing::Step& step, const Phase& phase, Slot& slot) {
-        Transit transit(phase);
+    // Replaces the shard in `slot` by the phase's result. An error in the slot is sent in place of the data.
+    void run_phase(const Executable::Step& step, const Phase& phase, Slot& slot) {
+        PhaseBuffers buffers(phase);
         const auto reads_own = [](const Phase::Route& route) { return route.reads_own; };
         std::exception_ptr thrown;
         gil_.release();
         try {
             if (!slot.other || std::none_of(phase.routes.begin(), phase.routes.end(), reads_own))
-                transit.prepare(slot.tensor);
+                buffers.prepare(slot.tensor);
         } catch (const std::exception&) {
             thrown = std::current_exception();
         }
         if (thrown)
-            take(slot, failure(step, thrown).get());
-        for (size_t k = 0; slot.other && !*waiting_.stopped && k < transit.sends.size(); k++) {
+            assign(slot, record_error(step, thrown).get());
+        for (size_t k = 0; slot.other && !*wait_policy_.stopped && k < buffers.sends.size(); k++) {
             const Object message = call(communicator_, "pack_error", slot.other.get());
-            transit.sends[k].error.assign(PyBytes_AS_STRING(message.get()), PyBytes_GET_SIZE(message.get()));
+            buffers.sends[k].error.assign(PyBytes_AS_STRING(message.get()), PyBytes_GET_SIZE(message.get()));
         }
         gil_.release();
         std::vector<std::string> errors;
-        const Ending ending = *waiting_.stopped ? Ending::stopped
-                                                : exchange(transit.sends, transit.receives, phase.element(),
-                                                           phase.reduction, waiting_, errors);
-        TORCH_CHECK(ending != Ending::peer_absent,
+        const Status status = *wait_policy_.stopped
+                                  ? Status::stopped
+                                  : exchange(buffers.sends, buffers.receives, phase.element(),
+                                             phase.reduction, wait_policy_, errors);
+        TORCH_CHECK(status != Status::peer_absent,
                     "a peer could not load the native pack. Mend that, or set DTORCH_DISABLE_PLUGINS=native");
-        const bool made = transit.result.defined();
-        if (ending == Ending::done && made && errors.empty() && !slot.other) {
-            transit.finish();
-            slot.tensor = transit.result;
+        const bool made = buffers.result.defined();
+        if (status == Status::done && made && errors.empty() && !slot.other) {
+            buffers.finish();
+            slot.tensor = buffers.result;
             return;
         }
         enter_python();
         if (made) {
-            transit.finish();
-            slot = Slot{transit.result, {}, false};
+            buffers.finish();
+            slot = Slot{buffers.result, {}, false};
         }
         for (auto message = errors.rbegin(); message != errors.rend(); ++message) {
             const Object bytes(PyBytes_FromStringAndSize(message->data(), message->size()));
             const Object error = call(communicator_, "unpack_error", bytes.get());
             if (made)
-                take(slot, error.get());
+                assign(slot, error.get());
         }
-        if (ending == Ending::stopped)
-            take(slot, communicator_.attribute("abandoned").get());
+        if (status == Status::stopped)
+            assign(slot, communicator_.attribute("abandoned").get());
     }
 
-    const Listing& listing_;
+    const Executable& executable_;
     const Object device_, communicator_, readers_;
-    const Waiting waiting_;
+    const WaitPolicy wait_policy_;
     const size_t counted_bytes_;
     const bool timed_;
     bool has_readers_ = false;
     std::vector<Slot> slots_, deferred_;
     size_t deferred_bytes_ = 0;
-    long long risen_ = 0, peak_ = 0;
+    long long allocated_ = 0, peak_ = 0;
     std::vector<at::Tensor> registers_;
     torch::jit::Stack stack_;
     std::vector<Time> times_;
@@ -322,7 +326,7 @@ private:
     Gil gil_; // last, so that the members above are destroyed with the GIL held
 };
 
-// lower(function, shards), bound to an Operation: call the function, and keep the calls that it makes.
+// lower(function, shards), bound to an Operation: call the function, and record its ATen calls.
 inline Object lower(PyObject* self, c10::ArrayRef<PyObject*> arguments) {
     Operation& operation = contents<Operation>(self);
     std::vector<at::Tensor> inputs, outputs;
@@ -347,19 +351,19 @@ inline Object lower(PyObject* self, c10::ArrayRef<PyObject*> arguments) {
     return result;
 }
 
-inline void Run::run_in_python(const Listing::Step& step) {
+inline void Run::run_in_python(const Executable::Step& step) {
     static PyMethodDef definition{"lower", entry<lower>, METH_VARARGS, nullptr};
     enter_python();
     Object inputs(PyList_New(0)), lowering = Object::borrow(Py_None);
     for (int k = 0; k < step.inputs; k++)
-        PyList_Append(inputs.get(), give(operand(step, k)).get());
+        PyList_Append(inputs.get(), to_python(operand(step, k)).get());
     if (step.operation->kind == Operation::Kind::kernel) {
         const Object bound(PyCapsule_New(step.operation, Operation::kName, nullptr));
         lowering = Object(PyCFunction_New(&definition, bound.get()));
     }
     const Object outputs = call(device_, "run_step", step.node, inputs.get(), lowering.get());
     for (size_t k = 0; k < std::min<size_t>(step.outputs, items(outputs.get()).size()); k++)
-        take(operand(step, step.inputs + k), items(outputs.get())[k]);
+        assign(operand(step, step.inputs + k), items(outputs.get())[k]);
     count_outputs(step);
 }
 
@@ -375,10 +379,10 @@ inline Object make_operation(PyObject*, c10::ArrayRef<PyObject*> arguments) {
     return capsule(std::move(operation));
 }
 
-// listing(program, operation_of), where operation_of(inferred) gives what `operation` made for it.
-inline Object make_listing(PyObject*, c10::ArrayRef<PyObject*> arguments) {
+// executable(program, operation_of), where operation_of(inferred) gives what `operation` made for it.
+inline Object make_executable(PyObject*, c10::ArrayRef<PyObject*> arguments) {
     const Object program = Object::borrow(arguments.at(0)), steps = program.attribute("steps");
-    Listing listing{{}, {}, {}, {}, 0, {steps}};
+    Executable executable{{}, {}, {}, {}, 0, {steps}};
     std::unordered_map<intptr_t, int> numbers(items(steps.get()).size());
     const auto slot = [&](PyObject* name) {
         const intptr_t key = PyLong_Check(name) ? 2 * integer(name) + 1 : reinterpret_cast<intptr_t>(name);
@@ -387,33 +391,33 @@ inline Object make_listing(PyObject*, c10::ArrayRef<PyObject*> arguments) {
     std::unordered_map<PyObject*, Operation*> known;
     for (PyObject* step : items(steps.get())) {
         if (!PyTuple_Check(step)) {
-            listing.steps.push_back({nullptr, nullptr, slot(step), 0, 0});
+            executable.steps.push_back({nullptr, nullptr, slot(step), 0, 0});
             continue;
         }
         const auto node = items(step), inputs = items(node.at(1)), outputs = items(node.at(2));
         Operation*& operation = known[node[0]];
         if (!operation) {
-            listing.held.emplace_back(PyObject_CallOneArg(arguments.at(1), node[0]));
-            operation = &contents<Operation>(listing.held.back().get());
+            executable.owners.emplace_back(PyObject_CallOneArg(arguments.at(1), node[0]));
+            operation = &contents<Operation>(executable.owners.back().get());
         }
-        listing.steps.push_back({operation, step, static_cast<int>(listing.operands.size()),
-                                 static_cast<int>(inputs.size()), static_cast<int>(outputs.size())});
+        executable.steps.push_back({operation, step, static_cast<int>(executable.operands.size()),
+                                    static_cast<int>(inputs.size()), static_cast<int>(outputs.size())});
         for (const auto& side : {inputs, outputs})
             for (PyObject* name : side)
-                listing.operands.push_back(slot(name));
+                executable.operands.push_back(slot(name));
     }
     const Object inputs = program.attribute("inputs"), results = program.attribute("results");
     for (PyObject* name : items(inputs.get()))
-        listing.inputs.push_back(slot(name));
+        executable.inputs.push_back(slot(name));
     for (PyObject* name : items(results.get()))
-        listing.results.push_back(slot(name));
-    listing.size = numbers.size();
-    return capsule(std::move(listing));
+        executable.results.push_back(slot(name));
+    executable.size = numbers.size();
+    return capsule(std::move(executable));
 }
 
-// run(listing, device, inputs, counted_bytes, timed)
-inline Object run_listing(PyObject*, c10::ArrayRef<PyObject*> arguments) {
-    return Run(contents<Listing>(arguments.at(0)), arguments.at(1), integer(arguments.at(3)),
+// run(executable, device, inputs, counted_bytes, timed)
+inline Object run_executable(PyObject*, c10::ArrayRef<PyObject*> arguments) {
+    return Run(contents<Executable>(arguments.at(0)), arguments.at(1), integer(arguments.at(3)),
                integer(arguments.at(4)))
         .run(arguments[2]);
 }
@@ -422,8 +426,8 @@ inline int add_runner(PyObject* module) {
     static auto* library = new torch::Library(torch::Library::IMPL, "_", kRecordingKey, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&Recorder::fallback>());
     static PyMethodDef functions[] = {{"operation", entry<make_operation>, METH_VARARGS, nullptr},
-                                      {"listing", entry<make_listing>, METH_VARARGS, nullptr},
-                                      {"run", entry<run_listing>, METH_VARARGS, nullptr},
+                                      {"executable", entry<make_executable>, METH_VARARGS, nullptr},
+                                      {"run", entry<run_executable>, METH_VARARGS, nullptr},
                                       {nullptr, nullptr, 0, nullptr}};
     return PyModule_AddFunctions(module, functions);
 }

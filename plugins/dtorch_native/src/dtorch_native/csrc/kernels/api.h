@@ -31,7 +31,7 @@ struct Matrix {
 
 // out[rows, columns] = x[rows, depth] @ weight[depth, columns] + bias[columns], summed in float32.
 // `out` is contiguous, and one of the weight's strides is 1.
-struct Product {
+struct Matmul {
     int64_t rows, depth, columns;
     Matrix x, weight;
     Pointer bias;
@@ -80,9 +80,9 @@ struct Rowwise {
     Pointer out;
 };
 
-// No kernel's result depends on how `Parallel` divides the work.
-struct Table {
-    void (*product)(const Product&, Parallel);
+// The kernels of one instruction set. No result depends on how `Parallel` divides the work.
+struct KernelTable {
+    void (*matmul)(const Matmul&, Parallel);
     void (*attention)(const Attention&, Parallel);
     void (*rowwise)(const Rowwise&, Parallel);
     void (*widen)(Pointer from, int64_t stride, int64_t count, float* to);
@@ -90,4 +90,4 @@ struct Table {
 
 } // namespace dtorch::kernels
 
-extern "C" __attribute__((visibility("default"))) const dtorch::kernels::Table* dtorch_kernels();
+extern "C" __attribute__((visibility("default"))) const dtorch::kernels::KernelTable* dtorch_kernels();

@@ -1,19 +1,19 @@
-// Scaled dot-product attention, by blocks of queries and of keys with a running softmax.
+// Scaled dot-product attention, by blocks of queries and of keys with an online softmax.
 // The query heads that share a KV head are rows of one product, so keys and values are read once for them
 // all.
 #pragma once
 
-#include "many_rows.h"
+#include "gemm.h"
 
 namespace dtorch::kernels {
 
-// One thread's work. Row r of a KV head is query r / group of the head r % group among those that share it.
-class Attender {
+// One thread's state. Row r of a KV head is query r / group of the head r % group among those that share it.
+class FlashAttention {
 public:
     static constexpr int64_t block_rows = 8 * tile_rows, block_keys = 256;
 
-    explicit Attender(const Attention& a)
-        : a_(a), group_(a.heads / a.kv_heads), all_rows_(group_ * a.queries), packs_(all_rows_ > few_rows),
+    explicit FlashAttention(const Attention& a)
+        : a_(a), group_(a.heads / a.kv_heads), all_rows_(group_ * a.queries), packs_(all_rows_ > gemv_rows),
           height_(min(block_rows, all_rows_)), padded_keys_(round_up(a.keys, panel_width)),
           width_(round_up(a.value_depth, panel_width)), skips_(a.skip_masked && a.mask.at.data),
           q_(height_ * a.depth), scores_(height_ * block_keys), out_(height_ * width_),
@@ -31,7 +31,7 @@ public:
         top_ = block * block_rows, rows_ = min(block_rows, all_rows_ - top_);
         for (int64_t row = 0; row < rows_; row++) {
             widen(row_of(a_.q, top_ + row), a_.q.strides[3], a_.depth, q_.data() + row * a_.depth);
-            highest_[row] = -infinity, totals_[row] = 0;
+            row_max_[row] = -infinity, row_sum_[row] = 0;
         }
         std::memset(out_.data(), 0, rows_ * width_ * sizeof(float));
         const int64_t end = find_visible(top_, rows_);
@@ -46,7 +46,7 @@ public:
         }
         for (int64_t row = 0; row < rows_; row++) {
             float* out = out_.data() + row * width_;
-            scale_row(out, totals_[row] == 0 ? 1 : 1 / totals_[row]); // a row that sees no key gives zeros
+            scale_row(out, row_sum_[row] == 0 ? 1 : 1 / row_sum_[row]); // a row that sees no key gives zeros
             narrow(out, a_.value_depth, row_of(a_.out, top_ + row));
         }
     }
@@ -162,7 +162,7 @@ private:
         const Rows<float> scores{scores_.data(), block_keys};
         dot_products({q_.data(), a_.depth}, rows_, key_of(a_.k, key), a_.k.strides[2], count, a_.depth,
                      scores);
-        weigh(key, count);
+        update_softmax(key, count);
         add_products(scores, rows_, key_of(a_.v, key), a_.v.strides[2], a_.value_depth, count,
                      {out_.data(), width_});
     }
@@ -172,7 +172,7 @@ private:
         for (int64_t at = 0; at < count; at += panel_width)
             multiply_panel({q_.data(), a_.depth}, rows_, key_panel(key + at), min(panel_width, count - at),
                            a_.depth, {}, scores.from(0, at));
-        weigh(key, count);
+        update_softmax(key, count);
         for (int64_t at = 0; at < width_; at += panel_width)
             multiply_panel(scores, rows_, value_panel(at) + key * panel_width,
                            min(panel_width, a_.value_depth - at), count, out.from(0, at), out.from(0, at));
@@ -192,8 +192,9 @@ private:
             addend_[at] = allowed[at * stride] ? 0 : -infinity;
     }
 
-    // Turns scores into weights, relative to each row's highest score so far, and rescales what is summed.
-    void weigh(int64_t key, int64_t count) {
+    // One step of the online softmax: turns scores into weights, relative to each row's highest score so far,
+    // and rescales what is summed.
+    void update_softmax(int64_t key, int64_t count) {
         const Floats scale = splat(a_.scale), hidden = splat(-infinity);
         const bool masked = a_.mask.at.data, skips = skips_;
         const void* previous = nullptr;
@@ -205,7 +206,7 @@ private:
             }
             float* scores = scores_.data() + row * block_keys;
             const int64_t seen = a_.is_causal ? max(0, min(count, (top_ + row) / group_ + 1 - key)) : count;
-            Floats high = splat(highest_[row]);
+            Floats high = splat(row_max_[row]);
             for (int64_t at = 0; at < count; at += lanes) {
                 Floats score = load(scores + at);
                 if (at + lanes > seen)
@@ -226,12 +227,12 @@ private:
                 store(scores + at, weight);
                 total += weight;
             }
-            if (highest != highest_[row] && highest_[row] != -infinity) {
-                const float factor = exponential(splat(highest_[row] - base))[0];
+            if (highest != row_max_[row] && row_max_[row] != -infinity) {
+                const float factor = exponential(splat(row_max_[row] - base))[0];
                 scale_row(out_.data() + row * width_, factor);
-                totals_[row] *= factor;
+                row_sum_[row] *= factor;
             }
-            highest_[row] = highest, totals_[row] += sum(total);
+            row_max_[row] = highest, row_sum_[row] += sum(total);
         }
     }
 
@@ -249,18 +250,19 @@ private:
     static constexpr int64_t torch_tile = 512;
     bool reads_later_ = false;
     int64_t kv_head_ = -1, top_ = 0, rows_ = 0;
-    float highest_[block_rows], totals_[block_rows], addend_[block_keys];
+    float row_max_[block_rows], row_sum_[block_rows], addend_[block_keys];
     const Scratch q_, scores_, out_, packed_, flags_;
 };
 
 inline void attention(const Attention& a, Parallel parallel) {
-    const int64_t rows = a.heads / a.kv_heads * a.queries, blocks = divide_up(rows, Attender::block_rows);
-    const int64_t work = min(rows, Attender::block_rows) * a.keys * (a.depth + a.value_depth);
-    share(parallel, a.batch * a.kv_heads * blocks, work, [&](int64_t begin, int64_t end) {
-        Attender attender(a);
+    const int64_t rows = a.heads / a.kv_heads * a.queries,
+                  blocks = divide_up(rows, FlashAttention::block_rows);
+    const int64_t work = min(rows, FlashAttention::block_rows) * a.keys * (a.depth + a.value_depth);
+    parallel_for(parallel, a.batch * a.kv_heads * blocks, work, [&](int64_t begin, int64_t end) {
+        FlashAttention flash(a);
         for (int64_t item = begin; item < end; item++) {
             const int64_t turn = item % blocks; // early and late blocks alternate, to even out causal work
-            attender.run(item / blocks, turn % 2 ? blocks - 1 - turn / 2 : turn / 2);
+            flash.run(item / blocks, turn % 2 ? blocks - 1 - turn / 2 : turn / 2);
         }
     });
 }

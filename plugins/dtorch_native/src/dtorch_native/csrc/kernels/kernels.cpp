@@ -1,10 +1,10 @@
 // The one unit of the kernels' library. The compiler's flags choose its instruction set.
 #include "attention.h"
-#include "product.h"
+#include "matmul.h"
 #include "rowwise.h"
 
-const dtorch::kernels::Table* dtorch_kernels() {
+const dtorch::kernels::KernelTable* dtorch_kernels() {
     using namespace dtorch::kernels;
-    static constexpr Table table{product, attention, rowwise, widen};
+    static constexpr KernelTable table{matmul, attention, rowwise, widen};
     return &table;
 }

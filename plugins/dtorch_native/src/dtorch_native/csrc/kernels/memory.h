@@ -1,4 +1,4 @@
-// Scratch space, conversion between types, and sharing out work.
+// Scratch space, conversion between types, and the parallel loop.
 #pragma once
 
 #include <new>
@@ -16,7 +16,8 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 class Scratch {
 public:
     explicit Scratch(int64_t count)
-        : data_(count <= few ? stack_ : static_cast<float*>(::operator new(count * sizeof(float), line))) {}
+        : data_(count <= stack_floats ? stack_
+                                      : static_cast<float*>(::operator new(count * sizeof(float), line))) {}
     Scratch(const Scratch&) = delete;
     ~Scratch() {
         if (data_ != stack_)
@@ -26,12 +27,13 @@ public:
 
 private:
 #if defined(__SANITIZE_ADDRESS__)
-    static constexpr int64_t few = 1; // on the heap, an overrun is seen at the very size that was asked for
+    static constexpr int64_t stack_floats =
+        1; // on the heap, an overrun is seen at the very size that was asked for
 #else
-    static constexpr int64_t few = 4096;
+    static constexpr int64_t stack_floats = 4096;
 #endif
     static constexpr std::align_val_t line{64};
-    alignas(64) float stack_[few];
+    alignas(64) float stack_[stack_floats];
     float* data_;
 };
 
@@ -42,7 +44,7 @@ DTORCH_INLINE void prefetch(const void* at, int64_t bytes) {
 
 // Calls f with the pointer as its own floating type.
 template <class F>
-DTORCH_INLINE void typed(Pointer at, F f) {
+DTORCH_INLINE void dispatch_type(Pointer at, F f) {
     if (at.type == Type::float32)
         f(static_cast<float*>(at.data));
     else if (at.type == Type::bfloat16)
@@ -52,7 +54,7 @@ DTORCH_INLINE void typed(Pointer at, F f) {
 }
 
 __attribute__((noinline)) inline void widen(Pointer from, int64_t stride, int64_t count, float* to) {
-    typed(from, [=]<class T>(const T* values) {
+    dispatch_type(from, [=]<class T>(const T* values) {
         if (stride == 1)
             return each_vector(count, [=](int64_t at, auto n) { store(to + at, load(values + at, n), n); });
         for (int64_t at = 0; at < count; at += lanes) {
@@ -65,7 +67,7 @@ __attribute__((noinline)) inline void widen(Pointer from, int64_t stride, int64_
 }
 
 __attribute__((noinline)) inline void narrow(const float* from, int64_t count, Pointer to) {
-    typed(to, [=](auto* values) {
+    dispatch_type(to, [=](auto* values) {
         each_vector(count, [=](int64_t at, auto n) { store(values + at, load(from + at, n), n); });
     });
 }
@@ -82,7 +84,7 @@ inline const float* as_floats(Pointer from, int64_t stride, int64_t count, float
 inline void pack(const Matrix& from, int64_t rows, int64_t columns, float* to, int64_t stride) {
     if (from.row_stride != 1 || from.column_stride == 1) {
         for (int64_t row = 0; row < rows; row++, to += stride) {
-            if (from.column_stride == 1 && row + 8 < rows) // a CPU does not foresee such long steps
+            if (from.column_stride == 1 && row + 8 < rows) // the hardware prefetcher misses such long strides
                 for (int64_t byte = 0; byte < columns * size_of(from.at.type); byte += 64)
                     prefetch((from.at + (row + 8) * from.row_stride).data, byte);
             if (columns % lanes)
@@ -91,7 +93,7 @@ inline void pack(const Matrix& from, int64_t rows, int64_t columns, float* to, i
         }
         return;
     }
-    typed(from.at, [&](const auto* values) {
+    dispatch_type(from.at, [&](const auto* values) {
         const int64_t step = from.column_stride;
         for (int64_t column = 0; column < columns; column += lanes)
             for (int64_t row = 0; row < rows; row += lanes) {
@@ -116,9 +118,9 @@ inline void pack(const Matrix& from, int64_t rows, int64_t columns, float* to, i
 
 // Calls f(begin, end) on parts of [0, count). `work` is the cost of one item, in elements read or multiplied.
 template <class F>
-void share(Parallel parallel, int64_t count, int64_t work, F f) {
-    constexpr int64_t worth_a_thread = 32768;
-    const int64_t grain = divide_up(worth_a_thread, max(work, 1));
+void parallel_for(Parallel parallel, int64_t count, int64_t work, F f) {
+    constexpr int64_t min_work_per_thread = 32768;
+    const int64_t grain = divide_up(min_work_per_thread, max(work, 1));
     if (count < 2 * grain)
         return f(0, count);
     parallel(

@@ -99,7 +99,7 @@ inline void rowwise(const Rowwise& r, Parallel parallel) {
     int64_t rows = 1;
     for (int dim = 0; dim < last; dim++)
         rows *= r.sizes[dim];
-    share(parallel, rows * pieces, piece, [&](int64_t begin, int64_t end) {
+    parallel_for(parallel, rows * pieces, piece, [&](int64_t begin, int64_t end) {
         const bool in_place = r.out.type == Type::float32;
         bool converts = !in_place;
         for (int i = 0; i < max_inputs; i++)

@@ -1,8 +1,8 @@
-// Products of many rows, whose time is that of the arithmetic. The right side is a panel: a few of its
+// Matrix products of many rows (GEMM), which are bound by compute. The right side is a panel: a few of its
 // columns, packed as float32 so that they stay in the cache for all rows.
 #pragma once
 
-#include "few_rows.h"
+#include "gemv.h"
 
 namespace dtorch::kernels {
 
@@ -41,7 +41,7 @@ __attribute__((noinline)) void multiply_tile(Rows<const float> x, int64_t rows, 
     }
 }
 
-// The same for any number of rows. It writes `columns` rounded up to whole vectors.
+// `multiply_tile` for any number of rows. It writes `columns` rounded up to whole vectors.
 inline void multiply_panel(Rows<const float> x, int64_t rows, const float* panel, int64_t columns,
                            int64_t depth, Rows<const float> addend, Rows<float> out) {
     constexpr decltype(&multiply_tile<1>) tiles[] = {

@@ -18,7 +18,7 @@ from typing import TypedDict
 
 
 class Job(TypedDict):
-    """One library: where it goes, and the commands that make it, less their `-o`."""
+    """The path of one library, and the commands that compile and link it, without their `-o`."""
 
     library: str
     units: list[list[str]]
@@ -56,12 +56,9 @@ def _build(job: Job) -> None:
         scratch.mkdir(exist_ok=True)
         try:
             objects = [str(scratch / f"{index}.o") for index in range(len(job["units"]))]
+            commands = [[*unit, "-o", out] for unit, out in zip(job["units"], objects, strict=True)]
             with ThreadPoolExecutor(os.cpu_count()) as pool:
-                list(
-                    pool.map(
-                        _run, ([*unit, "-o", out] for unit, out in zip(job["units"], objects, strict=True))
-                    )
-                )
+                list(pool.map(_run, commands))
             built, digest = scratch / "library", scratch / "digest"
             _run([*job["linker"], *objects, *job["link_flags"], "-o", str(built)])
             digest.write_bytes(_digest(built))

@@ -15,8 +15,15 @@ from dtorch_native._cache import Build, BuildError, Library, torch_compile_flags
 def load_ops(name: str, sources: Iterable[str | os.PathLike[str]], flags: Sequence[str] = ("-O2",)) -> None:
     """Build C++ files that define `TORCH_LIBRARY` operators, unless the cache has them, and load them.
 
-    `sources` also lists the pack's own headers, so that a change in one builds it again. The operators are
-    then in `torch.ops`. Raises BuildError if they cannot be built or loaded.
+    The operators are then in `torch.ops`.
+
+    Args:
+        name: Names the library in the cache and in messages. Letters, digits, `_` and `-`.
+        sources: The C++ files, and your own headers too, so that a change in one builds them again.
+        flags: Passed to the compiler and the linker.
+
+    Raises:
+        BuildError: The files cannot be built, or the library cannot be loaded.
     """
     if not re.fullmatch(r"[\w-]+", name):
         raise ValueError(f"a library's name must be letters, digits, _ and -, not {name!r}")

@@ -31,7 +31,7 @@ def module_library() -> Library:
 
 
 def kernel_flags(instruction_set: str) -> list[str]:
-    """How the vector kernels are compiled. They fuse a product and a sum only where the source says so."""
+    """The compiler's flags for the vector kernels. They allow no fused multiply-add but the source's own."""
     own = _instruction_sets.INSTRUCTION_SETS[instruction_set].flags.split()
     return ["-O2", "-ffp-contract=off", "-fno-math-errno", *own]
 
@@ -73,7 +73,7 @@ def start() -> None:
 
 
 def load() -> ModuleType | None:
-    """The extension module, once it is built, or None if it cannot be had. `problem` then says why."""
+    """Wait for the extension module. None if it cannot be built or loaded. `problem` then says why."""
     global _build, _module, _problem
     if _module is None:
         with _lock:
@@ -90,7 +90,7 @@ def load() -> ModuleType | None:
 
 
 def problem() -> str | None:
-    """Why the extension module cannot be had, or None if it can. Waits for the build."""
+    """Why the extension module cannot be built or loaded, or None if it can. Waits for the build."""
     load()
     return _problem
 

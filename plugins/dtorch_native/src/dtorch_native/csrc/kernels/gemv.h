@@ -1,13 +1,13 @@
-// Products of a few rows, whose time is that of reading the weight once. Neither copies the weight.
+// Matrix products of a few rows (GEMV), which are bound by memory. They read the weight once, in place.
 #pragma once
 
 #include "memory.h"
 
 namespace dtorch::kernels {
 
-constexpr int64_t few_rows = 16;
+constexpr int64_t gemv_rows = 16;
 
-// Rows of floats.
+// A row-major matrix of floats.
 template <class T>
 struct Rows {
     T* data;
@@ -19,7 +19,7 @@ struct Rows {
 };
 
 // One core reads memory fastest from several distant places at once, each fetched this many bytes ahead.
-constexpr int streams = 4, fetch_ahead = 2048;
+constexpr int streams = 4, prefetch_bytes = 2048;
 
 // The dot products of `count` rows of x with one column from each stream.
 template <int count, class T>
@@ -30,7 +30,7 @@ DTORCH_INLINE void dot_tile(Rows<const float> x, const T* weight, int64_t stride
         Floats weights[streams];
         DTORCH_UNROLL
         for (int s = 0; s < streams; s++) {
-            prefetch(weight + columns[s] * stride + at, fetch_ahead);
+            prefetch(weight + columns[s] * stride + at, prefetch_bytes);
             weights[s] = load(weight + columns[s] * stride + at, n);
         }
         DTORCH_UNROLL
@@ -57,7 +57,7 @@ DTORCH_INLINE void dot_tile(Rows<const float> x, const T* weight, int64_t stride
 // out[rows, columns] = x[rows, depth] @ weight[columns, depth].T
 inline void dot_products(Rows<const float> x, int64_t rows, Pointer weight, int64_t stride, int64_t columns,
                          int64_t depth, Rows<float> out) {
-    typed(weight, [=](const auto* weights) __attribute__((noinline)) {
+    dispatch_type(weight, [=](const auto* weights) __attribute__((noinline)) {
         constexpr int most = registers / 8;
         const int64_t length = divide_up(columns, streams);
         for (int64_t step = 0; step < length; step++) {
@@ -88,7 +88,7 @@ DTORCH_INLINE void add_scaled(Rows<const float> x, int64_t rows, const T* weight
         Floats weights[count];
         DTORCH_UNROLL
         for (int s = 0; s < count; s++) {
-            prefetch(weight + s * apart * stride + at, fetch_ahead);
+            prefetch(weight + s * apart * stride + at, prefetch_bytes);
             weights[s] = load(weight + s * apart * stride + at, n);
         }
         for (int64_t row = 0; row < rows; row++) {
@@ -104,7 +104,7 @@ DTORCH_INLINE void add_scaled(Rows<const float> x, int64_t rows, const T* weight
 // out[rows, columns] += x[rows, depth] @ weight[depth, columns]
 inline void add_products(Rows<const float> x, int64_t rows, Pointer weight, int64_t stride, int64_t columns,
                          int64_t depth, Rows<float> out) {
-    typed(weight, [=](const auto* weights) __attribute__((noinline)) {
+    dispatch_type(weight, [=](const auto* weights) __attribute__((noinline)) {
         const int64_t length = depth / streams;
         for (int64_t k = 0; k < length; k++)
             add_scaled<streams>(x.from(0, k), rows, weights + k * stride, stride, length, columns, out);

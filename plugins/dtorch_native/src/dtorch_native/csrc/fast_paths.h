@@ -1,5 +1,5 @@
-// The commonest tiny calls of a decode step, made directly. Each gives ATen's very bits, whose set-up alone
-// takes microseconds once the weights have flushed the caches.
+// Fast paths for the commonest tiny calls of a decode step. They match ATen bit for bit, and skip its set-up,
+// which alone takes microseconds once the weights have flushed the caches.
 #pragma once
 
 #include <ATen/EmptyTensor.h>
@@ -10,15 +10,15 @@
 
 namespace dtorch {
 
-// From the call's tensors to its result, or to an undefined tensor to leave the call to ATen.
-struct SmallCall {
-    at::Tensor (*function)(const at::Tensor* const* tensors, const SmallCall& call) = nullptr;
+// `function` maps the call's tensors to its result. An undefined result leaves the call to ATen.
+struct FastPath {
+    at::Tensor (*function)(const at::Tensor* const* tensors, const FastPath& path) = nullptr;
     int64_t dim = 0;
     c10::DimVector strides; // of a new result
 };
 
-inline at::Tensor add_floats(const at::Tensor* const* tensors, const SmallCall& call) {
-    at::Tensor sum(at::detail::empty_strided_cpu(tensors[0]->sizes(), call.strides, c10::kFloat));
+inline at::Tensor add_floats(const at::Tensor* const* tensors, const FastPath& path) {
+    at::Tensor sum(at::detail::empty_strided_cpu(tensors[0]->sizes(), path.strides, c10::kFloat));
     const auto* a = static_cast<const float*>(tensors[0]->const_data_ptr());
     const auto* b = static_cast<const float*>(tensors[1]->const_data_ptr());
     auto* out = static_cast<float*>(sum.data_ptr());
@@ -27,24 +27,24 @@ inline at::Tensor add_floats(const at::Tensor* const* tensors, const SmallCall& 
     return sum;
 }
 
-// index_copy_ of one place, between contiguous tensors.
-inline at::Tensor copy_to_place(const at::Tensor* const* tensors, const SmallCall& call) {
+// index_copy_ with a single index, between contiguous tensors.
+inline at::Tensor index_copy_one(const at::Tensor* const* tensors, const FastPath& path) {
     const at::Tensor &target = *tensors[0], &source = *tensors[2];
-    const int64_t place = *static_cast<const int64_t*>(tensors[1]->const_data_ptr());
-    const int64_t places = target.sizes()[call.dim];
-    if (place < 0 || place >= places || target.is_alias_of(source) || target.is_alias_of(*tensors[1]))
+    const int64_t index = *static_cast<const int64_t*>(tensors[1]->const_data_ptr());
+    const int64_t length = target.sizes()[path.dim];
+    if (index < 0 || index >= length || target.is_alias_of(source) || target.is_alias_of(*tensors[1]))
         return {};
-    const size_t bytes = c10::multiply_integers(target.sizes().slice(call.dim + 1)) * target.itemsize();
+    const size_t bytes = c10::multiply_integers(target.sizes().slice(path.dim + 1)) * target.itemsize();
     const auto* from = static_cast<const char*>(source.const_data_ptr());
-    auto* to = static_cast<char*>(target.data_ptr()) + place * bytes;
+    auto* to = static_cast<char*>(target.data_ptr()) + index * bytes;
     for (size_t done = 0, total = source.nbytes(); done < total; done += bytes)
-        std::memcpy(to + done * places, from + done, bytes);
+        std::memcpy(to + done * length, from + done, bytes);
     return target;
 }
 
-// For a call that ATen has accepted with these arguments and this result.
-inline SmallCall small_call(const c10::OperatorName& name, c10::ArrayRef<c10::IValue> arguments,
-                            const at::Tensor& result) {
+// The fast path, if there is one, for a call that ATen has accepted with these arguments and this result.
+inline FastPath find_fast_path(const c10::OperatorName& name, c10::ArrayRef<c10::IValue> arguments,
+                               const at::Tensor& result) {
     constexpr int64_t kMostElements = 8192;
     const auto plain = [](const at::Tensor& x) {
         return x.is_cpu() && x.is_contiguous() && x.numel() && !x.is_conj() && !x.is_neg() &&
@@ -62,7 +62,7 @@ inline SmallCall small_call(const c10::OperatorName& name, c10::ArrayRef<c10::IV
         const at::Tensor &target = arguments[0].toTensor(), &source = arguments[3].toTensor();
         if (target.dim() && target.dim() == source.dim() && arguments[2].toTensor().numel() == 1 &&
             source.numel() <= kMostElements)
-            return {copy_to_place, c10::maybe_wrap_dim(arguments[1].toInt(), target.dim()), {}};
+            return {index_copy_one, c10::maybe_wrap_dim(arguments[1].toInt(), target.dim()), {}};
     }
     return {};
 }

@@ -1,7 +1,7 @@
 """The vector kernels that stand in for ATen calls, whichever pack's operator serves them.
 
-A call that is not split over devices must give plain torch's very bits. So a kernel that rounds in another
-way runs only for a split call, or for a weight that is held in 16 bits.
+A call that is not sharded must match plain torch bit for bit. So a kernel that rounds in another way runs
+only for a sharded call, or for a weight that is held in 16 bits.
 """
 
 from __future__ import annotations
@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 import torch
 
 import dtorch_core as dt
-from dtorch_native import _build, _compat
+from dtorch_native import _compat, _loader
 from dtorch_native._instruction_sets import cpu_features
 
 Kernel = Callable[..., torch.Tensor]
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_FEW_ROWS = 16
+_GEMV_ROWS = 16
 # With one of these, torch multiplies many rows without widening them, which is at least twice as fast.
-_HALF_UNITS = {torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"}, torch.float16: {"amx_fp16"}}
+_HALF_FEATURES = {torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"}, torch.float16: {"amx_fp16"}}
 
 _aten, _ops = torch.ops.aten, torch.ops.dtorch_native
 
@@ -34,7 +34,7 @@ class _Call(NamedTuple):
     arguments: dict[str, Any]
 
     @property
-    def is_split(self) -> bool:
+    def is_sharded(self) -> bool:
         shapes = zip(self.operator.inputs, self.shard.input_shapes, strict=True)
         return any(x is not None and x.shape != own for x, own in shapes)
 
@@ -45,90 +45,92 @@ class _Call(NamedTuple):
     @property
     def order(self) -> list[int]:
         """The output's dims from outermost to innermost."""
-        stride = self.operator.outputs[0].stride
-        return sorted(range(len(stride)), key=lambda dim: -stride[dim])
+        return self.operator.outputs[0].meta.dim_order
 
     @property
     def row_order(self) -> list[int] | None:
-        """The same with the last dim innermost, or None if the output does not lie so."""
+        """`order` with the last dim innermost, or None if the output's strides do not allow that."""
         last = self.operator.outputs[0].ndim - 1
         order = [*(dim for dim in self.order if dim != last), last]
         return order if self.operator.outputs[0].meta.has_order(order) else None
 
-    def places(self, *names: str) -> list[Any]:
-        """Where these arguments are among the inputs, with None for an absent one."""
-        given = [self.arguments[name] for name in names]
-        return [None if x is None else self.operator.inputs.index(x) for x in given]
+    def positions(self, *names: str) -> list[int]:
+        """The index among the operator's inputs of each of these tensor arguments."""
+        return [self.operator.inputs.index(self.arguments[name]) for name in names]
+
+    def optional_position(self, name: str | None) -> int | None:
+        """The index among the operator's inputs of an optional tensor argument, or None if it is absent."""
+        return None if name is None or self.arguments[name] is None else self.positions(name)[0]
 
     def has_one_dtype(self, *names: str) -> bool:
         return all(self.arguments[name] is None or self.arguments[name].dtype == self.dtype for name in names)
 
 
-def _taking_narrow(call: _Call, kernel: Kernel, weight: int) -> Kernel:
+def _with_narrow_weight(call: _Call, kernel: Kernel, weight: int) -> Kernel:
     if call.dtype == torch.float32:
         vars(kernel)["narrow_inputs"] = (weight,)
     return kernel
 
 
-def _product(call: _Call, left: str, right: str, addend: str | None, op: str) -> Kernel | None:
+def _matrix_product(call: _Call, left: str, right: str, addend: str | None, op: str) -> Kernel | None:
     names = [left, right, *([addend] if addend else [])]
     if call.arguments[right].ndim != 2 or not call.has_one_dtype(*names):
         return None
-    x, weight = call.places(left, right)
-    bias = call.places(addend)[0] if addend else None
+    x, weight = call.positions(left, right)
+    bias = call.optional_position(addend)
     if bias is not None and call.shard.input_shapes[bias] != call.shard.output_shapes[0][-1:]:
         return None
-    many_rows = math.prod(call.shard.input_shapes[x][:-1]) > _FEW_ROWS
-    if many_rows and cpu_features() & _HALF_UNITS.get(call.dtype, set()):
+    many_rows = math.prod(call.shard.input_shapes[x][:-1]) > _GEMV_ROWS
+    if many_rows and cpu_features() & _HALF_FEATURES.get(call.dtype, set()):
         return None
-    split = call.is_split
-    if not split and call.dtype != torch.float32:
+    sharded = call.is_sharded
+    if not sharded and call.dtype != torch.float32:
         return None
     # Of the devices that share a sum, only the one with its first term adds the bias.
     summed = call.shard.input_ranges[x][-1]
     adds_bias = summed[0][0] == 0 if summed else not call.arguments[left].shape[-1]
 
-    def kernel(*inputs: Any) -> Any:
-        if not split and inputs[weight].dtype == torch.float32:
+    def kernel(*inputs: torch.Tensor) -> Any:
+        if not sharded and inputs[weight].dtype == torch.float32:
             return call.operator.compute(inputs, call.shard)[0]
         added = inputs[bias] if bias is not None and adds_bias else None
         if op == "linear":
             return _ops.linear.default(inputs[x], inputs[weight], added)
         return _ops.addmm.default(added, inputs[x], inputs[weight])
 
-    return _taking_narrow(call, kernel, weight)
+    return _with_narrow_weight(call, kernel, weight)
 
 
 def _linear(call: _Call) -> Kernel | None:
-    return _product(call, "input", "weight", "bias", "linear")
+    return _matrix_product(call, "input", "weight", "bias", "linear")
 
 
 def _addmm(call: _Call) -> Kernel | None:
     plain = call.arguments["alpha"] == call.arguments["beta"] == 1
-    return _product(call, "mat1", "mat2", "self", "addmm") if plain else None
+    return _matrix_product(call, "mat1", "mat2", "self", "addmm") if plain else None
 
 
 def _mm(call: _Call) -> Kernel | None:
-    return _product(call, "self", "mat2", None, "addmm")
+    return _matrix_product(call, "self", "mat2", None, "addmm")
 
 
 def _matmul(call: _Call) -> Kernel | None:
-    return _product(call, "self", "other", None, "addmm")
+    return _matrix_product(call, "self", "other", None, "addmm")
 
 
 def _attention(call: _Call) -> Kernel | None:
-    given, order = call.arguments, call.row_order
-    if not call.is_split or given["dropout_p"] or order is None or len(order) != 4:
+    arguments, order = call.arguments, call.row_order
+    if not call.is_sharded or arguments["dropout_p"] or order is None or len(order) != 4:
         return None
-    q, k, v, mask = call.places("query", "key", "value", "attn_mask")
-    qs, ks, vs = (call.shard.input_shapes[place] for place in (q, k, v))
+    (q, k, v), mask = call.positions("query", "key", "value"), call.optional_position("attn_mask")
+    qs, ks, vs = (call.shard.input_shapes[position] for position in (q, k, v))
     if not (len(qs) == len(ks) == len(vs) and qs[0] == ks[0] and ks[:3] == vs[:3] and 0 not in qs + ks):
         return None
-    if qs[1] % ks[1] or (mask is not None and given["attn_mask"].dtype not in (torch.bool, *_FLOATS)):
+    if qs[1] % ks[1] or (mask is not None and arguments["attn_mask"].dtype not in (torch.bool, *_FLOATS)):
         return None
-    options = given["is_causal"], given["scale"], False, order
+    options = arguments["is_causal"], arguments["scale"], False, order
 
-    def kernel(*inputs: Any) -> Any:
+    def kernel(*inputs: torch.Tensor) -> Any:
         masked = None if mask is None else inputs[mask]
         return _ops.attention.default(inputs[q], inputs[k], inputs[v], masked, *options)
 
@@ -136,47 +138,47 @@ def _attention(call: _Call) -> Kernel | None:
 
 
 def _norm(call: _Call) -> Kernel | None:
-    given, order = call.arguments, call.row_order
-    names = ["input", "weight", *(["bias"] if "bias" in given else [])]
-    if not call.is_split or order is None or len(given["normalized_shape"]) != 1:
+    arguments, order = call.arguments, call.row_order
+    names = ["input", "weight", *(["bias"] if "bias" in arguments else [])]
+    if not call.is_sharded or order is None or len(arguments["normalized_shape"]) != 1:
         return None
-    if given["eps"] is None or not call.has_one_dtype(*names):
+    if arguments["eps"] is None or not call.has_one_dtype(*names):
         return None
-    places = call.places(*names)
-    if call.shard.input_shapes[places[0]][-1] != given["input"].shape[-1]:
+    positions = [call.optional_position(name) for name in names]
+    if call.shard.input_shapes[call.positions("input")[0]][-1] != arguments["input"].shape[-1]:
         return None
 
-    def kernel(*inputs: Any) -> Any:
-        tensors = [None if place is None else inputs[place] for place in places]
-        if "bias" in given:
-            return _ops.layer_norm.default(*tensors, None, None, given["eps"], None, order)
-        return _ops.rms_norm.default(*tensors, given["eps"], None, order)
+    def kernel(*inputs: torch.Tensor) -> Any:
+        tensors = [None if position is None else inputs[position] for position in positions]
+        if "bias" in arguments:
+            return _ops.layer_norm.default(*tensors, None, None, arguments["eps"], None, order)
+        return _ops.rms_norm.default(*tensors, arguments["eps"], None, order)
 
     return kernel
 
 
 def _gelu(call: _Call) -> Kernel | None:
-    if not call.is_split or call.arguments["approximate"] != "tanh":
+    if not call.is_sharded or call.arguments["approximate"] != "tanh":
         return None
     order = call.order
     return lambda x: _ops.gelu_tanh.default(x, None, order)
 
 
 def _embedding(call: _Call) -> Kernel | None:
-    """A lookup rounds nothing, so it is offered for whole tables too."""
-    table, index = call.places("weight", "indices")
+    """An embedding rounds nothing, so its kernel is offered for unsharded tables too."""
+    table, index = call.positions("weight", "indices")
     held, total = call.shard.input_ranges[table][0], call.arguments["weight"].shape[0]
     if len(held) > 1:
         return None
     start, dtype = held[0][0] if held else 0, call.dtype
 
-    def kernel(*inputs: Any) -> Any:
+    def kernel(*inputs: torch.Tensor) -> Any:
         return _ops.embedding.default(inputs[table], inputs[index], start, total, dtype)
 
-    return _taking_narrow(call, kernel, table)
+    return _with_narrow_weight(call, kernel, table)
 
 
-_OFFERS: dict[Any, Callable[[_Call], Kernel | None]] = {
+_OFFERS: dict[_compat.OpOverload, Callable[[_Call], Kernel | None]] = {
     _aten.linear.default: _linear,
     _aten.addmm.default: _addmm,
     _aten.mm.default: _mm,
@@ -203,4 +205,4 @@ def offer(operator: dt.Operator, shard: dt.ShardInfo) -> Kernel | None:
     defaults = _compat.defaults(op)
     call = _Call(operator, shard, defaults | dict(zip(defaults, args, strict=False)) | dict(kwargs))
     kernel = _OFFERS[op](call)
-    return kernel if kernel and _build.load() else None
+    return kernel if kernel and _loader.load() else None
