@@ -26,7 +26,7 @@ WAYS = {
 }
 
 
-def _names(op: Any) -> set[str]:
+def _names(op: _compat.OpOverload) -> set[str]:
     """aten.add.Tensor also answers to aten.add, add.Tensor and add."""
     namespace, function, variant = str(op).split(".")
     return {str(op), f"{namespace}.{function}", f"{function}.{variant}", function}
@@ -38,7 +38,7 @@ def _aten_name(name: str) -> str:
     return re.sub(r"^(linalg|fft|special)\.", r"\1_", name)
 
 
-def _overloads(name: str) -> list[Any]:
+def _overloads(name: str) -> list[_compat.OpOverload]:
     registered = (full.replace("::", ".").split(".") for full in _compat.overload_names())
     found = (
         getattr(getattr(getattr(torch.ops, space), function), variant[0] if variant else "default")
@@ -48,7 +48,7 @@ def _overloads(name: str) -> list[Any]:
     return sorted((op for op in found if name in _names(op)), key=str)
 
 
-def _way(op: Any) -> str:
+def _way(op: _compat.OpOverload) -> str:
     """How an overload that no operator lists is served, in the order that a call tries."""
     if op in BUILT_IN:
         return "built in"
@@ -91,7 +91,7 @@ def catalog(name: str | None) -> list[dict[str, Any]]:
     return entries
 
 
-def _rules(cls: type[Operator], ops: list[Any] | None) -> list[dict[str, Any]]:
+def _rules(cls: type[Operator], ops: list[_compat.OpOverload] | None) -> list[dict[str, Any]]:
     """Rows depend on the shapes, so they are shown for the examples. Calls with equal rows are merged."""
     mesh = DeviceMesh("cpu", [0])
     merged: dict[tuple[tuple[str, ...], tuple[str, ...]], dict[str, None]] = {}

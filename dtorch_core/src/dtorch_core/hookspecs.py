@@ -86,7 +86,7 @@ def dtorch_status() -> str | None:
 def dtorch_kernel(operator: Operator, shard: ShardInfo) -> Callable[..., Any] | None:
     """Return a faster kernel for an inferred operator of any pack, on one device, or None.
 
-    It is asked once, for an operator with one output, and stands in for `Operator.specialize`. The function
+    It is asked once, for an operator with one output, and replaces `Operator.specialize`. The function
     must work by torch calls alone. Its attribute `narrow_inputs` may list the float32 inputs that it also
     takes in the 16-bit type that a weight is held in.
     """

@@ -48,7 +48,7 @@ def run_composite(op: OpOverload, args: Any, kwargs: Any) -> Any:
 
 def direct(op: OpOverload) -> Callable[..., Any]:
     """An overload's C function, which skips a Python frame."""
-    return op._op  # type: ignore[no-any-return]
+    return op._op
 
 
 def is_torchs_own(op: OpOverload) -> bool:

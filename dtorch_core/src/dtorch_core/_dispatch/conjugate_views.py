@@ -53,7 +53,7 @@ def _apply_flags(x: torch.Tensor, value: Any) -> Any:
     return value.neg() if x.is_neg() else value
 
 
-def _bare(x: Any) -> Any:
+def _bare(x: torch.Tensor) -> torch.Tensor:
     return _flagged(x, False, False) if isinstance(x, FlaggedTensor) else x
 
 
@@ -72,9 +72,9 @@ def serve(op: _compat.OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     returns = _compat.schema(op).returns
     if torch.Tag.inplace_view in op.tags or any(y.alias_info and not y.alias_info.is_write for y in returns):
         return _view(op, args, kwargs)
-    values: dict[int, Any] = {}
+    values: dict[int, Tensor] = {}
 
-    def resolve(x: Any) -> Any:
+    def resolve(x: torch.Tensor) -> torch.Tensor:
         if isinstance(x, FlaggedTensor) and id(x) not in values:
             values[id(x)] = x._resolved()
         return values.get(id(x), x)

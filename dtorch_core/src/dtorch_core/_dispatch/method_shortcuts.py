@@ -6,7 +6,7 @@ did was record one plain node on those very tensors, later calls record that nod
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import wraps
 from typing import Any
 
@@ -60,7 +60,7 @@ def _shortcut(method: Callable[..., Any]) -> Callable[..., Any]:
     return shortcut
 
 
-def _learn(rt: _runtime.Runtime, key: Any, tensors: list[Any], call: Callable[[], Any]) -> Any:
+def _learn(rt: _runtime.Runtime, key: Hashable, tensors: list[Any], call: Callable[[], Any]) -> Any:
     """Make the call through torch's dispatcher, and remember whether it can be recorded directly."""
     eager = rt.eager
     flushes, start = eager.flushes, len(eager.graph.entries)
@@ -86,7 +86,7 @@ def _for_numbers(reflected: Callable[..., Any]) -> Callable[..., Any]:
     """Python asks a subclass first for `plain + x`. Swapping the operands would change the strides."""
 
     @wraps(reflected)
-    def method(x: Tensor, other: Any) -> Any:
+    def method(x: Tensor, other: object) -> Any:
         return NotImplemented if isinstance(other, torch.Tensor) else reflected(x, other)
 
     return method

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -14,7 +14,7 @@ class Message(NamedTuple):
     """A tensor on its way to another thread, with the event after which it may be read."""
 
     tensor: torch.Tensor
-    ready: Any
+    ready: torch.cuda.Event | None
 
     def __reduce__(self) -> tuple[type[Message], tuple[torch.Tensor, None]]:
         """An event cannot leave its process, so pickling waits for it."""
@@ -34,8 +34,8 @@ def on_worker() -> bool:
     return hasattr(_thread, "streams")
 
 
-def _stream(device: torch.device) -> Any:
-    streams = getattr(_thread, "streams", None)
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    streams: dict[torch.device, torch.cuda.Stream] | None = getattr(_thread, "streams", None)
     if streams is None:
         return torch.cuda.current_stream(device)
     if device not in streams:
@@ -46,12 +46,12 @@ def _stream(device: torch.device) -> Any:
     return streams[device]
 
 
-def mark(device: torch.device) -> Any:
+def mark(device: torch.device) -> torch.cuda.Event | None:
     """An event that fires once all that this thread has launched on `device` is done."""
     return _stream(device).record_event() if device.type == "cuda" else None
 
 
-def wait(event: Any, device: torch.device) -> None:
+def wait(event: torch.cuda.Event | None, device: torch.device) -> None:
     """Order this thread's later work on `device` after `event`."""
     if event is None:
         return
@@ -61,7 +61,7 @@ def wait(event: Any, device: torch.device) -> None:
         event.synchronize()
 
 
-def has_fired(event: Any) -> bool:
+def has_fired(event: torch.cuda.Event | None) -> bool:
     return event is None or bool(event.query())
 
 

@@ -51,7 +51,7 @@ class FuseOp(PresetOperator):
         `options` is for a subclass, and must pickle. One `InferredOp(fuse_op)` then serves all like
         subgraphs.
         """
-        known: set[Any] = {None, *inputs}
+        known: set[Handle | None] = {None, *inputs}
         specs: dict[Handle | None, Any] = {}
         for inferred, reads, made, _, payload in nodes:
             if (
@@ -101,7 +101,7 @@ class FuseOp(PresetOperator):
     def traceable(self) -> bool:
         return not self.uses_kernel and all(operator.traceable for operator in self.operators)
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: ShardInfo) -> Sequence[torch.Tensor]:
         return [self.composite(shard)(*inputs)]
 
     def specialize(self, shard: ShardInfo) -> Callable[..., torch.Tensor] | None:
@@ -112,7 +112,7 @@ class FuseOp(PresetOperator):
         index, program = self.device_mesh.coordinates.index(shard.coordinate), self.param.program
         kernels = {inferred: Kernel(inferred, index, shard.device) for inferred in program.inferred_ops}
 
-        def run(*inputs: Any) -> torch.Tensor:
+        def run(*inputs: torch.Tensor) -> torch.Tensor:
             slots = program.frame(inputs)
             for call, shards in program.run(slots):
                 slots.update(zip(call.outputs, kernels[call.inferred].run(shards), strict=True))

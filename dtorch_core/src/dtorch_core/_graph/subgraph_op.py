@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import NoReturn, Self
 
 from dtorch_core._errors import PluginError
 from dtorch_core._graph.graph import Handle, LogicalGraph, Node
@@ -77,7 +77,7 @@ class SubGraphOp(PresetOperator):
         slots = self.program.inputs + self.program.results
         return self.program.graph(dict(zip(slots, (*node.inputs, *node.outputs), strict=True)))[0].entries
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[object], shard: ShardInfo) -> NoReturn:
         raise PluginError("an executor must run a SubGraphOp from its program, or from operator.expand(node)")
 
     def cost(self) -> Cost:

@@ -32,7 +32,7 @@ class _Interned:
 
     def find(self, key: _Key) -> Spec | None:
         ref = self.refs.get(key)
-        return ref and ref()
+        return ref() if ref else None
 
     def add(self, key: _Key) -> Spec:
         with self._lock:

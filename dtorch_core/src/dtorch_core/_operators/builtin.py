@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import Any, Self
+from typing import Self
 
 import torch
 
@@ -57,7 +57,7 @@ class Redistribute(_Builtin):
 
     op_type = "dtorch::redistribute"
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: ShardInfo) -> Sequence[torch.Tensor]:
         raise PluginError("an executor must run a redistribution from InferredOp.transfer")
 
     def describe(self) -> str:
@@ -69,7 +69,7 @@ class Upload(_Builtin):
 
     op_type = "dtorch::upload"
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: ShardInfo) -> Sequence[torch.Tensor]:
         return [inputs[0].to(shard.device, copy=self.param)]
 
 
@@ -79,7 +79,7 @@ class Read(_Builtin):
     op_type = "dtorch::read"
     narrow_inputs: Sequence[int] = (0,)
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: ShardInfo) -> torch.Tensor | None:
         kinds = self.inputs[0].spec.layout.kinds
         spare = any(kind is None and at for kind, at in zip(kinds, shard.coordinate, strict=True))
         return None if spare and not self.param else inputs[0].to(self.inputs[0].dtype, copy=True)
@@ -91,7 +91,7 @@ class Fill(_Builtin):
     op_type = "dtorch::fill"
     traceable = True
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: ShardInfo) -> Sequence[torch.Tensor]:
         spec = self.outputs[0].spec
         local = allocate(spec.local_meta(spec.mesh.coordinates.index(shard.coordinate)), shard.device)
         if self.param is not None:
@@ -108,7 +108,7 @@ class Arange(_Builtin):
     op_type = "dtorch::arange"
     traceable = True
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: ShardInfo) -> Sequence[torch.Tensor]:
         start, step = self.param
         return [(shard.output_ranges[0][0].indices(shard.device) * step + start).to(self.outputs[0].dtype)]
 
@@ -121,7 +121,7 @@ class Assign(_Builtin):
     mutates: Sequence[int] = (0,)
     aliases: Mapping[int, int] = {0: 0}
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: ShardInfo) -> Sequence[torch.Tensor]:
         return [inputs[0].copy_(inputs[1])]
 
 
@@ -130,7 +130,7 @@ class Touch(Assign):
 
     op_type = "dtorch::touch"
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: ShardInfo) -> Sequence[torch.Tensor]:
         return inputs[:1]
 
     def cost(self) -> Cost:
@@ -143,7 +143,7 @@ class Barrier(_Builtin):
     op_type = "dtorch::barrier"
     side_effects = True
 
-    def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> None:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: ShardInfo) -> None:
         return None
 
 

@@ -29,14 +29,16 @@ class Match(NamedTuple):
 
 def match(
     rows: Sequence[Row],
-    inputs: Sequence[Any],
+    inputs: Sequence[Spec | None],
     outputs: Sequence[TensorMeta],
     mesh: DeviceMesh,
     mutated: Sequence[int],
 ) -> Match:
-    """The match that needs no redistribution, or else the cheapest. `inputs` are Specs, or None if absent."""
-    given = tuple([spec and spec.layout for spec in inputs])
-    kinds = [[layout and layout.kinds[mesh_dim] for layout in given] for mesh_dim in range(mesh.ndim)]
+    """The match that needs no redistribution, or else the cheapest. An absent input is None."""
+    given = tuple([spec.layout if spec else None for spec in inputs])
+    kinds = [
+        [layout.kinds[mesh_dim] if layout else None for layout in given] for mesh_dim in range(mesh.ndim)
+    ]
     wanted = {row: [kind_of(p) if p else None for p in row.inputs] for row in rows}
 
     for choice in product(*([row for row in rows if wanted[row] == have] for have in kinds)):
@@ -79,7 +81,7 @@ def _seconds(found: Match, inputs: Sequence[Any], mutated: Sequence[int]) -> flo
 
 def _resolve(
     choice: Sequence[Row],
-    inputs: Sequence[Any],
+    inputs: Sequence[Spec | None],
     outputs: Sequence[TensorMeta],
     mesh: DeviceMesh,
     mutated: Sequence[int],

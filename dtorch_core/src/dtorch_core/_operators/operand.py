@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -56,8 +57,8 @@ class Operand:
         return self._storage or self.handle or self
 
     def _pending_nodes(self) -> list[Link]:
-        entries = self.handle.__callback__.__self__ if self.handle else []
-        return [entry for entry in entries[:] if isinstance(entry, tuple)]
+        entries: list[Any] = self.handle.__callback__.__self__ if self.handle else []
+        return [entry for entry in entries[:] if not isinstance(entry, weakref.ref)]
 
     @property
     def producer(self) -> Link | None:

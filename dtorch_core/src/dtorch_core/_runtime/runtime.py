@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -51,6 +51,16 @@ class Cache(dict[Any, Any]):
         return value
 
 
+class Tape(Protocol):
+    """Takes the calls in place of the graph while a decomposition is being recorded."""
+
+    implicit: list[Any]  # the strategies that `strict` must judge at each replay
+
+    def emit(
+        self, inferred: InferredOp, inputs: Sequence[Operand | None], payload: object, cause: str | None
+    ) -> Sequence[Operand]: ...
+
+
 class Runtime:
     """The executor, the graph that feeds it, and the caches of inference. `runtime()` gives the one."""
 
@@ -63,7 +73,7 @@ class Runtime:
         self.lock, self.mutex = self.eager.lock, self.eager.mutex
         self.bindings = Cache()  # by torch call
         self.strategies = Cache()  # by param and specs
-        self.tape: Any = None  # takes the calls instead while a decomposition is being recorded
+        self.tape: Tape | None = None
         self.recorders: dict[int, Any] = {}  # of the threads that are inside a capture
         self.meshes: dict[DeviceMesh, None] = {}  # those that have held a tensor
         self.observer = plugins().observer("dtorch_operator_created")
@@ -73,13 +83,13 @@ class Runtime:
         inferred: InferredOp,
         inputs: Sequence[Operand | None],
         site: Site,
-        payload: Any = None,
+        payload: object = None,
         cause: str | None = None,
     ) -> Sequence[Operand]:
         """Record one node and return its outputs. The caller holds `lock`."""
         eager = self.eager
         if self.tape is not None:
-            return self.tape.emit(inferred, inputs, payload, cause)  # type: ignore[no-any-return]
+            return self.tape.emit(inferred, inputs, payload, cause)
         if self.recorders and (recorder := self.recorder()):
             recorder.check(payload, site)
         if inferred.before_call:
