@@ -27,6 +27,16 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```$", read(page), re.MULTILINE | re.DOTALL)
 
 
+def install_pack(page, folder):
+    """Make the page's pack, if it shows one, an installed plugin for scripts in this folder."""
+    if pack := re.search(r"<!-- the pack (\w+) -->\n```py\n(.*?)^```$", read(page), re.MULTILINE | re.DOTALL):
+        name, source = pack.groups()
+        (folder / f"{name}.py").write_text(source, encoding="utf-8")
+        (info := folder / f"{name}-1.0.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[dtorch]\n{name} = {name}\n")
+
+
 def mentions(pattern):
     """The page's name and the match, for each match in any page."""
     found = [(page.name, match) for page in PAGES for match in re.findall(pattern, read(page))]
@@ -60,6 +70,7 @@ def variables(*patterns):
 
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
+    install_pack(page, tmp_path)
     script = tmp_path / "examples.py"
     script.write_text("\n".join(examples(page)), encoding="utf-8")
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
