@@ -31,7 +31,7 @@ def test_100_killed_workers_give_100_clear_errors():
     taken = [kill_at_random("processes", seed) for seed in range(100)]
     print(f"\n100 errors, the slowest {max(taken):.2f} s after its kill")
     assert max(taken) < 10
-    assert len(psutil.Process().children(recursive=True)) == 1  # the template, which these tests keep warm
+    assert len(psutil.Process().children(recursive=True)) == 1  # the fork server, which these tests keep warm
     assert set(os.listdir("/dev/shm")) <= files
 
 

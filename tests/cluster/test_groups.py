@@ -10,7 +10,7 @@ import torch.distributed as dist
 import dtorch_core as dt
 from dtorch_cluster import _compat
 from dtorch_cluster._transport.base import Exchange
-from dtorch_cluster._transport.process_groups import GlooTransport, GpuTransport, Groups
+from dtorch_cluster._transport.process_groups import GlooTransport, NcclTransport, ProcessGroups
 
 MEMBERS = [dt.Device("cpu", number) for number in range(4)]
 WIDE, NARROW = dt.TensorMeta((3, 2), (1, 3), torch.float64), dt.TensorMeta((1, 2), (2, 1), torch.float64)
@@ -27,15 +27,17 @@ def test_pieces_and_reports_reach_their_receivers():
     gloo = partial(_compat.gloo_group, timeout=timedelta(seconds=60), host="127.0.0.1")
 
     def member(rank):
-        host, direct = (Groups(MEMBERS[rank], partial(dist.PrefixStore, name, store), gloo) for name in "ab")
-        transport = GpuTransport(GlooTransport(host), direct, torch.device("cpu"), lambda device: True)
-        swap = transport.prepare(Exchange("compute", MEMBERS, *PARTS[rank]))
+        host, direct = (
+            ProcessGroups(MEMBERS[rank], partial(dist.PrefixStore, name, store), gloo) for name in "ab"
+        )
+        transport = NcclTransport(GlooTransport(host), direct, torch.device("cpu"), lambda device: True)
+        send_receive = transport.prepare(Exchange("compute", MEMBERS, *PARTS[rank]))
         good = [[wide], [], [narrow], []][rank]
 
         def use(arrived):
             return arrived if isinstance(arrived, bytes) else [each.tolist() for each in arrived]
 
-        return [swap(pieces, use) for pieces in (good, b"it failed" if rank == 0 else good, good)]
+        return [send_receive(pieces, use) for pieces in (good, b"it failed" if rank == 0 else good, good)]
 
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(member, range(4)))

@@ -15,8 +15,8 @@ import zmq
 
 import dtorch_core as dt
 from dtorch_cluster import worker
-from dtorch_cluster._executors import cluster as _hosts
-from dtorch_cluster._protocol import sockets as _channel
+from dtorch_cluster._executors import cluster as cluster_executor
+from dtorch_cluster._protocol import sockets
 from dtorch_cluster._workers import pool, supervisor
 from dtorch_core import Replicate, Shard
 from dtorch_core._runtime.runtime import runtime
@@ -63,8 +63,10 @@ def test_generate_gives_the_same_tokens_everywhere(cluster, capfd):
 
 def test_tensors_pass_between_workers_that_listen_on_loopback_alone(cluster, monkeypatch):
     dt.init("cluster")
-    mesh, received, take = dt.init_device_mesh("cpu", (4,)), [], _channel.Inbox.take
-    monkeypatch.setattr(_channel.Inbox, "take", lambda *args: received.append(len(args[1])) or take(*args))
+    mesh, received, take = dt.init_device_mesh("cpu", (4,)), [], sockets.FrameJoiner.add
+    monkeypatch.setattr(
+        sockets.FrameJoiner, "add", lambda *args: received.append(len(args[1])) or take(*args)
+    )
     x = dt.ones(1_000_000, device_mesh=mesh, placements=[Shard(0)])
     assert x.redistribute(placements=[Replicate()]).sum().item() == 1_000_000
     assert sum(received) < 10_000
@@ -135,8 +137,8 @@ def dropped(port, kind, message, secret=None, own_key=False):
     with zmq.Context() as context, context.socket(kind) as peer:
         peer.linger, peer.reconnect_ivl = 0, -1
         if secret:
-            peer.curve_serverkey = _channel._key_pair(secret.encode(), b"worker")[0]
-            ours = zmq.curve_keypair() if own_key else _channel._key_pair(secret.encode(), b"controller")
+            peer.curve_serverkey = sockets._key_pair(secret.encode(), b"worker")[0]
+            ours = zmq.curve_keypair() if own_key else sockets._key_pair(secret.encode(), b"controller")
             peer.curve_publickey, peer.curve_secretkey = ours
         with peer.get_monitor_socket(zmq.EVENT_DISCONNECTED) as ended:
             peer.connect(f"tcp://127.0.0.1:{port}")
@@ -146,10 +148,12 @@ def dropped(port, kind, message, secret=None, own_key=False):
 
 
 def test_nothing_is_decoded_from_a_peer_without_the_secret(cluster, tmp_path, monkeypatch):
-    contacts, connect = [], _hosts.ClusterExecutor.connect
-    monkeypatch.setattr(_hosts.ClusterExecutor, "connect", lambda *a: contacts.append(a[3]) or connect(*a))
+    contacts, connect = [], cluster_executor.ClusterExecutor.connect
+    monkeypatch.setattr(
+        cluster_executor.ClusterExecutor, "connect", lambda *a: contacts.append(a[3]) or connect(*a)
+    )
     assert works()
-    frame = _channel._LAST + pickle.dumps(Touch(tmp_path / "decoded"))
+    frame = sockets._LAST + pickle.dumps(Touch(tmp_path / "decoded"))
     targets = [
         (cluster.port, zmq.DEALER, cluster.secret),
         (contacts[0]["ports"][0], zmq.PUSH, contacts[0]["secret"]),
@@ -171,8 +175,8 @@ def test_nothing_is_decoded_from_a_peer_without_the_secret(cluster, tmp_path, mo
     ids=["bytes", "unknown", "deep", "two parts", "no address"],
 )
 def test_a_malformed_request_is_refused(cluster, frames):
-    endpoints = _channel.Endpoints()
-    connection, _ = endpoints.dial(zmq.DEALER, cluster.secret.encode(), cluster.host, cluster.port)
+    endpoints = sockets.Sockets()
+    connection, _ = endpoints.connect(zmq.DEALER, cluster.secret.encode(), cluster.host, cluster.port)
     connection.send_multipart(frames)
     assert json.loads(connection.recv()) == {"error": "the request is malformed"}
     endpoints.close()
@@ -180,7 +184,7 @@ def test_a_malformed_request_is_refused(cluster, frames):
 
 def test_another_version_of_a_pack_names_host_and_pack(cluster, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(dt.PluginError) as caught:
-        patch.setattr(pool, "software", lambda ours=pool.software: ours() | {"dtorch-ops-standard": "9"})
+        patch.setattr(pool, "versions", lambda ours=pool.versions: ours() | {"dtorch-ops-standard": "9"})
         dt.init("cluster")
     caught.match(rf"on {socket.gethostname()} \(rank 0 at .*\) have dtorch-ops-standard [\d.]+, not 9")
     assert works()
@@ -190,7 +194,7 @@ def test_absent_devices_are_a_clear_error(cluster):
     dt.init("cluster")
     with pytest.raises(dt.DeviceError, match="asks for cpu:4, but the cluster has 4"):
         dt.init_device_mesh("cpu", (5,))
-    assert not runtime().executor.peers
+    assert not runtime().executor.workers
     if not torch.cuda.is_available():
         with pytest.raises(dt.DeviceError, match="has no GPU"):
             dt.init_device_mesh("cuda", (1,))
@@ -223,10 +227,10 @@ def test_an_address_without_workers_is_a_clear_error(monkeypatch):
 def test_a_master_whose_name_means_loopback_is_refused_for_all_interfaces(monkeypatch):
     monkeypatch.setenv("MASTER_PORT", "29500")
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    assert supervisor._reachable("0.0.0.0") == "127.0.0.1"
+    assert supervisor._advertised_address("0.0.0.0") == "127.0.0.1"
     monkeypatch.setenv("MASTER_ADDR", "127.0.1.1")  # what Debian makes of a host's own name
     with pytest.raises(dt.DeviceError, match="means loopback on this host"):
-        supervisor._reachable("0.0.0.0")
+        supervisor._advertised_address("0.0.0.0")
 
 
 def test_a_worker_needs_torchrun_and_a_secret(monkeypatch, capsys):

@@ -1,3 +1,4 @@
+import inspect
 import os
 import pickletools
 import resource
@@ -8,6 +9,7 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 from dataclasses import dataclass
 from itertools import islice
 
@@ -54,7 +56,7 @@ def sent(monkeypatch):
         send(self, peer, number, message)
 
     monkeypatch.setattr(remote.RemoteExecutor, "_send", spy)
-    return lambda: [remote.Run(*message) for message in messages if isinstance(message, tuple)]
+    return lambda: [remote.BatchMessage(*message) for message in messages if isinstance(message, tuple)]
 
 
 @pytest.mark.parametrize("check", executor_checks("processes"), ids=str)
@@ -226,6 +228,25 @@ def test_workers_follow_the_programs_settings(mesh, tmp_path, monkeypatch):
         matmul.fp32_precision = precision
 
 
+def test_workers_flush_denormals_when_the_program_does(mesh):
+    tiny = torch.full((2,), 1e-30)
+    x = dt.distribute_tensor(tiny, mesh, [Shard(0)])
+    try:
+        for flush in (True, False):
+            torch.set_flush_denormal(flush)
+            assert torch.equal((x * 1e-10).full_tensor().view(torch.int32), (tiny * 1e-10).view(torch.int32))
+    finally:
+        torch.set_flush_denormal(False)
+
+
+def test_no_python_callback_that_could_swallow_ctrl_c_runs_when_an_operator_dies(mesh):
+    elementwise(lambda x, shard: x + 1)(dt.ones(2, device_mesh=mesh)).full_tensor()
+    sent = [reference() for reference in runtime().executor._encoder._numbers]
+    assert any(inferred and inferred.before_call for inferred in sent)
+    callbacks = [each.__callback__ for inferred in sent for each in weakref.getweakrefs(inferred)]
+    assert callbacks and all(map(inspect.isbuiltin, filter(None, callbacks)))
+
+
 def test_workers_follow_the_older_precision_flags(mesh):
     def flags():
         matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
@@ -376,7 +397,7 @@ def test_auto_picks_it_for_several_gpus(monkeypatch):
 
 def test_other_packs_are_an_error_at_start(monkeypatch):
     change = {"dtorch-core": "9", "acme": "1.0"}
-    monkeypatch.setattr(pool, "software", lambda ours=pool.software: ours() | change)
+    monkeypatch.setattr(pool, "versions", lambda ours=pool.versions: ours() | change)
     message = rf"on {os.uname().nodename} have dtorch-core [\d.]+, not 9; no working acme \(1.0 is needed"
     with pytest.raises(dt.PluginError, match=message):
         dt.init("processes")

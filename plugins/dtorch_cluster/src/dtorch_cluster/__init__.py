@@ -35,6 +35,7 @@ def _cluster(
 
 @dt.hookimpl
 def dtorch_executors() -> Mapping[str, Callable[..., extend.Executor]]:
+    """Offer `processes` and `cluster`, on Linux."""
     # `auto` takes `processes` if it is offered, so it must not be where it cannot run.
     usable = sys.platform == "linux" and all(map(find_spec, ("zmq", "cloudpickle")))
     return {"processes": _processes, "cluster": _cluster} if usable else {}

@@ -3,38 +3,49 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch._ops import OpOverload as OpOverload
+
+if TYPE_CHECKING:  # a build of torch without torch.distributed lacks them
+    from torch._C._distributed_c10d import ProcessGroup as ProcessGroup
+    from torch._C._distributed_c10d import Store as Store
 
 dist: Any = torch.distributed  # type checkers cannot see its classes
-OpOverload = torch._ops.OpOverload
 
 
-def gloo_group(store: Any, rank: int, size: int, timeout: timedelta, host: str) -> Any:
+def gloo_group(store: Store, rank: int, size: int, timeout: timedelta, host: str) -> ProcessGroup:
     """A group that listens on `host` alone. torch's public constructor would use the host name's address."""
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices, options._threads, options._timeout = [gloo.create_device(hostname=host)], 1, timeout
-    return gloo(store, rank, size, options)
+    group: ProcessGroup = gloo(store, rank, size, options)
+    return group
 
 
-def nccl_group(store: Any, rank: int, size: int, timeout: timedelta) -> Any:
+def nccl_group(store: Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
+    """An NCCL group, made without `init_process_group`, which allows one world for each process."""
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = timeout
-    return nccl(store, rank, size, options)
+    group: ProcessGroup = nccl(store, rank, size, options)
+    return group
 
 
 class CustomOp(NamedTuple):
-    function: Any
+    """What `torch.library.custom_op` and `register_kernel` were given."""
+
+    function: Callable[..., object]
     schema: str
     mutates: list[str]
-    kernels: dict[str | None, Any]
+    kernels: dict[str | None, Callable[..., object]]
 
 
 def write_count(tensor: torch.Tensor) -> int | None:
+    """A number that grows with each write to a tensor, or None if torch does not count them."""
     return None if tensor.is_inference() else tensor._version
 
 
@@ -48,8 +59,8 @@ def wrapped_code(value: object) -> list[object]:
     return [inspect.getattr_static(value, "__wrapped__", None)]
 
 
-def custom_op(op: Any) -> CustomOp | None:
-    """What `torch.library.custom_op` was given, if it made this overload."""
+def custom_op(op: OpOverload) -> CustomOp | None:
+    """The definition of an overload, if `torch.library.custom_op` made it."""
     found = torch._library.custom_ops.OPDEFS.get(op.name())
     if found is None:
         return None

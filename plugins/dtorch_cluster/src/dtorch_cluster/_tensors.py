@@ -1,4 +1,4 @@
-"""Tensors as bytes."""
+"""Dense CPU tensors as bytes, and back."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import dtorch_core as dt
 
 
 def empty(meta: dt.TensorMeta) -> torch.Tensor:
+    """An uninitialised CPU tensor with this shape, strides and dtype."""
     return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu")
 
 
@@ -21,7 +22,7 @@ def as_meta(tensor: torch.Tensor, meta: dt.TensorMeta) -> torch.Tensor:
 
 
 def memory(tensor: torch.Tensor) -> memoryview:
-    """The bytes of a dense CPU tensor, which they keep alive."""
+    """A view of the bytes of a dense CPU tensor, which keeps the tensor alive."""
     # Each length is a class of its own, which is slow to make, so only powers of two are used.
     array: Any = (ctypes.c_char * (1 << tensor.nbytes.bit_length())).from_address(tensor.data_ptr())
     array.owner = tensor
@@ -29,11 +30,11 @@ def memory(tensor: torch.Tensor) -> memoryview:
 
 
 def copy(target: memoryview, source: memoryview) -> None:
-    """As many bytes as both have, without holding the GIL."""
+    """Copy as many bytes as both have, without holding the GIL."""
     addresses = [ctypes.addressof(ctypes.c_char.from_buffer(view)) for view in (target, source)]
     ctypes.memmove(addresses[0], addresses[1], min(len(target), len(source)))
 
 
 def view(data: torch.Tensor, start: int, meta: dt.TensorMeta) -> torch.Tensor:
-    """The dense tensor that lies in a tensor of bytes from `start` on."""
+    """View a tensor of bytes, from `start` on, as the dense tensor `meta`."""
     return data[start : start + meta.nbytes].view(meta.dtype).as_strided(meta.shape, meta.stride)

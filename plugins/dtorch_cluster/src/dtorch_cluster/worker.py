@@ -7,7 +7,7 @@ import os
 import sys
 
 import dtorch_core as dt
-from dtorch_cluster._protocol.sockets import DEFAULT_PORT, LOOPBACK, find_secret, seconds
+from dtorch_cluster._options import DEFAULT_PORT, LOOPBACK, find_secret, seconds
 from dtorch_cluster._workers.supervisor import Supervisor
 
 __all__ = ["main"]
@@ -16,6 +16,7 @@ _FROM_TORCHRUN = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_POR
 
 
 def main() -> None:
+    """Parse the command line, and serve controllers as this torchrun rank until the process is killed."""
     parser = argparse.ArgumentParser("dtorch_cluster.worker", description=__doc__)
     add = parser.add_argument
     add(

@@ -1,4 +1,4 @@
-"""The controller's side of both executors: sending batches, taking answers, and noticing a lost worker."""
+"""The base of both executors: sending batches, receiving results, and noticing a lost worker."""
 
 from __future__ import annotations
 
@@ -13,36 +13,44 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import zmq
 
 import dtorch_core as dt
-from dtorch_cluster._protocol import settings as _settings
-from dtorch_cluster._protocol.batches import MAX_QUEUED_BATCHES, Encoded, Encoder, Run
+from dtorch_cluster._protocol import settings
+from dtorch_cluster._protocol.batches import MAX_QUEUED_BATCHES, BatchMessage, EncodedBatch, Encoder
 from dtorch_cluster._protocol.error_reports import ErrorLog
 from dtorch_cluster._protocol.pickling import dump_value, load_value
-from dtorch_cluster._protocol.sockets import Endpoints, Inbox, send
-from dtorch_cluster._transport.shared_memory import Spill
+from dtorch_cluster._protocol.sockets import FrameJoiner, Socket, Sockets, send
+from dtorch_cluster._transport.shared_memory import BulkBuffer
+from dtorch_cluster._workers.pool import WorkerAddress
 from dtorch_core import extend
 
 _WEIGHT_PER_WORKER = 64  # each gets a message for each batch, so batches grow with their number
-_HEAVIEST = 2048
+_MAX_BATCH_WEIGHT = 2048
 
 
 @dataclass(eq=False)
-class Peer:
-    """A worker. `clock` is how far its `perf_counter_ns` is ahead of ours."""
+class RemoteWorker:
+    """The controller's record of one worker process.
+
+    Attributes:
+        clock_offset: How far its `perf_counter_ns` is ahead of the controller's.
+        queued: The numbers of the batches that it has not yet reported as done.
+        done: The number of the last batch that it has reported as done.
+        futures: Those that wait for its answer, by the number of their payload.
+        spans: The list that each traced batch's spans go to.
+    """
 
     device: dt.Device
     host: str
     pid: int
-    clock: int = 0
-    commands: Any = None
-    inbox: Inbox = field(default_factory=Inbox)
+    clock_offset: int = 0
+    commands: Socket = field(init=False)
+    frames: FrameJoiner = field(default_factory=FrameJoiner)
     queued: deque[int] = field(default_factory=deque)
     done: int = 0
-    futures: dict[int, dt.Future[Any]] = field(default_factory=dict)
+    futures: dict[int, dt.Future[object]] = field(default_factory=dict)
     spans: dict[int, list[dt.Span]] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -50,94 +58,95 @@ class Peer:
 
 
 class RemoteExecutor(extend.Executor):
-    """Batches are sent by the caller's thread. One other thread reads all that comes back."""
+    """An executor whose devices are processes. The caller's thread sends, and one other thread receives."""
 
     shares_cores = False
-    spill: Spill | None = None
+    bulk: BulkBuffer | None = None
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.silence = f"was killed, froze or was cut off (the timeout is {timeout:g} seconds)"
-        self.endpoints = Endpoints(timeout)
-        self.peers: dict[dt.Device, Peer] = {}
+        self.timed_out = f"was killed, froze or was cut off (the timeout is {timeout:g} seconds)"
+        self.sockets = Sockets(timeout)
+        self.workers: dict[dt.Device, RemoteWorker] = {}
         self._encoder = Encoder()
         self._errors = ErrorLog()
         self._numbers = itertools.count(1)
-        self._sending = threading.RLock()
-        self._changed = extend.Monitor()
+        self._send_lock = threading.RLock()
+        self._monitor = extend.Monitor()
         self._closed = False
-        self._watched: dict[int, tuple[Any, Callable[[], None]]] = {}
-        self._bell = os.eventfd(0)
+        self._watched: dict[int, tuple[Socket, Callable[[], None]]] = {}
+        self._wakeup = os.eventfd(0)
         self._poller = select.epoll()
-        self._poller.register(self._bell, select.EPOLLIN)
-        self._reader = threading.Thread(target=self._read, name="dtorch-answers", daemon=True)
+        self._poller.register(self._wakeup, select.EPOLLIN)
+        self._reader = threading.Thread(target=self._read_loop, name="dtorch-answers", daemon=True)
         self._reader.start()
 
     @abstractmethod
-    def start(self, device: dt.Device) -> None:
+    def start_worker(self, device: dt.Device) -> None:
         """Start this device's worker, and `connect` to it."""
 
-    def explain(self, peer: Peer) -> str:
-        """Why a connection has ended."""
-        return self.silence
+    def describe_loss(self, worker: RemoteWorker) -> str:
+        """Why the connection to a worker has ended, as the rest of a sentence about it."""
+        return self.timed_out
 
-    def connect(self, peer: Peer, address: str, contact: dict[str, Any]) -> None:
-        secret, ports = contact["secret"].encode(), contact["ports"]
-        peer.commands, commands_ended = self.endpoints.dial(zmq.PUSH, secret, address, ports[0])
-        events, events_ended = self.endpoints.dial(zmq.PULL, secret, address, ports[1])
-        self.peers[peer.device] = peer
-        self.watch(events, partial(self._take, peer, events))
-        for ended in (commands_ended, events_ended):
-            self.watch(ended, lambda: self.break_down(f"{peer} {self.explain(peer)}"))
+    def connect(self, worker: RemoteWorker, host: str, address: WorkerAddress) -> None:
+        """Connect to a worker that has just started, and watch for its loss."""
+        secret, ports = address["secret"].encode(), address["ports"]
+        worker.commands, commands_monitor = self.sockets.connect(zmq.PUSH, secret, host, ports[0])
+        events, events_monitor = self.sockets.connect(zmq.PULL, secret, host, ports[1])
+        self.workers[worker.device] = worker
+        self.watch(events, partial(self._receive, worker, events))
+        for monitor in (commands_monitor, events_monitor):
+            self.watch(monitor, lambda: self.abort_all(f"{worker} {self.describe_loss(worker)}"))
 
-    def watch(self, socket: Any, on_input: Callable[[], None]) -> None:
-        """Hand a socket over to the reading thread."""
-        file = socket.get(zmq.FD)
+    def watch(self, socket: Socket, on_input: Callable[[], None]) -> None:
+        """Hand a socket over to the receiving thread, which calls `on_input` while it is readable."""
+        file = socket.fileno()
         self._watched[file] = socket, on_input
         self._poller.register(file, select.EPOLLIN)
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
 
-    def ensure(self, devices: Iterable[dt.Device]) -> None:
+    def start_workers(self, devices: Iterable[dt.Device]) -> None:
         """Start the workers that these devices lack, the highest first, in case it is absent."""
-        with extend.uninterrupted(), self._sending:
-            for device in sorted(set(devices) - self.peers.keys(), reverse=True):
+        with extend.uninterrupted(), self._send_lock:
+            for device in sorted(set(devices) - self.workers.keys(), reverse=True):
                 if not self.failure:
-                    self.start(device)
+                    self.start_worker(device)
 
     def adopt(self, inferred: extend.InferredOp) -> None:
         self._encoder.pickler.watch(inferred)
 
     def wait_for_room(self) -> None:
         def has_room() -> bool:
-            return all(len(peer.queued) < MAX_QUEUED_BATCHES for peer in list(self.peers.values()))
+            return all(len(worker.queued) < MAX_QUEUED_BATCHES for worker in list(self.workers.values()))
 
-        self._changed.wait_for(lambda: self.failure or has_room())
+        self._monitor.wait_for(lambda: self.failure or has_room())
 
     def submit(self, batch: extend.Batch) -> None:
-        with self._sending:
-            if not self.peers.keys() >= batch.devices:  # its mesh is older than this runtime
-                self.ensure(batch.devices)
+        with self._send_lock:
+            if not self.workers.keys() >= batch.devices:  # its mesh is older than this runtime
+                self.start_workers(batch.devices)
             try:
                 encoded = self._encoder.encode(batch)
-                if self._expect_answers(encoded):
-                    self._send_runs(batch, encoded)
+                if self._register_futures(encoded):
+                    self._send_batch(batch, encoded)
             except BaseException as error:  # those that got the batch would wait for the others for ever
-                self.break_down(f"a batch could not be sent: {type(error).__name__}: {error}")
+                self.abort_all(f"a batch could not be sent: {type(error).__name__}: {error}")
                 raise
 
-    def _expect_answers(self, encoded: Encoded) -> bool:
-        """False if none can come."""
-        with self._changed.lock:
-            for token, node in encoded.payloads.items():
+    def _register_futures(self, encoded: EncodedBatch) -> bool:
+        """Note which workers each future waits for. After a failure, abort the futures and return False."""
+        with self._monitor.lock:
+            for payload_id, node in encoded.payloads.items():
                 if isinstance(node.payload, dt.Future) and self.failure:
                     node.payload.abort(self.failure)
                 elif isinstance(node.payload, dt.Future):
                     for device in node.inferred.mesh.devices:
-                        self.peers[device].futures[token] = node.payload
+                        self.workers[device].futures[payload_id] = node.payload
             return not self.failure
 
-    def _send_runs(self, batch: extend.Batch, encoded: Encoded) -> None:
-        number, settings, uploads = next(self._numbers), _settings.read(), self._uploads(encoded)
+    def _send_batch(self, batch: extend.Batch, encoded: EncodedBatch) -> None:
+        number, current, uploads = next(self._numbers), settings.read(), self._uploads(encoded)
         # Only nodes count. Which frees a batch holds can depend on timing, and results must not.
         groups = {
             inferred.devices
@@ -147,118 +156,130 @@ class RemoteExecutor(extend.Executor):
         busy, pickles = sorted(frozenset[dt.Device]().union(*groups)), dict[int, bytes]()
         if busy:
             self.batch_weight = min(
-                max(extend.Executor.batch_weight, _WEIGHT_PER_WORKER * len(busy)), _HEAVIEST
+                max(extend.Executor.batch_weight, _WEIGHT_PER_WORKER * len(busy)), _MAX_BATCH_WEIGHT
             )
         shares = {device: (at, len(busy)) for at, device in enumerate(busy) if device.type == "cpu"}
         for device in batch.devices:
-            peer = self.peers[device]
+            worker = self.workers[device]
             if batch.spans is not None:
-                peer.spans[number] = batch.spans
-            news = self._encoder.news(device, encoded, settings, pickles)
+                worker.spans[number] = batch.spans
+            updates = self._encoder.updates(device, encoded, current, pickles)
             share = shares.get(device) if self.shares_cores else None
-            run = Run(number, encoded.entries, uploads.get(device, {}), batch.spans is not None, share, *news)
-            self._send(peer, number, tuple(run))
+            message = BatchMessage(
+                number, encoded.entries, uploads.get(device, {}), batch.spans is not None, share, *updates
+            )
+            self._send(worker, number, tuple(message))
 
-    def _uploads(self, encoded: Encoded) -> dict[dt.Device, dict[int, bytes]]:
+    def _uploads(self, encoded: EncodedBatch) -> dict[dt.Device, dict[int, bytes]]:
+        """For each device, its pickled part of each upload in the batch."""
         uploads: dict[dt.Device, dict[int, bytes]] = {}
-        for token, node in encoded.payloads.items():
+        for payload_id, node in encoded.payloads.items():
             if not isinstance(node.payload, dt.Future):
                 for index, piece in enumerate(node.payload):
                     own = uploads.setdefault(node.inferred.mesh.devices[index], {})
-                    own[token] = dump_value({index: piece}, self.spill)
+                    own[payload_id] = dump_value({index: piece}, self.bulk)
         return uploads
 
-    def _send(self, peer: Peer, number: int, message: Any) -> None:
-        peer.queued.append(number)
-        with suppress(zmq.Again):  # the worker is gone, as the reading thread will find
-            send(peer.commands, pickle.dumps(message), zmq.DONTWAIT)
+    def _send(self, worker: RemoteWorker, number: int, message: object) -> None:
+        worker.queued.append(number)
+        with suppress(zmq.Again):  # the worker is gone, as the receiving thread will find
+            send(worker.commands, pickle.dumps(message), zmq.DONTWAIT)
 
     def synchronize(self) -> None:
-        with extend.uninterrupted(), self._sending:
-            number, peers = next(self._numbers), list(self.peers.values())
-            for peer in () if self.failure else peers:
-                self._send(peer, number, number)
-        self._changed.wait_for(lambda: self.failure or all(peer.done >= number for peer in peers))
+        with extend.uninterrupted(), self._send_lock:
+            number, workers = next(self._numbers), list(self.workers.values())
+            for worker in () if self.failure else workers:
+                self._send(worker, number, number)
+        self._monitor.wait_for(lambda: self.failure or all(worker.done >= number for worker in workers))
         if self.failure:
             self.failure.reported = True
             raise dt.WorkerError(str(self.failure)) from self.failure.__cause__
         self._errors.raise_unseen()
 
-    def _read(self) -> None:
-        """ZeroMQ's own poll would ask every socket at every turn."""
+    def _read_loop(self) -> None:
+        """Receive from all workers. It uses epoll, since ZeroMQ's own poll asks every socket each time."""
         try:
             while not (self._closed or self.failure):
                 for file, _ in self._poller.poll():
-                    if file == self._bell:
-                        os.eventfd_read(self._bell)
+                    if file == self._wakeup:
+                        os.eventfd_read(self._wakeup)
                     # A socket's file signals changes alone, so a new socket may have input already.
-                    for each in list(self._watched) if file == self._bell else [file]:
+                    for each in list(self._watched) if file == self._wakeup else [file]:
                         socket, on_input = self._watched[each]
-                        while not self.failure and socket.get(zmq.EVENTS) & zmq.POLLIN.value:
+                        while not self.failure and int(socket.get(zmq.EVENTS)) & zmq.POLLIN.value:
                             on_input()
         except BaseException as error:
-            self.break_down(f"a worker's message could not be read: {type(error).__name__}: {error}")
+            self.abort_all(f"a worker's message could not be read: {type(error).__name__}: {error}")
 
-    def _take(self, peer: Peer, events: Any) -> None:
-        if (data := peer.inbox.take(events.recv())) is None:
+    def _receive(self, worker: RemoteWorker, events: Socket) -> None:
+        if (data := worker.frames.add(events.recv())) is None:
             return
         match pickle.loads(data):
             case ("done", number, spans):
                 for batch, found in spans.items():
-                    ahead = peer.clock
-                    peer.spans.pop(batch).extend(
+                    ahead = worker.clock_offset
+                    worker.spans.pop(batch).extend(
                         [span._replace(start=span.start - ahead, end=span.end - ahead) for span in found]
                     )
-                with self._changed.lock:
-                    while peer.queued and peer.queued[0] <= number:
-                        peer.queued.popleft()
-                    peer.done = number
-                    self._changed.notify()
-            case ("answer", token, index, value, report):
-                self._deliver(peer, peer.futures[token], index, value, report)
-                del peer.futures[token]
+                with self._monitor.lock:
+                    while worker.queued and worker.queued[0] <= number:
+                        worker.queued.popleft()
+                    worker.done = number
+                    self._monitor.notify()
+            case ("answer", payload_id, index, value, report):
+                self._deliver(worker, worker.futures[payload_id], index, value, report)
+                del worker.futures[payload_id]
             case ("error", report):
                 self._errors.add(report)
             case ("died", summary, trace):
-                self.break_down(f"{peer} died: {summary}", RuntimeError(f"In the worker:\n{trace}"))
+                self.abort_all(f"{worker} died: {summary}", RuntimeError(f"In the worker:\n{trace}"))
             case _:
-                raise ValueError(f"{peer} sent one of no known kind")
+                raise ValueError(f"{worker} sent one of no known kind")
 
-    def _deliver(self, peer: Peer, future: dt.Future[Any], index: int, value: Any, report: Any) -> None:
+    def _deliver(
+        self,
+        worker: RemoteWorker,
+        future: dt.Future[object],
+        index: int,
+        data: bytes | str,
+        report: bytes | None,
+    ) -> None:
         if report is not None:
             return future.deliver(index, error=self._errors.decode(report))
         try:
-            if isinstance(value, str):
-                raise TypeError(value)
-            value = load_value(value, self.spill)
+            if isinstance(data, str):  # why the worker could not pickle the value
+                raise TypeError(data)
+            value = load_value(data, self.bulk)
         except Exception as error:
-            failure = dt.WorkerError(f"the value that {peer} gave cannot be sent to the controller: {error}")
+            failure = dt.WorkerError(
+                f"the value that {worker} gave cannot be sent to the controller: {error}"
+            )
             return future.deliver(index, error=failure)
         future.deliver(index, value)
 
-    def break_down(self, message: str, cause: BaseException | None = None) -> None:
-        """The other workers may wait for ever for one that is lost, so end every wait of the client's."""
+    def abort_all(self, message: str, cause: BaseException | None = None) -> None:
+        """Fail this executor for good, and end all waits. The other workers may be stuck on a lost one."""
         error = dt.WorkerError(f"{message}. Its tensors are lost: call dt.shutdown() to start anew.")
         error.__cause__ = cause
         self._fail(error)
 
     def _fail(self, error: dt.WorkerError) -> None:
-        with self._changed.lock:
+        with self._monitor.lock:
             self.failure = self.failure or error
-            for peer in list(self.peers.values()):
-                for future in list(peer.futures.values()):
+            for worker in list(self.workers.values()):
+                for future in list(worker.futures.values()):
                     future.abort(self.failure)
-            self._changed.notify()
+            self._monitor.notify()
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        os.eventfd_write(self._bell, 1)
+        os.eventfd_write(self._wakeup, 1)
         self._reader.join()
         self._fail(dt.WorkerError("the runtime was shut down before this value was computed"))
-        with self._sending:
-            self.endpoints.close()
+        with self._send_lock:
+            self.sockets.close()
             self._poller.close()
-            os.close(self._bell)
+            os.close(self._wakeup)
             self._encoder = Encoder()

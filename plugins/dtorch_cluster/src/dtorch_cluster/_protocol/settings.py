@@ -1,4 +1,4 @@
-"""The state of a process that kernels heed. Threads share it with the program; processes must be told."""
+"""The global settings that kernels depend on. A controller reads its own, and its workers apply them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +23,7 @@ _FLAGS = [
     *[(_backends.cuda.matmul, f"allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")],
     (_backends.cuda.matmul, "allow_fp16_accumulation"),
 ]
-_SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
+_SWITCHES: list[tuple[Callable[[], object], Callable[[Any], object]]] = [
     *[
         (getattr(_backends.cuda, f"{kind}_sdp_enabled"), getattr(_backends.cuda, f"enable_{kind}_sdp"))
         for kind in ("flash", "mem_efficient", "math", "cudnn")
@@ -37,36 +37,52 @@ _SWITCHES: list[tuple[Callable[[], Any], Callable[[Any], object]]] = [
 _STDLIB = os.path.basename(os.path.dirname(os.__file__))
 
 
-def _folder() -> str | None:
+class Settings(NamedTuple):
+    """`deterministic` has `warn_only` too. `flags` and `switches` follow `_FLAGS` and `_SWITCHES`."""
+
+    dtype: torch.dtype
+    deterministic: tuple[bool, bool]
+    flags: list[object]
+    switches: list[object]
+    flush_denormal: bool
+    folder: str | None
+    path: list[str]
+
+
+def _working_folder() -> str | None:
     try:
         return os.getcwd()
     except FileNotFoundError:
         return None
 
 
-def _switch(get: Callable[[], Any]) -> Any:
+def _read_switch(get: Callable[[], object]) -> object:
     try:
         return get()
     except RuntimeError:  # an older form that disagrees with `fp32_precision`
         return None
 
 
-def read() -> tuple[Any, ...]:
-    strict = (
+def read() -> Settings:
+    """The settings of this process and thread."""
+    deterministic = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),
     )
-    flags, switches = [getattr(*flag) for flag in _FLAGS], [_switch(get) for get, _ in _SWITCHES]
-    return torch.get_default_dtype(), strict, flags, switches, _folder(), list(sys.path)
+    flags, switches = [getattr(*flag) for flag in _FLAGS], [_read_switch(get) for get, _ in _SWITCHES]
+    flush = sys.float_info.min / 2 == 0  # `torch.set_flush_denormal` has no getter, but floats obey it
+    dtype = torch.get_default_dtype()
+    return Settings(dtype, deterministic, flags, switches, flush, _working_folder(), list(sys.path))
 
 
-def apply(settings: tuple[Any, ...]) -> None:
-    """The folder and the import path count where they exist, as on a shared file system."""
-    dtype, strict, flags, switches, folder, path = settings
-    _, was_strict, _, old_switches, *_ = read()
+def apply(settings: Settings) -> None:
+    """Adopt a controller's settings. Its folder and import path count only where they exist on this host."""
+    dtype, deterministic, flags, switches, flush_denormal, folder, path = settings
+    _, was_deterministic, _, old_switches, *_ = read()
     torch.set_default_dtype(dtype)
-    if strict != was_strict:  # it imports the compiler
-        torch.use_deterministic_algorithms(strict[0], warn_only=strict[1])
+    torch.set_flush_denormal(flush_denormal)
+    if deterministic != was_deterministic:  # it imports the compiler
+        torch.use_deterministic_algorithms(deterministic[0], warn_only=deterministic[1])
     for (_, assign), value, old in zip(_SWITCHES, switches, old_switches, strict=True):
         if value not in (None, old):
             assign(value)

@@ -1,4 +1,4 @@
-"""The program's variables that a kernel's code reaches: noticing an assignment, and repeating it in a worker.
+"""Finding the variables that a user's kernel reads, noticing when they change, and copying them to workers.
 
 They are the globals that the code names, the attributes of those modules and classes, closures, the
 environment variables that it names, and so on through the functions among them.
@@ -27,6 +27,7 @@ from typing import Any, NamedTuple
 import torch
 
 from dtorch_cluster import _compat
+from dtorch_cluster._protocol.pickling import Reduction, dumps, is_importable
 
 _LIBRARIES = frozenset({*sys.stdlib_module_names, "torch", "numpy", "triton"})
 _SCALARS = (Number, str, bytes, type(None), enum.Enum, torch.dtype, torch.device)
@@ -40,8 +41,8 @@ def is_library(module: object) -> bool:
     return top in _LIBRARIES or top.startswith("dtorch_")
 
 
-def _has_name(cls: type) -> bool:
-    """Whether its module holds it. A class that `type()` made may claim any module."""
+def _is_in_its_module(cls: type) -> bool:
+    """Whether a class can be found by its name. One that `type()` made may claim any module."""
     found = sys.modules.get(cls.__module__)
     for part in cls.__qualname__.split("."):
         found = getattr(found, part, None)
@@ -49,13 +50,15 @@ def _has_name(cls: type) -> bool:
 
 
 def is_library_code(code: object) -> bool:
-    """Of a class or a function."""
+    """Whether a class or function comes from a library, so that a worker has the same."""
     module = str(code.__module__)
-    return is_library(module) and not (isinstance(code, type) and module == "abc" and not _has_name(code))
+    return is_library(module) and not (
+        isinstance(code, type) and module == "abc" and not _is_in_its_module(code)
+    )
 
 
 class Assignment(NamedTuple):
-    """`owner` is a module, a class, or None for the environment.
+    """A variable's pickled value. `owner` is a module, a class, or None for the environment.
 
     A `value` that cannot be pickled is None, and the worker's own must then be of the class `kind`.
     """
@@ -67,23 +70,22 @@ class Assignment(NamedTuple):
 
 
 class Variables:
-    """What is reachable from some classes and functions, as it is now.
+    """A snapshot of the variables that some classes and functions can reach.
 
-    `dumps` pickles a value, and `importable` tells if a worker imports a module. The code of other modules is
-    pickled with its variables. `opaque` has the values that no worker could be given, from earlier times.
+    `assignments` has those of importable modules, since other code is pickled with its variables. `refusal`
+    says why the code cannot run on a worker, if it cannot. `opaque` remembers, from one snapshot to the next,
+    the values that cannot be pickled.
     """
 
     def __init__(
         self,
         roots: Iterable[object],
-        dumps: Callable[[object], bytes],
-        importable: Callable[[str], bool],
         opaque: dict[tuple[object, str], object],
     ) -> None:
         self.assignments: list[Assignment] = []
         self.refusal: str | None = None
-        self._dumps, self._importable, self._opaque = dumps, importable, opaque
-        self._slots: dict[tuple[int, str], tuple[Mapping[str, Any], str, object]] = {}
+        self._opaque = opaque
+        self._bindings: dict[tuple[int, str], tuple[Mapping[str, object], str, object]] = {}
         self._checks: list[Callable[[], bool]] = []
         self._seen: dict[int, object] = {}
         self._pending = list(roots)
@@ -93,8 +95,9 @@ class Variables:
                 self._visit(value)
 
     def are_unchanged(self) -> bool:
-        for space, name, value in self._slots.values():
-            if space.get(name, _ABSENT) is not value:
+        """Whether no variable has been assigned, and no container or tensor changed, since the snapshot."""
+        for namespace, name, value in self._bindings.values():
+            if namespace.get(name, _ABSENT) is not value:
                 return False
         return all(check() for check in self._checks)
 
@@ -102,21 +105,21 @@ class Variables:
         if isinstance(value, _SCALARS):
             return
         if isinstance(value, FunctionType):
-            self._function(value)
+            self._visit_function(value)
         elif isinstance(value, type):
             for cls in [cls for cls in value.__mro__ if not is_library_code(cls)]:
-                space = vars(cls)
-                self._checks.append(partial(_gives, space.__len__, len(space)))
-                for name in [name for name in space if name[:2] != "__" or callable(space[name])]:
-                    self._slot(cls, space, name)
+                namespace = vars(cls)
+                self._checks.append(partial(_returns, namespace.__len__, len(namespace)))
+                for name in [name for name in namespace if name[:2] != "__" or callable(namespace[name])]:
+                    self._watch_name(cls, namespace, name)
         elif isinstance(value, dict):
-            self._items(value.values)
+            self._watch_items(value.values)
         elif isinstance(value, _COLLECTIONS):
-            self._items(partial(iter, value))
+            self._watch_items(partial(iter, value))
         elif isinstance(value, torch.Tensor):
-            self._contents(partial(_compat.write_count, value))
+            self._watch_result(partial(_compat.write_count, value))
         elif hasattr(value, "__array_interface__"):
-            self._contents(lambda: zlib.crc32(value.tobytes()))
+            self._watch_result(lambda: zlib.crc32(value.tobytes()))
         elif isinstance(value, partial):
             self._pending += value.func, value.args, value.keywords
         elif isinstance(value, staticmethod | classmethod | MethodType):
@@ -128,17 +131,17 @@ class Variables:
         elif not isinstance(value, ModuleType):
             self._pending += _compat.wrapped_code(value)
 
-    def _items(self, get: Callable[[], Iterable[object]]) -> None:
+    def _watch_items(self, get: Callable[[], Iterable[object]]) -> None:
         items = [*get(), _ABSENT]
         self._checks.append(lambda: all(map(is_, items, (*get(), _ABSENT))))
         self._pending += items[:-1]
 
-    def _contents(self, get: Callable[[], object]) -> None:
-        self._checks.append(partial(_gives, get, get()))
+    def _watch_result(self, get: Callable[[], object]) -> None:
+        self._checks.append(partial(_returns, get, get()))
 
-    def _function(self, function: FunctionType) -> None:
-        space = function.__globals__
-        if is_library(space.get("__name__")):
+    def _visit_function(self, function: FunctionType) -> None:
+        namespace = function.__globals__
+        if is_library(namespace.get("__name__")):
             return self._pending.extend(_compat.wrapped_code(function))
         codes = [function.__code__]
         for code in codes:
@@ -151,24 +154,24 @@ class Variables:
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # the cell is empty
                 values.append(cell.cell_contents)
-                self._items(partial(_held, cell))
+                self._watch_items(partial(_cell_contents, cell))
         self._pending += values
         if not names.isdisjoint(("getattr", "globals", "vars")):
             names |= texts
-        own = sys.modules.get(space.get("__name__", ""))
-        values += [self._slot(own, space, name) for name in sorted(names) if name in space]
+        own = sys.modules.get(namespace.get("__name__", ""))
+        values += [self._watch_name(own, namespace, name) for name in sorted(names) if name in namespace]
         values += [sys.modules[name] for name in names if name in sys.modules]  # an import inside it
         modules = list({id(x): x for x in values if type(x) is ModuleType}.values())
         for module in modules:
             for name in sorted(names & vars(module).keys()):
-                inner = self._slot(module, vars(module), name)
+                inner = self._watch_name(module, vars(module), name)
                 modules += [inner] if type(inner) is ModuleType and inner not in modules else []
         for name in sorted(texts) if not names.isdisjoint(("environ", "getenv")) else ():
-            self._contents(partial(os.environ.get, name))
+            self._watch_result(partial(os.environ.get, name))
             self.assignments.append(Assignment(None, name, pickle.dumps(os.environ.get(name)), ""))
 
-    def _slot(self, owner: Any, space: Mapping[str, Any], name: str) -> Any:
-        value = space.get(name, _ABSENT)
+    def _watch_name(self, owner: Any, namespace: Mapping[str, object], name: str) -> object:
+        value = namespace.get(name, _ABSENT)
         home = owner.__module__ if isinstance(owner, type) else getattr(owner, "__name__", "__main__")
         if (
             isinstance(owner, ModuleType)
@@ -176,19 +179,19 @@ class Variables:
             and not (callable(value) or isinstance(value, Number))
         ):
             return value  # such as sys.stderr, which is each process's own
-        if (id(owner), name) not in self._slots:
-            self._slots[id(owner), name] = space, name, value
+        if (id(owner), name) not in self._bindings:
+            self._bindings[id(owner), name] = namespace, name, value
             self._pending.append(value)
-            by_name = self._importable(home) and (not isinstance(owner, type) or _has_name(owner))
+            by_name = is_importable(home) and (not isinstance(owner, type) or _is_in_its_module(owner))
             if by_name and value is not _ABSENT:
-                self._assign(owner, name, value)
+                self._add_assignment(owner, name, value)
         return value
 
-    def _assign(self, owner: Any, name: str, value: object) -> None:
+    def _add_assignment(self, owner: Any, name: str, value: object) -> None:
         data, cause = None, "only a process of its own can hold it"
         if _is_portable(value):
             try:
-                data = self._dumps(self._as_code(value))
+                data = dumps(self._as_code(value))
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
         if (
@@ -196,12 +199,12 @@ class Variables:
             and not data
         ):
             self.refusal = f"{owner.__name__}.{name} was assigned a {type(value).__name__}: {cause}"
-        elif data is None and isinstance(value, (dict, torch.Tensor, *_COLLECTIONS)) and not _is_idle(value):
+        elif data is None and isinstance(value, (dict, torch.Tensor, *_COLLECTIONS)) and not _is_empty(value):
             self.refusal = f"it reads {owner.__name__}.{name}: {cause}"
         self.assignments.append(Assignment(owner, name, data, type(value).__name__))
 
-    def _as_code(self, value: Any, outer: tuple[object, ...] = ()) -> object:
-        """A function's name would lead a worker to what the module had before a patch or a reload."""
+    def _as_code(self, value: object, outer: tuple[object, ...] = ()) -> object:
+        """Make a function pickle by its code. By name, a worker would miss a patch or a reload."""
         if isinstance(value, staticmethod | classmethod):
             return _Reduced(type(value), self._as_code(value.__func__))
         if not isinstance(value, FunctionType) or value in outer:
@@ -209,7 +212,7 @@ class Variables:
         home = str(value.__globals__.get("__name__"))
         if is_library(home):
             return value
-        if not self._importable(home):  # `functools.wraps` may have given it the name of what it replaces
+        if not is_importable(home):  # `functools.wraps` may have given it the name of what it replaces
             bare = FunctionType(
                 value.__code__, value.__globals__, None, value.__defaults__, value.__closure__
             )
@@ -217,30 +220,30 @@ class Variables:
             return bare
         held = [self._as_code(cell.cell_contents, (*outer, value)) for cell in value.__closure__ or ()]
         code = marshal.dumps(value.__code__)
-        return _Reduced(_function, code, home, value.__defaults__, value.__kwdefaults__, held)
+        return _Reduced(_load_function, code, home, value.__defaults__, value.__kwdefaults__, held)
 
 
-def _gives(get: Callable[[], object], value: object) -> bool:
+def _returns(get: Callable[[], object], value: object) -> bool:
     return get() == value
 
 
-def _held(cell: CellType) -> list[object]:
+def _cell_contents(cell: CellType) -> list[object]:
     return [cell.cell_contents]
 
 
-def _is_idle(value: object) -> bool:
+def _is_empty(value: object) -> bool:
     return not isinstance(value, torch.Tensor) and not value
 
 
 def _is_record(value: object) -> bool:
-    """Whether all of its state lies in its attributes."""
+    """Whether all of an object's state lies in its attributes."""
     plain = isinstance(value, SimpleNamespace | argparse.Namespace | torch.nn.Module)
     own = dataclasses.is_dataclass(value) or not is_library(type(value).__module__)
     return (plain or own) and hasattr(value, "__dict__") and not isinstance(value, ModuleType)
 
 
 def _is_portable(value: object) -> bool:
-    """Whether a copy does for it. That of a lock, a logger or a sentinel would not."""
+    """Whether a copy can stand in for a value. One of a lock, a logger or a sentinel could not."""
     kinds = (dict, torch.Tensor, type, FunctionType, ModuleType, partial, staticmethod, classmethod, range)
     return (
         isinstance(
@@ -257,19 +260,25 @@ class _Reduced:
     def __init__(self, function: Callable[..., object], *args: object) -> None:
         self._call = function, args
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduction:
         return self._call
 
 
-def _function(code: bytes, module: str, defaults: Any, keywords: Any, held: list[object]) -> FunctionType:
-    space, cells = vars(importlib.import_module(module)), tuple(map(CellType, held))
-    function = FunctionType(marshal.loads(code), space, None, defaults, cells)
+def _load_function(
+    code: bytes,
+    module: str,
+    defaults: tuple[object, ...] | None,
+    keywords: dict[str, object] | None,
+    held: list[object],
+) -> FunctionType:
+    namespace, cells = vars(importlib.import_module(module)), tuple(map(CellType, held))
+    function = FunctionType(marshal.loads(code), namespace, None, defaults, cells)
     function.__kwdefaults__ = keywords
     return function
 
 
-class Mirror:
-    """A worker's side. Within one `epoch` the program has assigned nothing that a kernel reads."""
+class VariableMirror:
+    """Applies the controller's assignments on a worker, and undoes those of an epoch when the next begins."""
 
     def __init__(self) -> None:
         self._epoch = 0
@@ -294,7 +303,7 @@ class Mirror:
 
 
 def _is_same_function(a: object, b: object) -> bool:
-    """The worker's own is then kept, since its defaults may be sentinels."""
+    """Whether two functions do the same. The worker then keeps its own, whose defaults may be sentinels."""
     both = isinstance(a, FunctionType) and isinstance(b, FunctionType)
     return both and a.__code__ == b.__code__ and a.__globals__ is b.__globals__ and not a.__closure__  # type: ignore[attr-defined]
 

@@ -1,6 +1,7 @@
-"""The process that the workers of `processes` are forked from, and the controller's hold on it.
+"""The process that forks the workers of `processes`, and the controller's client for it.
 
-It is a new interpreter, so the user's `__main__` is never imported again. The two talk over a socket pair.
+It is a new interpreter that never imports the user's `__main__`, which multiprocessing's fork server would
+do in each child. The two talk over a socket pair.
 """
 
 from __future__ import annotations
@@ -21,26 +22,29 @@ from functools import partial
 from typing import Any
 
 import dtorch_core as dt
+from dtorch_cluster import _compat
 from dtorch_cluster._compat import dist
-from dtorch_cluster._protocol.sockets import LOOPBACK
-from dtorch_cluster._transport.process_groups import FOREVER
+from dtorch_cluster._options import LOOPBACK
+from dtorch_cluster._transport.process_groups import NO_TIMEOUT
 from dtorch_cluster._transport.rings import RingTransport
-from dtorch_cluster._transport.shared_memory import Spill
-from dtorch_cluster._workers.pool import Forks
-from dtorch_cluster._workers.server import Duty
+from dtorch_cluster._transport.shared_memory import BulkBuffer
+from dtorch_cluster._workers.pool import WorkerPool
+from dtorch_cluster._workers.server import WorkerConfig
 
 _MESSAGE_BYTES = 1 << 22
 _POLL_SECONDS = 0.25
 _EXIT_SECONDS = 10.0
 
 
-class Template:
+class ForkServer:
+    """Starts the fork server, and sends it requests. It ends with this process."""
+
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _MESSAGE_BYTES)
         self._owner = os.getpid()
         self._numbers = itertools.count()
-        self._answering = False
+        self._responsive = False
         self._lock = threading.Lock()
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
         with theirs:
@@ -57,16 +61,19 @@ class Template:
     def alive(self) -> bool:
         return self._owner == os.getpid() and self._process.poll() is None
 
-    def ask(self, *request: Any, files: Sequence[int] = (), timeout: float) -> Any:
-        """Requests are numbered, since an earlier answer may have come too late."""
+    def request(self, kind: str, *arguments: object, files: Sequence[int] = (), timeout: float) -> Any:
+        """Ask for `versions`, `start`, `exit_reason` or `stop` of the server's WorkerPool, and wait.
+
+        Requests are numbered, since the answer to an earlier one may arrive after its timeout.
+        """
         deadline = time.monotonic() + timeout
         with self._lock, suppress(OSError, EOFError):
-            asked, self._answering = next(self._numbers), False
+            asked, self._responsive = next(self._numbers), False
             self._socket.settimeout(timeout)
-            socket.send_fds(self._socket, [pickle.dumps((asked, *request))], files)
+            socket.send_fds(self._socket, [pickle.dumps((asked, kind, *arguments))], files)
             while time.monotonic() < deadline:
                 number, answer, failure = pickle.loads(self._socket.recv(1 << 16))
-                self._answering = number == asked
+                self._responsive = number == asked
                 if number == asked and failure:
                     raise dt.DeviceError(f"cannot start a worker: {failure}")
                 if number == asked:
@@ -74,41 +81,45 @@ class Template:
         raise dt.WorkerError(f"process {self._process.pid}, which starts the workers, has ended or is frozen")
 
     def close(self) -> None:
-        """If it is killed its workers die too, but only when it ends by itself does it wait for them."""
+        """End the server, and so its workers. It gets time to wait for them, unless it is frozen."""
         atexit.unregister(self.close)
         if self._owner == os.getpid():
             with suppress(OSError, subprocess.TimeoutExpired):
                 self._socket.shutdown(socket.SHUT_RDWR)
-                self._process.wait(_EXIT_SECONDS if self._answering else 0)
+                self._process.wait(_EXIT_SECONDS if self._responsive else 0)
             self._process.kill()
             self._process.wait()
         self._socket.close()
 
 
-def _duty(files: list[int], device: dt.Device, gpus: int, threads: int, environ: Any, cores: Any) -> Duty:
+def _config(
+    files: list[int], device: dt.Device, gpus: int, threads: int, environ: dict[str, str], cores: set[int]
+) -> WorkerConfig:
+    """In a new worker: take on the controller's environment and cores, and open the shared files."""
     memory, rendezvous = files
     os.environ.clear()
     os.environ.update({"NCCL_SOCKET_IFNAME": "lo", **environ})
     with suppress(OSError):
         os.sched_setaffinity(0, cores)
 
-    def store() -> Any:
-        made = dist.FileStore(f"/proc/self/fd/{rendezvous}")
-        made.set_timeout(FOREVER)
+    def store() -> _compat.Store:
+        made: _compat.Store = dist.FileStore(f"/proc/self/fd/{rendezvous}")
+        made.set_timeout(NO_TIMEOUT)
         return made
 
-    return Duty(
+    return WorkerConfig(
         device,
         gpu=device.id % max(gpus, 1),
         threads=threads,
         host=RingTransport(memory, device),
         store=store,
-        direct=lambda member: member.type == "cuda" and member.id < gpus,
-        spill=Spill(memory, device),
+        owns_gpu=lambda member: member.type == "cuda" and member.id < gpus,
+        bulk=BulkBuffer(memory, device),
     )
 
 
-def _serve(controller: socket.socket, owner: int, forks: Forks) -> None:
+def _serve(controller: socket.socket, owner: int, pool: WorkerPool) -> None:
+    """Answer the requests of `ForkServer.request` until the controller leaves or dies."""
     # A child of the controller may hold the socket open, so its end is not the only sign of death.
     poller = select.poll()
     poller.register(controller, select.POLLIN)
@@ -119,12 +130,12 @@ def _serve(controller: socket.socket, owner: int, forks: Forks) -> None:
         if not data:
             return
         (number, kind, *arguments), failure = pickle.loads(data), None
-        answer: Any = forks.software
+        answer: object = pool.versions
         try:
             if kind == "start":
-                answer = forks.start(LOOPBACK, partial(_duty, files, *arguments))
-            elif kind != "software":
-                answer = getattr(forks, kind)(*arguments)
+                answer = pool.start(LOOPBACK, partial(_config, files, *arguments))
+            elif kind != "versions":
+                answer = getattr(pool, kind)(*arguments)
         except OSError as error:
             failure = str(error)
         for file in files:
@@ -133,7 +144,7 @@ def _serve(controller: socket.socket, owner: int, forks: Forks) -> None:
 
 
 if __name__ == "__main__":
-    workers = Forks()
+    workers = WorkerPool()
     with suppress(ConnectionError):
         _serve(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]), workers)
     workers.stop()

@@ -14,7 +14,7 @@ import stat
 import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from typing import Any
+from typing import TypedDict
 
 import torch
 
@@ -25,39 +25,48 @@ from dtorch_cluster._workers import server
 from dtorch_core import extend
 
 
-def software() -> dict[str, str]:
-    """What a controller and its workers must have alike. Builds of torch, such as for CPU, may differ."""
+class WorkerAddress(TypedDict):
+    """How a controller reaches a new worker: its ports for commands and for events, and its own secret."""
+
+    pid: int
+    ports: list[int]
+    secret: str
+
+
+def versions() -> dict[str, str]:
+    """The versions that a controller and its workers must share. The build of torch may differ."""
     python = ".".join(platform.python_version_tuple()[:2])
     return {"Python": python, "torch": torch.__version__.partition("+")[0], **extend.loaded_packs()}
 
 
-def check_software(host: str, theirs: dict[str, str]) -> None:
-    faults = [
+def check_versions(host: str, theirs: dict[str, str]) -> None:
+    """Raise `dt.PluginError` if the workers on a host lack one of this process's `versions`."""
+    mismatches = [
         f"{name} {theirs[name]}, not {version}"
         if name in theirs
         else f"no working {name} ({version} is needed)"
-        for name, version in software().items()
+        for name, version in versions().items()
         if theirs.get(name) != version
     ]
-    if faults:
+    if mismatches:
         raise dt.PluginError(
-            f"the workers on {host} have {'; '.join(faults)}. Install the controller's versions there, "
+            f"the workers on {host} have {'; '.join(mismatches)}. Install the controller's versions there, "
             "or name the packs that they lack in the controller's DTORCH_DISABLE_PLUGINS."
         )
 
 
-class Forks:
-    """The workers of one process. They die with the thread that made them."""
+class WorkerPool:
+    """Forks and kills worker processes. They also die with the thread that forked them."""
 
     def __init__(self) -> None:
         self.threads = torch.get_num_threads()
         torch.set_num_threads(1)  # a pool of threads would not survive a fork
-        self.software = software()
+        self.versions = versions()
         self._running: set[int] = set()
         gc.freeze()  # or each worker's collector would copy the pages of all these objects
 
-    def start(self, host: str, duty: Callable[[], server.Duty]) -> dict[str, Any]:
-        """Fork a worker that listens on `host`, and say how to reach it. `duty` is called in the worker."""
+    def start(self, host: str, config: Callable[[], server.WorkerConfig]) -> WorkerAddress:
+        """Fork a worker that listens on `host`, and say how to reach it. `config` is called in the worker."""
         secret, parent = secrets.token_hex(), os.getpid()
         with listen(host) as commands, listen(host) as events:
             ports = [commands.getsockname()[1], events.getsockname()[1]]
@@ -65,8 +74,8 @@ class Forks:
                 try:
                     _libc.die_with_parent()
                     if os.getppid() == parent:
-                        _detach([commands.fileno(), events.fileno()])
-                        server.serve(duty(), secret.encode(), commands, events)
+                        _detach_from_parent([commands.fileno(), events.fileno()])
+                        server.serve(config(), secret.encode(), commands, events)
                 except BaseException:
                     traceback.print_exc()
                 finally:
@@ -76,8 +85,8 @@ class Forks:
             os.setpgid(pid, pid)
         return {"pid": pid, "ports": ports, "secret": secret}
 
-    def fate(self, pid: int) -> str | None:
-        """How a worker ended, if it has."""
+    def exit_reason(self, pid: int) -> str | None:
+        """How a worker ended, or None if it still runs. It is not reaped, so its pid stays reserved."""
         if pid not in self._running:
             return None
         ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
@@ -98,8 +107,8 @@ class Forks:
             os.waitpid(self._running.pop(), 0)
 
 
-def _detach(keep: Collection[int]) -> None:
-    """Let go of the parent's connections, which could otherwise never end, and of its signal handlers."""
+def _detach_from_parent(keep: Collection[int]) -> None:
+    """Reset the parent's signal handlers, and drop its sockets, or their peers would never see them close."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # its own process group may still print to the terminal

@@ -1,4 +1,4 @@
-"""The process of one device: it runs one controller's batches until it is killed."""
+"""The main loop of a worker process: it runs one controller's batches until it is killed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import zmq
@@ -21,38 +20,46 @@ import dtorch_core as dt
 from dtorch_cluster import _compat
 from dtorch_cluster._compat import dist
 from dtorch_cluster._protocol import settings
-from dtorch_cluster._protocol.batches import MAX_QUEUED_BATCHES, Decoder, Run
+from dtorch_cluster._protocol.batches import MAX_QUEUED_BATCHES, BatchMessage, Decoder
 from dtorch_cluster._protocol.error_reports import report_of
 from dtorch_cluster._protocol.pickling import dump_value, load_value
-from dtorch_cluster._protocol.sockets import Endpoints, Inbox, send
+from dtorch_cluster._protocol.sockets import FrameJoiner, Socket, Sockets, send
 from dtorch_cluster._transport.base import Transport
-from dtorch_cluster._transport.process_groups import FOREVER, GpuTransport, Groups
-from dtorch_cluster._transport.shared_memory import Spill
+from dtorch_cluster._transport.process_groups import NO_TIMEOUT, NcclTransport, ProcessGroups
+from dtorch_cluster._transport.shared_memory import BulkBuffer
 from dtorch_cluster._workers.communicator import ProcessCommunicator
 from dtorch_core import extend
 
-_MOST_TRACED = 64  # batches whose spans may wait for a synchronize
+_MAX_TRACED_BATCHES = 64  # batches whose spans may wait for a synchronize
 _GRACE_SECONDS = 1.0
 
 
 @dataclass
-class Duty:
-    """What a worker is. `host` carries CPU collectives, and `store` connects to c10d's store for NCCL.
+class WorkerConfig:
+    """How a worker process is set up.
 
-    NCCL takes each GPU once, so `direct` says if a device has one to itself.
+    Attributes:
+        device: The device of the mesh that it serves.
+        gpu: The index of its GPU on this host, if the device is a GPU.
+        threads: Its number of intra-op threads.
+        host: Carries the collectives that pass through the host's memory.
+        store: Connects to the c10d store that NCCL's groups meet in.
+        owns_gpu: Whether a device has a GPU to itself, as NCCL requires.
+        bulk: Carries large uploads and results, if the controller is on this host.
     """
 
     device: dt.Device
     gpu: int
     threads: int
     host: Transport
-    store: Callable[[], Any]
-    direct: Callable[[dt.Device], bool]
-    spill: Spill | None = None
+    store: Callable[[], _compat.Store]
+    owns_gpu: Callable[[dt.Device], bool]
+    bulk: BulkBuffer | None = None
 
 
-def serve(duty: Duty, secret: bytes, commands: socket.socket, events: socket.socket) -> None:
-    server = _Server(duty, *Endpoints().serve(secret, {zmq.PULL: commands, zmq.PUSH: events}))
+def serve(config: WorkerConfig, secret: bytes, commands: socket.socket, events: socket.socket) -> None:
+    """Run the batches that arrive on `commands`, and send results on `events`. It never returns."""
+    server = _Server(config, *Sockets().serve(secret, {zmq.PULL: commands, zmq.PUSH: events}))
     try:
         server.loop()
     except BaseException as error:
@@ -60,78 +67,85 @@ def serve(duty: Duty, secret: bytes, commands: socket.socket, events: socket.soc
 
 
 class _Server:
-    def __init__(self, duty: Duty, commands: Any, events: Any) -> None:
-        self._duty = duty
+    def __init__(self, config: WorkerConfig, commands: Socket, events: Socket) -> None:
+        self._config = config
         self._commands = commands
         self._events = events
-        self._inbox = Inbox()
+        self._frames = FrameJoiner()
         self._sending = threading.RLock()  # both streams answer
         self._decoder = Decoder()
         self._traced: dict[int, list[dt.Span]] = {}
 
     def _start(self) -> extend.DeviceWorker:
-        duty, transport = self._duty, self._duty.host
-        threading.current_thread().name = f"dtorch-{duty.device}-compute"
+        config, transport = self._config, self._config.host
+        threading.current_thread().name = f"dtorch-{config.device}-compute"
         os.environ.pop("DTORCH_EXECUTOR", None)  # a module that a kernel imports must start no workers
-        torch.set_num_threads(duty.threads)
-        place = torch.device("cuda", duty.gpu) if duty.device.type == "cuda" else torch.device("cpu")
-        if place.type == "cuda" and dist.is_available() and dist.is_nccl_available():
-            groups = Groups(duty.device, duty.store, partial(_compat.nccl_group, timeout=FOREVER))
-            transport = GpuTransport(transport, groups, place, duty.direct)
+        torch.set_num_threads(config.threads)
+        torch_device = (
+            torch.device("cuda", config.gpu) if config.device.type == "cuda" else torch.device("cpu")
+        )
+        if torch_device.type == "cuda" and dist.is_available() and dist.is_nccl_available():
+            groups = ProcessGroups(
+                config.device, config.store, partial(_compat.nccl_group, timeout=NO_TIMEOUT)
+            )
+            transport = NcclTransport(transport, groups, torch_device, config.owns_gpu)
         self._communicator = ProcessCommunicator(transport, partial(self._send, "error"))
-        return extend.DeviceWorker(duty.device, place, self._communicator, self.die)
+        return extend.DeviceWorker(config.device, torch_device, self._communicator, self.die)
 
     def loop(self) -> None:
-        """A message is a Run, or a number that asks for both streams to be idle."""
-        worker, untold = self._start(), 0
+        """Handle messages for ever, and tell the controller of the progress every few batches."""
+        worker, unreported = self._start(), 0
         while True:
-            number, drains = self._obey(worker)
-            spans, untold = {}, untold + 1
-            if drains := drains or len(self._traced) > _MOST_TRACED:
+            number, drains = self._handle_message(worker)
+            spans, unreported = {}, unreported + 1
+            if drains := drains or len(self._traced) > _MAX_TRACED_BATCHES:
                 if fault := worker.drain():
                     self._communicator.keep(f"{number} {fault}", fault)
                 spans, self._traced = self._traced, {}
-            if drains or untold >= MAX_QUEUED_BATCHES // 2:  # each message costs the controller
+            if drains or unreported >= MAX_QUEUED_BATCHES // 2:  # each message costs the controller
                 self._send("done", number, spans)
-                untold = 0
+                unreported = 0
 
-    def _obey(self, worker: extend.DeviceWorker) -> tuple[int, bool]:
-        while (data := self._inbox.take(self._commands.recv())) is None:
+    def _handle_message(self, worker: extend.DeviceWorker) -> tuple[int, bool]:
+        """Run the next batch. Returns its number, and whether it is a bare number, which asks to drain."""
+        while (data := self._frames.add(self._commands.recv())) is None:
             pass
         message = pickle.loads(data)
         del data
         if type(message) is int:
             return message, True
-        self._run(worker, run := Run(*message))
-        return run.number, False
+        self._run(worker, batch := BatchMessage(*message))
+        return batch.number, False
 
-    def _run(self, worker: extend.DeviceWorker, run: Run) -> None:
-        def payload(token: int) -> Any:
-            if token in run.uploads:
-                return load_value(run.uploads.pop(token), self._duty.spill)
-            return SimpleNamespace(deliver=partial(self._answer, token))
+    def _run(self, worker: extend.DeviceWorker, batch: BatchMessage) -> None:
+        def payload(payload_id: int) -> object:
+            if payload_id in batch.uploads:
+                return load_value(batch.uploads.pop(payload_id), self._config.bulk)
+            return SimpleNamespace(deliver=partial(self._answer, payload_id))
 
-        if run.settings is not None:
-            settings.apply(run.settings)
-        if run.share is not None:
-            worker.share_cores(*run.share)
-        spans = self._traced.setdefault(run.number, []) if run.traced else None
-        worker.run(run.number, self._decoder.decode(run, payload), spans)
+        if batch.settings is not None:
+            settings.apply(batch.settings)
+        if batch.share is not None:
+            worker.share_cores(*batch.share)
+        spans = self._traced.setdefault(batch.number, []) if batch.traced else None
+        worker.run(batch.number, self._decoder.decode(batch, payload), spans)
 
-    def _answer(self, token: int, index: int, value: Any = None, error: dt.WorkerError | None = None) -> None:
+    def _answer(
+        self, payload_id: int, index: int, value: object = None, error: dt.WorkerError | None = None
+    ) -> None:
         with self._sending:
             try:
-                data: bytes | str = dump_value(value, self._duty.spill)
+                data: bytes | str = dump_value(value, self._config.bulk)
             except Exception as cause:
                 data = f"{type(cause).__name__}: {cause}"
-            self._send("answer", token, index, data, error and report_of(error))
+            self._send("answer", payload_id, index, data, error and report_of(error))
 
-    def _send(self, *message: Any) -> None:
+    def _send(self, *message: object) -> None:
         with self._sending:
             send(self._events, pickle.dumps(message))
 
     def die(self, error: BaseException) -> None:
-        """Often the cause is a peer's death, which the controller should hear of first."""
+        """Report a fatal error and exit. It waits first, so that a peer's death is reported as the cause."""
         time.sleep(_GRACE_SECONDS)
         self._send("died", f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)))
         time.sleep(_GRACE_SECONDS)
