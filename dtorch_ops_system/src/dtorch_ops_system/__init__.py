@@ -14,4 +14,5 @@ __all__ = ["empty_cache", "memory_stats", "nvtx", "save_timeline", "sync", "visu
 
 @dt.hookimpl
 def dtorch_operators() -> Sequence[type[dt.Operator]]:
+    """Register the operators behind ranges, marks, memory statistics and `sync`."""
     return OPERATORS

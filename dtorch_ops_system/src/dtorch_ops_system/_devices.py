@@ -8,33 +8,35 @@ import dtorch_core as dt
 from dtorch_ops_system._operators import EmptyCacheParam, MemoryStatsParam, SyncParam
 
 
-def checked(mesh: Any) -> dt.DeviceMesh:
+def check_mesh(mesh: object) -> dt.DeviceMesh:
+    """Return the argument if it is a mesh, and raise `dt.InputError` if not."""
     if not isinstance(mesh, dt.DeviceMesh):
         raise dt.InputError(f"expected a dt.DeviceMesh, such as x.device_mesh, not a {type(mesh).__name__}")
     return mesh
 
 
-def _ask(param: dt.OpParam, mesh: dt.DeviceMesh) -> dt.Future[list[Any]]:
-    future: dt.Future[list[Any]] = dt.call(param, device_mesh=checked(mesh))
+def _call_on(param: dt.OpParam, mesh: dt.DeviceMesh) -> dt.Future[list[Any]]:
+    future: dt.Future[list[Any]] = dt.call(param, device_mesh=check_mesh(mesh))
     return future
 
 
 def memory_stats(mesh: dt.DeviceMesh, reset_peak: bool = False) -> list[dt.MemoryStats]:
-    """Each device's memory after all calls so far, in the mesh's row-major order.
+    """Wait for the calls so far, and return each device's memory use, in the mesh's row-major order.
 
-    With `reset_peak` it gives the peaks until now, and later ones count from here.
+    With `reset_peak`, the result still has the peaks until now, and later peaks count from this call.
     """
-    return _ask(MemoryStatsParam(bool(reset_peak)), mesh).result()
+    return _call_on(MemoryStatsParam(bool(reset_peak)), mesh).result()
 
 
 def empty_cache(mesh: dt.DeviceMesh) -> None:
-    """After all calls so far, give the memory that the allocators hold unused back to the system."""
-    _ask(EmptyCacheParam(), mesh).result()
+    """Wait for the calls so far, then release the memory that the mesh's allocators hold unused."""
+    _call_on(EmptyCacheParam(), mesh).result()
 
 
 def sync(mesh: dt.DeviceMesh) -> dt.Future[list[None]]:
-    """A future that is done when this mesh's devices have run all calls so far. Others are not waited for.
+    """Return a future that is done when the mesh's devices have run all calls so far.
 
-    A kernel's error is not raised here, but by a read that depends on it or by `dt.synchronize()`.
+    Other devices are not waited for. The future does not raise a kernel's error: a read that depends on
+    that kernel does, or `dt.synchronize()`.
     """
-    return _ask(SyncParam(), mesh)
+    return _call_on(SyncParam(), mesh)

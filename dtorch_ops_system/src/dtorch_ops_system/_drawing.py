@@ -13,14 +13,14 @@ from dtorch_ops_system._blocks import Blocks
 _NOTEBOOK_COLUMNS = 16
 
 
-def _shell() -> Any:
-    """IPython's shell, if this is one. It shows a drawing as HTML where it can, and otherwise as text."""
+def _ipython_shell() -> Any:
+    """The running IPython shell, or None. It shows a drawing as HTML where it can, and otherwise as text."""
     ipython = sys.modules.get("IPython")
     return ipython and ipython.get_ipython()
 
 
 class Drawing:
-    """`str` gives it as text, and `_repr_html_` as HTML."""
+    """A table of which devices hold which block of a tensor. `str` gives it as text; notebooks show HTML."""
 
     def __init__(self, x: dt.Tensor) -> None:
         blocks = self._blocks = Blocks(x)
@@ -33,20 +33,20 @@ class Drawing:
             self._notes.append(f"Devices hold partial values, with a {blocks.reduce_op} pending.")
         if blocks.idle:
             self._notes.append(f"Empty on {blocks.name(blocks.idle)}.")
-        self._shown_in: int | None = None
+        self._shown_in_cell: int | None = None
 
     def __repr__(self) -> str:
         return f"<Drawing of {self._title}>"
 
     def __str__(self) -> str:
-        lines = self._boxes(across=True)
+        lines = self._ascii_table(horizontal=True)
         if lines and len(lines[-1]) > shutil.get_terminal_size().columns:
-            lines = self._boxes(across=False)
+            lines = self._ascii_table(horizontal=False)
         return "\n".join([self._title, *lines, *self._notes])
 
-    def _boxes(self, across: bool) -> list[str]:
-        """In ASCII, which any terminal or log file takes."""
-        rows, lines = self._blocks.grid(across), []
+    def _ascii_table(self, horizontal: bool) -> list[str]:
+        """The lines of the table. They are ASCII, which any terminal or log file takes."""
+        rows, lines = self._blocks.grid(horizontal), []
         if not rows:
             return []
         margin, *widths = [max(len(text) for text, _ in column) for column in zip(*rows, strict=True)]
@@ -64,27 +64,35 @@ class Drawing:
             colour = f"background:hsl({device * 137 % 360},65%,82%);color:black"
             return f'<td style="{colour};text-align:center;padding:1em">{html.escape(text)}</td>'
 
-        rows = self._blocks.grid(across=True)
+        rows = self._blocks.grid(horizontal=True)
         if rows and len(rows[0]) - 1 > _NOTEBOOK_COLUMNS:
-            rows = self._blocks.grid(across=False)
+            rows = self._blocks.grid(horizontal=False)
         body = "".join(f"<tr>{''.join(cell(*each) for each in row)}</tr>" for row in rows)
         notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes)
         return f"<div><p>{html.escape(self._title)}</p><table>{body}</table>{notes}</div>"
 
     def _ipython_display_(self) -> None:
-        """Once for each cell that is run: `visualize` shows it, and a cell's last value is shown again."""
-        shell = _shell()
-        if shell.execution_count != self._shown_in:
-            self._shown_in = shell.execution_count
+        """Show the drawing at most once a cell. `visualize` shows it, and IPython would do so again."""
+        shell = _ipython_shell()
+        if shell.execution_count != self._shown_in_cell:
+            self._shown_in_cell = shell.execution_count
             shell.display_pub.publish({"text/plain": str(self), "text/html": self._repr_html_()})
 
 
 def visualize(x: dt.Tensor, *, show: bool = True) -> Drawing:
-    """Draw which devices hold which block of a tensor. It reads no values, and waits for nothing."""
+    """Draw which devices hold which block of a tensor. It reads no values, and waits for no device.
+
+    Args:
+        x: A distributed tensor.
+        show: Whether to print the drawing, or in a notebook to display it as HTML.
+
+    Returns:
+        The drawing, whose `str` is the text.
+    """
     if not isinstance(x, dt.Tensor):
         raise dt.InputError(f"visualize takes a dt.Tensor, not a {type(x).__module__}.{type(x).__name__}")
     drawing = Drawing(x)
-    if show and _shell():
+    if show and _ipython_shell():
         drawing._ipython_display_()
     elif show:
         print(drawing)

@@ -1,4 +1,4 @@
-"""Operators with no tensors. They take their turn among the kernels of each device."""
+"""Operators with no tensors. Each device runs them in program order, between its kernels."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ import ctypes
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
 import dtorch_core as dt
 
 
-class _System(dt.Operator):
+class _SystemOperator(dt.Operator):
+    """An operator with no inputs and no outputs, which runs for its effect or its answer."""
+
     side_effects = True
-    _example: ClassVar[tuple[Any, ...]] = ()
+    _example_fields: ClassVar[tuple[str, ...]] = ()
 
     def infer_output_size(self) -> int:
         return 0
@@ -29,31 +31,31 @@ class _System(dt.Operator):
 
     @classmethod
     def examples(cls) -> Iterable[tuple[dt.OpParam, Sequence[torch.Tensor | None]]]:
-        yield cls.param_type(*cls._example), []
+        yield cls.param_type(*cls._example_fields), []
 
 
 @dataclass(frozen=True)
-class _Label(dt.OpParam):
+class LabelParam(dt.OpParam):
     text: str
 
 
-class PushParam(_Label):
+class PushParam(LabelParam):
     pass
 
 
-class PopParam(_Label):
-    """It names the range that it ends, so that a timeline can pair them across threads."""
+class PopParam(LabelParam):
+    """The name of the range that ends, by which a timeline pairs the pop with its push."""
 
 
-class MarkParam(_Label):
+class MarkParam(LabelParam):
     pass
 
 
-class _Annotation(_System):
-    """A timeline shows it by its span, so only on CUDA is there anything to do."""
+class _Annotation(_SystemOperator):
+    """An NVTX call on CUDA. On a CPU it does nothing, and a timeline shows it by its span."""
 
     answers = False
-    _example = ("step",)
+    _example_fields = ("step",)
 
     def describe(self) -> str:
         return str(self.param.text)
@@ -63,7 +65,7 @@ class RangePush(_Annotation):
     op_type = "system::range_push"
     param_type = PushParam
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> None:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: dt.ShardInfo) -> None:
         if shard.device.type == "cuda":
             torch.cuda.nvtx.range_push(self.param.text)
 
@@ -72,7 +74,7 @@ class RangePop(_Annotation):
     op_type = "system::range_pop"
     param_type = PopParam
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> None:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: dt.ShardInfo) -> None:
         if shard.device.type == "cuda":
             torch.cuda.nvtx.range_pop()
 
@@ -81,7 +83,7 @@ class Mark(_Annotation):
     op_type = "system::mark"
     param_type = MarkParam
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> None:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: dt.ShardInfo) -> None:
         if shard.device.type == "cuda":
             torch.cuda.nvtx.mark(self.param.text)
 
@@ -91,12 +93,13 @@ class MemoryStatsParam(dt.OpParam):
     reset_peak: bool = False
 
 
-class ReadMemoryStats(_System):
+class ReadMemoryStats(_SystemOperator):
     op_type = "system::memory_stats"
     param_type = MemoryStatsParam
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
-        return shard.memory and shard.memory.stats(self.param.reset_peak)
+    def compute(self, inputs: Sequence[torch.Tensor], shard: dt.ShardInfo) -> dt.MemoryStats | None:
+        memory: dt.DeviceMemory | None = shard.memory
+        return None if memory is None else memory.stats(self.param.reset_peak)
 
 
 @dataclass(frozen=True)
@@ -104,11 +107,11 @@ class EmptyCacheParam(dt.OpParam):
     pass
 
 
-class EmptyCache(_System):
+class EmptyCache(_SystemOperator):
     op_type = "system::empty_cache"
     param_type = EmptyCacheParam
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> None:
+    def compute(self, inputs: Sequence[torch.Tensor], shard: dt.ShardInfo) -> None:
         if shard.device.type == "cuda":
             with torch.cuda.device(shard.device):
                 torch.cuda.empty_cache()
@@ -123,12 +126,12 @@ class SyncParam(dt.OpParam):
     pass
 
 
-class Sync(_System):
+class Sync(_SystemOperator):
     op_type = "system::sync"
     param_type = SyncParam
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> None:
-        """The answer is all: a device gives it only when both its streams have got here."""
+    def compute(self, inputs: Sequence[torch.Tensor], shard: dt.ShardInfo) -> None:
+        """Do nothing. A device answers only once both its streams have reached this call."""
 
 
 OPERATORS = [RangePush, RangePop, Mark, ReadMemoryStats, EmptyCache, Sync]

@@ -9,20 +9,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import dtorch_core as dt
 from dtorch_ops_system._operators import Mark, RangePop, RangePush
 
 _RANGE = "range"
 _ANNOTATIONS = (RangePush.op_type, RangePop.op_type, Mark.op_type)
-_TICK = 125  # ns. Eighths of a microsecond are exact as floats, so `ts + dur` nests as the integers do
+_TICK_NS = 125  # eighths of a microsecond are exact as floats, so `ts + dur` nests as the integers do
 
 
 def save_timeline(trace: dt.Trace, path: str | os.PathLike[str]) -> None:
-    """Wait for the trace's calls, and write when each ran: a lane for each client thread and each stream.
+    """Wait for a trace's calls, and write their timeline to a file that Perfetto or chrome://tracing opens.
 
-    If a kernel has failed, the file is written before its error is raised.
+    It has a track for each client thread, and for each stream of each device. If a kernel has failed, the
+    file is written before its error is raised.
+
+    Args:
+        trace: What `with dt.trace() as trace` gave.
+        path: The JSON file to write.
     """
     if not isinstance(trace, dt.Trace):
         raise dt.InputError(f"save_timeline takes what `with dt.trace()` gives, not a {type(trace).__name__}")
@@ -34,7 +38,7 @@ def save_timeline(trace: dt.Trace, path: str | os.PathLike[str]) -> None:
         target.write_text(text, encoding="ascii")
 
 
-def _events(trace: dt.Trace) -> Iterator[dict[str, Any]]:
+def _events(trace: dt.Trace) -> Iterator[dict[str, object]]:
     spans = trace.spans
     calls = [
         dt.Span(call.name, None, call.time, call.time, call.op_type, call.location, call.thread)
@@ -50,43 +54,43 @@ def _events(trace: dt.Trace) -> Iterator[dict[str, Any]]:
     for call in calls:
         threads.setdefault(call.thread, [])
 
-    lanes = [("client", f"client {name}", own) for name, own in threads.items()]
-    lanes += [
+    tracks = [("client", f"client {name}", own) for name, own in threads.items()]
+    tracks += [
         (str(stream.device), f"{stream.device} {stream.kind}", streams[stream])
         for stream in sorted(streams, key=lambda stream: (stream.device, stream.kind != "compute"))
     ]
-    pids = {name: pid for pid, name in enumerate(dict.fromkeys(process for process, _, _ in lanes), 1)}
+    pids = {name: pid for pid, name in enumerate(dict.fromkeys(process for process, _, _ in tracks), 1)}
 
-    def at(time: int) -> float:
-        return max(0, time - trace.start) // _TICK * _TICK / 1000
+    def microseconds(time: int) -> float:
+        return max(0, time - trace.start) // _TICK_NS * _TICK_NS / 1000
 
-    def event(span: dt.Span, phase: str, **fields: Any) -> dict[str, Any]:
+    def event(span: dt.Span, phase: str, **fields: object) -> dict[str, object]:
         args = {"location": span.location} if span.location else {}
         return {
             "name": span.name,
             "cat": span.op_type,
             "ph": phase,
-            "ts": at(span.start),
+            "ts": microseconds(span.start),
             "args": args,
         } | fields
 
     for name, pid in pids.items():
         yield {"name": "process_name", "ph": "M", "ts": 0, "pid": pid, "tid": 0, "args": {"name": name}}
-    for tid, (process, name, own) in enumerate(lanes, len(pids) + 1):
-        lane = {"pid": pids[process], "tid": tid}
-        yield {"name": "thread_name", "ph": "M", "ts": 0, **lane, "args": {"name": name}}
+    for tid, (process, name, own) in enumerate(tracks, len(pids) + 1):
+        track = {"pid": pids[process], "tid": tid}
+        yield {"name": "thread_name", "ph": "M", "ts": 0, **track, "args": {"name": name}}
         for span in _nested(_with_ranges(own)):
-            yield event(span, "X", dur=at(span.end) - at(span.start), **lane)
+            yield event(span, "X", dur=microseconds(span.end) - microseconds(span.start), **track)
         moments = [span for span in own if span.op_type == Mark.op_type]
         for span in moments + [call for call in calls if name == f"client {call.thread}"]:
-            yield event(span, "i", s="t", **lane)
+            yield event(span, "i", s="t", **track)
 
 
-def _with_ranges(lane: list[dt.Span]) -> Iterator[dt.Span]:
-    """Join each push with its pop. A range that the trace cut reaches to that end of the lane."""
-    first, last = min([s.start for s in lane], default=0), max([s.end for s in lane], default=0)
+def _with_ranges(track: list[dt.Span]) -> Iterator[dt.Span]:
+    """Join each push with its pop. A range that the trace cut reaches to that end of the track."""
+    first, last = min([s.start for s in track], default=0), max([s.end for s in track], default=0)
     pushed: defaultdict[str, list[dt.Span]] = defaultdict(list)
-    for span in lane:
+    for span in track:
         if span.op_type == RangePush.op_type:
             pushed[span.name].append(span)
         elif span.op_type == RangePop.op_type:
@@ -99,7 +103,7 @@ def _with_ranges(lane: list[dt.Span]) -> Iterator[dt.Span]:
 
 
 def _nested(spans: Iterable[dt.Span]) -> Iterator[dt.Span]:
-    """Outer spans first. Ranges of several tasks can cross, which viewers refuse, so the later is split."""
+    """The spans, outer ones first. Where two cross, as ranges of several tasks can, the later is split."""
     order = count()
     waiting = sorted((span.start, -span.end, next(order), span) for span in spans)
     ends: list[int] = []

@@ -14,43 +14,44 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 import dtorch_core as dt
 from dtorch_core import extend
-from dtorch_ops_system._devices import checked
-from dtorch_ops_system._operators import Mark, MarkParam, PopParam, PushParam, RangePop, RangePush
+from dtorch_ops_system._devices import check_mesh
+from dtorch_ops_system._operators import LabelParam, Mark, MarkParam, PopParam, PushParam, RangePop, RangePush
 
 __all__ = ["mark", "modules", "pop", "push", "range"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-class _Open(NamedTuple):
+class _OpenRange(NamedTuple):
     name: str
     meshes: Sequence[dt.DeviceMesh]
     owner: object
     started: bool  # whether the runtime had tensors then
 
 
-_stack: ContextVar[tuple[_Open, ...]] = ContextVar("dtorch_nvtx", default=())
+_stack: ContextVar[tuple[_OpenRange, ...]] = ContextVar("dtorch_nvtx", default=())
 
 
 @functools.lru_cache(maxsize=64)
-def _cover(meshes: tuple[dt.DeviceMesh, ...]) -> Sequence[dt.DeviceMesh]:
-    """A mesh for each device type, so that a device in several of these gets a range once."""
+def _union(meshes: tuple[dt.DeviceMesh, ...]) -> Sequence[dt.DeviceMesh]:
+    """The devices of these meshes, as one mesh for each device type, so that each gets a range once."""
     numbers: dict[str, set[int]] = {}
     for mesh in meshes:
         numbers.setdefault(mesh.device_type, set()).update(device.id for device in mesh.devices)
     return [dt.DeviceMesh(kind, sorted(ids)) for kind, ids in numbers.items()]
 
 
-def _given(name: str, mesh: dt.DeviceMesh | None) -> Sequence[dt.DeviceMesh]:
+def _check_arguments(name: str, mesh: dt.DeviceMesh | None) -> Sequence[dt.DeviceMesh]:
     if not isinstance(name, str):
         raise dt.InputError(f'a range or mark needs a name, as in nvtx.range("step"), not {name!r}')
-    return () if mesh is None else (checked(mesh),)
+    return () if mesh is None else (check_mesh(mesh),)
 
 
-def _send(param: Any, op_type: str, meshes: Iterable[dt.DeviceMesh]) -> None:
+def _emit(param: LabelParam, op_type: str, meshes: Iterable[dt.DeviceMesh]) -> None:
     if not torch.compiler.is_compiling():  # a step that reads the clock cannot be captured
         extend.note_span(param.text, time.perf_counter_ns(), op_type)
     for mesh in meshes:
@@ -59,16 +60,16 @@ def _send(param: Any, op_type: str, meshes: Iterable[dt.DeviceMesh]) -> None:
 
 def _open(name: str, meshes: Sequence[dt.DeviceMesh], owner: object) -> None:
     used = tuple(extend.used_meshes())
-    meshes = meshes or _cover(used)
-    _send(PushParam(name), RangePush.op_type, meshes)
-    _stack.set((*_stack.get(), _Open(name, meshes, owner, bool(used))))
+    meshes = meshes or _union(used)
+    _emit(PushParam(name), RangePush.op_type, meshes)
+    _stack.set((*_stack.get(), _OpenRange(name, meshes, owner, bool(used))))
 
 
-def _pop() -> _Open:
+def _pop() -> _OpenRange:
     *rest, last = _stack.get()
     _stack.set(tuple(rest))
     shut_down = last.started and not extend.used_meshes()  # ending the range must not start new workers
-    _send(PopParam(last.name), RangePop.op_type, () if shut_down else last.meshes)
+    _emit(PopParam(last.name), RangePop.op_type, () if shut_down else last.meshes)
     return last
 
 
@@ -80,28 +81,31 @@ def _close(owner: object) -> None:
 
 
 def push(name: str, mesh: dt.DeviceMesh | None = None) -> None:
-    """Begin a range, which `pop` ends."""
-    _open(name, _given(name, mesh), None)
+    """Begin a named range on the devices of `mesh`, or on all that are in use. `pop` ends it."""
+    _open(name, _check_arguments(name, mesh), None)
 
 
 def pop() -> None:
-    """End the innermost range, on the devices where it began."""
+    """End the innermost range of this thread or task. Raises `dt.InputError` if it has none."""
     if not _stack.get():
         raise dt.InputError("nvtx.pop() has no range to end: this thread or task has pushed none")
     _pop()
 
 
 def mark(name: str, mesh: dt.DeviceMesh | None = None) -> None:
-    """Name this moment."""
-    meshes = _given(name, mesh) or _cover(tuple(extend.used_meshes()))
-    _send(MarkParam(name), Mark.op_type, meshes)
+    """Put a named instant between the calls so far and the next, on `mesh` or on all devices in use."""
+    meshes = _check_arguments(name, mesh) or _union(tuple(extend.used_meshes()))
+    _emit(MarkParam(name), Mark.op_type, meshes)
 
 
 class range:
-    """A range around a `with` block, or as a decorator around each call of a function."""
+    """A named range around a `with` block, or as a decorator around each call of a function.
+
+    It goes to the devices of `mesh`, or to all that are in use. The function may be `async`.
+    """
 
     def __init__(self, name: str, mesh: dt.DeviceMesh | None = None) -> None:
-        self._name, self._meshes = name, _given(name, mesh)
+        self._name, self._meshes = name, _check_arguments(name, mesh)
 
     def __enter__(self) -> None:
         _open(self._name, self._meshes, self)
@@ -131,15 +135,15 @@ class modules:
     def __init__(self, model: torch.nn.Module) -> None:
         if not isinstance(model, torch.nn.Module):
             raise dt.InputError(f"nvtx.modules takes a torch.nn.Module, not a {type(model).__name__}")
-        self._hooks: list[Any] = []
-        places: dict[str, Sequence[dt.DeviceMesh]] = {}
+        self._hooks: list[RemovableHandle] = []
+        meshes: dict[str, Sequence[dt.DeviceMesh]] = {}
         for path, module in model.named_modules():
             weights = (*module.parameters(), *module.buffers())
             own = tuple(dict.fromkeys(x.device_mesh for x in weights if isinstance(x, dt.Tensor)))
-            places[path] = _cover(own) or places.get(path.rpartition(".")[0], ())
-            self._watch(module, path or type(model).__name__, places[path])
+            meshes[path] = _union(own) or meshes.get(path.rpartition(".")[0], ())
+            self._add_hooks(module, path or type(model).__name__, meshes[path])
 
-    def _watch(self, module: torch.nn.Module, name: str, meshes: Sequence[dt.DeviceMesh]) -> None:
+    def _add_hooks(self, module: torch.nn.Module, name: str, meshes: Sequence[dt.DeviceMesh]) -> None:
         owner = object()
         self._hooks += [
             module.register_forward_pre_hook(lambda *_: _open(name, meshes, owner), prepend=True),
@@ -147,6 +151,7 @@ class modules:
         ]
 
     def remove(self) -> None:
+        """Remove the hooks from the model, so that its forwards make no more ranges."""
         while self._hooks:
             self._hooks.pop().remove()
 

@@ -58,7 +58,8 @@ def _operation(
     """The device's `Operation` of runner.h for an InferredOp, which is made once."""
     operation = inferred.kernels.get(mailboxes)
     if operation is None:
-        operator, phases = inferred.operator, []
+        operator = inferred.operator
+        phases: Sequence[object] = ()
         if device.device not in inferred.devices:
             kind = _Kind.ELSEWHERE
         elif is_native(inferred) and mailboxes.exist_for(inferred):
