@@ -5,6 +5,7 @@ from typing import Any
 
 import dtorch_core as dt
 from dtorch_ops_standard._common.segments import SegmentTotals
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._elementwise.copies import Constant, Copy
 from dtorch_ops_standard._elementwise.counter_rng import CounterDraw
 from dtorch_ops_standard._elementwise.pointwise import Frexp, LogSigmoid, Pointwise
@@ -47,6 +48,7 @@ __all__ = ["dtorch_fallback", "dtorch_intercepts", "dtorch_operators"]
 
 @dt.hookimpl
 def dtorch_operators() -> list[type[dt.Operator]]:
+    """Register the operators that have sharding rules, one for each family of torch overloads."""
     return [
         AMinMax,
         ArgExtreme,
@@ -125,10 +127,11 @@ def dtorch_operators() -> list[type[dt.Operator]]:
 
 
 @dt.hookimpl
-def dtorch_fallback(op: Any) -> Callable[..., Any]:
+def dtorch_fallback(op: OpOverload) -> Callable[..., Any]:
+    """Serve any other overload: through overloads that have rules, or else on replicated tensors."""
     return nn_function(op) or fallback_for(op)
 
 
 @dt.hookimpl
-def dtorch_intercepts() -> dict[Any, Callable[..., Any]]:
+def dtorch_intercepts() -> dict[OpOverload, Callable[..., Any]]:
     return intercepts()

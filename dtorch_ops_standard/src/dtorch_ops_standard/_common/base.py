@@ -12,10 +12,16 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard import _compat
+from dtorch_ops_standard._compat import OpOverload
 
 aten = torch.ops.aten
 
 Example = tuple[dt.OpParam, Sequence[torch.Tensor | None]]
+Shards = Sequence[torch.Tensor]
+"""One device's parts of an operator's inputs or outputs."""
+
+Results = torch.Tensor | Sequence[torch.Tensor] | None
+"""What a decomposition returns: its one result or several, or None if it does not apply."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +41,14 @@ class TorchCall(dt.OpParam):
 
 
 @cache
-def overload(name: str) -> Any:
+def overload(name: str) -> OpOverload:
+    """The overload with a name such as "aten.add.Tensor"."""
     namespace, packet, variant = name.split(".")
-    return getattr(getattr(getattr(torch.ops, namespace), packet), variant)
+    op: OpOverload = getattr(getattr(getattr(torch.ops, namespace), packet), variant)
+    return op
 
 
-def overloads(names: str) -> list[Any]:
+def overloads(names: str) -> list[OpOverload]:
     """Overloads from a table such as "sum.dim_IntList mm". Those that this torch lacks are left out."""
     pairs = (name.partition(".") for name in names.split())
     found = (getattr(getattr(aten, packet, None), variant or "default", None) for packet, _, variant in pairs)
@@ -55,18 +63,19 @@ def fill(value: Any, inputs: Sequence[Any]) -> Any:
 
 
 @cache
-def parameters(op: Any) -> dict[str, Any]:
+def parameters(op: OpOverload) -> dict[str, Any]:
     """The names of an overload's arguments, in order, with their defaults."""
     return {argument.name: argument.default_value for argument in _compat.schema(op).arguments}
 
 
-def named(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def named(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All arguments of a call by name, with the defaults of those that were left out."""
     return parameters(op) | dict(zip(parameters(op), args, strict=False)) | dict(kwargs)
 
 
 @contextmanager
-def refusals() -> Iterator[None]:
-    """Raise what torch refuses as DTorch's own errors, with torch's message."""
+def as_input_errors() -> Iterator[None]:
+    """Re-raise torch's exceptions as `dt.InputError` or `dt.DimError`, with torch's message."""
     try:
         yield
     except dt.DTorchError:
@@ -91,39 +100,41 @@ class TorchOperator(dt.Operator):
         cls.param_type = type(f"{cls.__name__}Param", (TorchCall,), names)
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         """Whether the family has rules for this call. If not, torch decomposes it or the fallback runs it."""
         return True
 
     @classmethod
-    def from_torch(cls, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def from_torch(cls, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not cls.takes(op, named(op, args, kwargs)):
             return None
         inputs: list[Any] = []
 
-        def hollow(value: Any) -> Any:
+        def to_slots(value: Any) -> Any:
             if isinstance(value, dt.Operand | torch.Tensor):
                 inputs.append(value)
                 return Slot(len(inputs) - 1)
-            return tuple([hollow(item) for item in value]) if isinstance(value, list | tuple) else value
+            return tuple([to_slots(item) for item in value]) if isinstance(value, list | tuple) else value
 
         make: Any = cls.param_type
         return make(
-            str(op), hollow(args), tuple([(name, hollow(value)) for name, value in kwargs.items()])
+            str(op), to_slots(args), tuple([(name, to_slots(value)) for name, value in kwargs.items()])
         ), inputs
 
     @classmethod
-    def to_torch(cls, param: Any, inputs: Sequence[Any]) -> tuple[Any, Sequence[Any], Mapping[str, Any]]:
+    def to_torch(
+        cls, param: TorchCall, inputs: Sequence[Any]
+    ) -> tuple[Any, Sequence[Any], Mapping[str, Any]]:
         return overload(param.op), fill(param.args, inputs), {k: fill(v, inputs) for k, v in param.kwargs}
 
     @classmethod
-    def example(cls, op: Any, *args: Any, **kwargs: Any) -> Example:
+    def example(cls, op: OpOverload, *args: Any, **kwargs: Any) -> Example:
         """An example, written as the torch call that it stands for."""
         found: Example = cls.from_torch(op, args, kwargs)
         return found
 
     @cached_property
-    def op(self) -> Any:
+    def op(self) -> OpOverload:
         return overload(self.param.op)
 
     @cached_property
@@ -151,27 +162,28 @@ class TorchOperator(dt.Operator):
         return _compat.kernel(op)(*args, **{**kwargs, **changes})
 
     def function(self) -> Callable[..., Any]:
-        """What `call` calls. A family may name torch's Python binding, which is faster."""
+        """The function that `call` calls. A family may name torch's Python binding, which is faster."""
         return _compat.kernel(self.op)
 
     @cached_property
     def direct(self) -> Callable[..., Any]:
-        """Makes the call on its arguments, the tensors. Where they lead, it skips the search for Slots."""
+        """The call as a function of the input tensors. It skips `fill` if they are its first arguments."""
         function, count, args = self.function(), len(self.inputs), self.param.args
         if args[:count] != tuple([Slot(index) for index in range(count)]):
             return lambda *inputs: self.rerun(inputs)
         rest, kwargs = args[count:], dict(self.param.kwargs)
         return (lambda *inputs: function(*inputs, *rest, **kwargs)) if rest or kwargs else function
 
-    def call(self, inputs: Sequence[Any]) -> Any:
+    def call(self, inputs: Shards) -> Any:
+        """Make the call on these tensors."""
         return self.direct(*inputs)
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         result = self.call(inputs)
         return [result] if type(result) is torch.Tensor else result
 
     def probe(self, shapes: Iterable[Sequence[int]] | None = None, **changes: Any) -> Any:
-        """Make the call on tiny CPU tensors, which quickly gives torch's own dtypes and refusals.
+        """Make the call on tiny CPU tensors, which quickly gives torch's own dtypes and errors.
 
         They are full of `probe_value`. By default every dim longer than 1 shrinks to 1.
         """
@@ -180,14 +192,14 @@ class TorchOperator(dt.Operator):
             torch.full(tuple(shape), self.probe_value, dtype=x.dtype, device="cpu")
             for shape, x in zip(shapes, self.inputs, strict=True)
         ]
-        with refusals():
+        with as_input_errors():
             return self.rerun(tiny, **changes)
 
     def on_meta(self, **changes: Any) -> list[dt.TensorMeta]:
         """The outputs' meta by torch's meta kernel. Except for views, that is slow and sometimes lenient."""
-        hollow = [torch.empty_strided(x.shape, x.stride, dtype=x.dtype, device="meta") for x in self.inputs]
-        with refusals():
-            result = self.rerun(hollow, **changes)
+        metas = [torch.empty_strided(x.shape, x.stride, dtype=x.dtype, device="meta") for x in self.inputs]
+        with as_input_errors():
+            result = self.rerun(metas, **changes)
         results = [result] if isinstance(result, torch.Tensor) else result or ()
         return [dt.TensorMeta.of(tensor) for tensor in results]
 
@@ -195,7 +207,21 @@ class TorchOperator(dt.Operator):
         return self.param.op
 
 
-class Updating(TorchOperator):
+class InferredOnMeta(TorchOperator):
+    """A family whose outputs are those of torch's meta kernel, unless it overrides `_metas`."""
+
+    @cached_property
+    def _metas(self) -> list[dt.TensorMeta]:
+        return self.on_meta()
+
+    def infer_output_size(self) -> int:
+        return len(self._metas)
+
+    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
+        return self._metas
+
+
+class MaybeInPlace(TorchOperator):
     """A family that serves its in-place overloads too, which write their first input and return it."""
 
     @cached_property

@@ -1,16 +1,16 @@
-"""Working on each shard's stretch of a dim by itself, so that only summaries need to be exchanged."""
+"""Operators on segments, the runs of a dim that lie on one device, so that only summaries are exchanged."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, refusals
+from dtorch_ops_standard._common.base import Example, Shards, as_input_errors
 from dtorch_ops_standard._common.shapes import count_before, wrap_dim
 
 
@@ -20,11 +20,11 @@ def bounds_of(x: dt.Operand, dim: int) -> tuple[int, ...]:
     return tuple(sorted({0, *(index for ranges in held for pair in ranges for index in pair)}))
 
 
-def gathered(tensor: Any, dims: Iterable[int]) -> Any:
+def gathered(tensor: torch.Tensor, dims: Iterable[int]) -> torch.Tensor:
     """Make some dims whole. In a decomposition this is explicit, so `strict` allows it."""
-    wanted = set(dims)
-    placements = [dt.Replicate() if any(map(p.is_shard, wanted)) else p for p in tensor.placements]
-    return tensor.redistribute(placements=placements)
+    wanted, x = set(dims), cast(dt.Tensor, tensor)
+    placements = [dt.Replicate() if any(map(p.is_shard, wanted)) else p for p in x.placements]
+    return x.redistribute(placements=placements)
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,11 @@ class BySegment(dt.Operator):
     """Maps each segment of the first input to `width` indices of each output. Other inputs are summaries."""
 
     def width(self, length: int) -> int:
+        """How many indices of each output a segment of this length gives."""
         raise NotImplementedError
 
     def segment(self, part: torch.Tensor, number: int, *summaries: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The outputs for segment `number`, whose values are `part`."""
         raise NotImplementedError
 
     def check_input(self) -> None:
@@ -61,7 +63,7 @@ class BySegment(dt.Operator):
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         shape = list(self.inputs[0].shape)
         shape[self.param.dim] = self._places[-1][1]
-        with refusals():
+        with as_input_errors():
             results = self.segment(*self._tiny())
         return [dt.TensorMeta.contiguous(shape, y.dtype) for y in results]
 
@@ -88,7 +90,7 @@ class BySegment(dt.Operator):
                 rules.add([own] * (1 + others), [own] * count, any_split=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         (x, *summaries), dim = inputs, self.param.dim
         held, results = shard.input_ranges[0][dim], []
         for number in self._numbers(held):
@@ -109,18 +111,20 @@ class SegmentTotalsParam(SegmentsParam):
     order: float = 2
 
 
-def total(x: Any, function: str, dims: Sequence[int], order: float = 2) -> Any:
+def total(x: torch.Tensor, function: str, dims: Sequence[int], order: float = 2) -> torch.Tensor:
     """Reduce over some dims, and keep them. Each function may be applied again to its own results."""
     if function == "norm":
-        return torch.linalg.vector_norm(x, order, dims, keepdim=True)
+        return cast(torch.Tensor, torch.linalg.vector_norm(x, order, dims, keepdim=True))
     if function != "prod":
-        return getattr(torch, function)(x, dims, keepdim=True)
+        return cast(torch.Tensor, getattr(torch, function)(x, dims, keepdim=True))
     for dim in dims:
         x = x.prod(dim, keepdim=True)
     return x
 
 
 class SegmentTotals(BySegment):
+    """Reduces each segment to one value."""
+
     op_type = "standard::segment_totals"
     param_type = SegmentTotalsParam
 

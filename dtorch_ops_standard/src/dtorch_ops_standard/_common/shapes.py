@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -23,6 +23,7 @@ def wrap_dim(dim: int, ndim: int) -> int:
 
 
 def broadcast_shapes(shapes: Iterable[Sequence[int]]) -> tuple[int, ...]:
+    """The shape that these broadcast to. Raises `dt.InputError` with torch's message if there is none."""
     result: list[int] = []
     for shape in shapes:
         result = [1] * (len(shape) - len(result)) + result
@@ -36,7 +37,7 @@ def broadcast_shapes(shapes: Iterable[Sequence[int]]) -> tuple[int, ...]:
     return tuple(result)
 
 
-def along(operand: Any, dim: int, length: int) -> dt.Placement:
+def along(operand: dt.Operand, dim: int, length: int) -> dt.Placement:
     """The placement of an operand that broadcasts to a result sharded on `dim`, counted from the right."""
     return dt.Shard(dim) if operand.ndim >= -dim and operand.shape[dim] == length else dt.Replicate()
 
@@ -59,7 +60,7 @@ def is_safe_factor(factor: complex, dtype: torch.dtype) -> bool:
     return dtype.itemsize > 1 and dtype != torch.float16 and not factor.imag and 2**-60 <= abs(factor) < 1
 
 
-def pointwise_meta(shape: Sequence[int], dtype: torch.dtype, operands: Sequence[Any]) -> dt.TensorMeta:
+def pointwise_meta(shape: Sequence[int], dtype: torch.dtype, operands: Sequence[dt.Operand]) -> dt.TensorMeta:
     """A new result whose dims lie in the order that its operands agree on, the earlier deciding first."""
     ndim = len(shape)
     if all(x.shape == tuple(shape) and x.meta.has_order(range(ndim)) for x in operands):
@@ -96,7 +97,7 @@ def _channels_last(ndim: int) -> list[int]:
     return [0, *range(2, ndim), 1]
 
 
-def looks_channels_last(x: Any) -> bool:
+def looks_channels_last(x: dt.Operand | dt.TensorMeta) -> bool:
     """Whether torch's kernels would keep a channels-last layout for this operand."""
     if x.ndim not in (4, 5) or not x.stride[1] or 0 in x.shape:
         return False
@@ -108,13 +109,17 @@ def looks_channels_last(x: Any) -> bool:
     return True
 
 
-def suggested_meta(shape: Sequence[int], dtype: torch.dtype, operands: Sequence[Any]) -> dt.TensorMeta:
+def suggested_meta(
+    shape: Sequence[int], dtype: torch.dtype, operands: Sequence[dt.Operand | dt.TensorMeta]
+) -> dt.TensorMeta:
     """A new result that is channels-last if all of `operands` are, and otherwise contiguous."""
     last = all(looks_channels_last(x) for x in operands)
     return dt.TensorMeta.dense(shape, dtype, _channels_last(len(shape)) if last else range(len(shape)))
 
 
-def formatted_meta(x: Any, dtype: torch.dtype, memory_format: torch.memory_format | None) -> dt.TensorMeta:
+def formatted_meta(
+    x: dt.Operand, dtype: torch.dtype, memory_format: torch.memory_format | None
+) -> dt.TensorMeta:
     """A new tensor like `x`, in a memory format that has been checked against its rank."""
     if memory_format == torch.contiguous_format:
         return dt.TensorMeta.contiguous(x.shape, dtype)
@@ -125,19 +130,20 @@ def formatted_meta(x: Any, dtype: torch.dtype, memory_format: torch.memory_forma
     return pointwise_meta(x.shape, dtype, [x])
 
 
-def is_sharded(tensor: Any, dims: Iterable[int]) -> bool:
+def is_sharded(tensor: torch.Tensor | dt.Operand, dims: Iterable[int]) -> bool:
+    """Whether one of these dims has a Shard placement, even on a mesh dim of one device."""
     wanted = set(dims)
-    return any(isinstance(p, dt.Shard) and p.dim in wanted for p in tensor.placements)
+    return any(isinstance(p, dt.Shard) and p.dim in wanted for p in cast(dt.Tensor, tensor).placements)
 
 
-def reduced(tensor: Any) -> Any:
+def reduced(tensor: torch.Tensor) -> torch.Tensor:
     """Do a tensor's pending reduction now. In a decomposition this is explicit, so `strict` allows it."""
-    return tensor.redistribute(
-        placements=[dt.Replicate() if p.is_partial() else p for p in tensor.placements]
-    )
+    x = cast(dt.Tensor, tensor)
+    return x.redistribute(placements=[dt.Replicate() if p.is_partial() else p for p in x.placements])
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
+    """Whether a dtype is floating-point or complex."""
     return dtype.is_floating_point or dtype.is_complex
 
 
@@ -153,4 +159,5 @@ def accumulator(dtype: torch.dtype, mesh: dt.DeviceMesh) -> torch.dtype:
 
 
 def is_half(dtype: torch.dtype) -> bool:
+    """Whether a dtype is float16 or bfloat16."""
     return dtype in (torch.float16, torch.bfloat16)

@@ -9,7 +9,7 @@ import dtorch_core as dt
 
 
 def for_each_dim(values: Sequence[int] | int, count: int) -> list[int]:
-    """Torch lets one value stand for all dims."""
+    """An option's value for each of `count` spatial dims. Torch lets one value stand for all."""
     listed = [values] if isinstance(values, int) else list(values)
     if len(listed) not in (1, count):
         raise dt.InputError(f"expected 1 or {count} values, one for each spatial dim, not {listed}")

@@ -1,4 +1,4 @@
-"""Clones and casts, and new tensors made in the likeness of another."""
+"""Clones and casts, and factories such as `zeros_like` that copy a shape or dtype."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._common.base import Example, Shards, TorchOperator, aten, overloads
 from dtorch_ops_standard._common.shapes import formatted_meta, partials
+from dtorch_ops_standard._compat import OpOverload
 
 
 def stays_on_mesh(arguments: Mapping[str, Any]) -> bool:
@@ -25,7 +26,7 @@ def stays_on_mesh(arguments: Mapping[str, Any]) -> bool:
 
 class _SameMesh(TorchOperator):
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         return stays_on_mesh(arguments)
 
     def _dtype(self, **changes: Any) -> torch.dtype:
@@ -35,6 +36,8 @@ class _SameMesh(TorchOperator):
 
 
 class Copy(_SameMesh):
+    """`clone` and casts, which keep the input's sharding."""
+
     op_type = "standard::copy"
     torch_ops = overloads("clone _to_copy")
 
@@ -53,7 +56,7 @@ class Copy(_SameMesh):
             )
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         memory_format = self.options["memory_format"] or torch.preserve_format
         return [inputs[0].to(self.output_metas[0].dtype, copy=True, memory_format=memory_format)]
 
@@ -68,7 +71,7 @@ class Copy(_SameMesh):
 
 
 class Constant(_SameMesh):
-    """`zeros_like`, `new_full` and their kin. A result of the input's shape is sharded as the input is."""
+    """`zeros_like`, `new_full` and the like. A result of the input's shape is sharded as the input is."""
 
     op_type = "standard::constant"
     torch_ops = overloads("""
@@ -97,7 +100,7 @@ class Constant(_SameMesh):
             rules.add([partial], [dt.Replicate()])
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         meta = self.output_metas[0]
         local = dt.TensorMeta(shard.output_shapes[0], meta.stride, meta.dtype).compact()
         result = torch.empty_strided(local.shape, local.stride, dtype=local.dtype, device=shard.device)

@@ -8,12 +8,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example
+from dtorch_ops_standard._common.base import Example, Shards
 from dtorch_ops_standard._common.shapes import along, partials
 
 _CHUNK = 1 << 16  # elements at a time, so that the 64-bit temporaries stay small
@@ -29,6 +28,7 @@ def _top(bits: torch.Tensor, count: int) -> torch.Tensor:
 
 
 def splitmix(seed: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    """The 64 random bits that SplitMix64 gives at each position, as int64."""
     state = (positions + 1).mul_(_signed(0x9E3779B97F4A7C15)).add_(seed)
     state.bitwise_xor_(_top(state, 34)).mul_(_signed(0xBF58476D1CE4E5B9))
     state.bitwise_xor_(_top(state, 37)).mul_(_signed(0x94D049BB133111EB))
@@ -72,7 +72,7 @@ class CounterDrawParam(dt.OpParam):
 
 
 class CounterDraw(dt.Operator):
-    """Samples in the likeness of the first input, from the seed in the second.
+    """Draws samples with the first input's shape and dtype, from the seed in the second.
 
     A third input gives `bernoulli` a probability for each element.
     """
@@ -81,10 +81,10 @@ class CounterDraw(dt.Operator):
     param_type = CounterDrawParam
 
     def check_input(self) -> None:
-        like, seed, *chances = self.inputs
+        like, seed, *probabilities = self.inputs
         if seed.shape or seed.dtype != torch.int64:
             raise dt.InputError(f"a seed is one int64, not {seed.dtype} {seed.shape}")
-        if any(p.shape != like.shape or not p.dtype.is_floating_point for p in chances):
+        if any(p.shape != like.shape or not p.dtype.is_floating_point for p in probabilities):
             raise dt.InputError(f"probabilities must be floats of shape {like.shape}")
         discrete = self.param.distribution in ("bernoulli", "geometric", "integers")
         if like.dtype.is_complex or not (discrete or like.dtype.is_floating_point):
@@ -101,31 +101,31 @@ class CounterDraw(dt.Operator):
             rules.add([partial, *[dt.Replicate()] * (len(self.inputs) - 1)], [dt.Replicate()])
         return rules.finish()
 
-    def _sample(self, bits: torch.Tensor, chances: Sequence[torch.Tensor]) -> torch.Tensor:
+    def _sample(self, bits: torch.Tensor, probabilities: Sequence[torch.Tensor]) -> torch.Tensor:
         name, arguments = self.param.distribution, self.param.arguments
         if name == "uniform":
             return _uniform(bits, self.inputs[0].dtype, *arguments)
         if name == "integers":
             low, count = arguments
             return (_top(bits, 63) if count >> 63 else _top(bits, 63) % count).add_(low)
-        return _QUANTILES[name](_top(bits, 52).double().add_(0.5).div_(1 << 52), *arguments, *chances)
+        return _QUANTILES[name](_top(bits, 52).double().add_(0.5).div_(1 << 52), *arguments, *probabilities)
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
-        like, seed, *chances = inputs
-        if not all(((p >= 0) & (p <= 1)).all() for p in chances):
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
+        like, seed, *probabilities = inputs
+        if not all(((p >= 0) & (p <= 1)).all() for p in probabilities):
             raise dt.InputError("bernoulli expects every probability to be between 0 and 1")
         shape = self.inputs[0].shape or (1,)
         ranges = shard.output_ranges[0] or (dt.Ranges.span(0, 1),)
         rows = _positions(ranges[:-1], shape[:-1], shard.device)[:, None] * shape[-1]
         columns = ranges[-1].indices(shard.device)
         result = torch.empty(len(rows), len(columns), dtype=like.dtype, device=shard.device)
-        chances = [p.reshape(result.shape) for p in chances]
+        probabilities = [p.reshape(result.shape) for p in probabilities]
         height = max(1, _CHUNK // max(1, len(columns)))
         for top in range(0, len(rows), height):
             for left in range(0, len(columns), _CHUNK):
                 down, across = slice(top, top + height), slice(left, left + _CHUNK)
                 bits = splitmix(seed, rows[down] + columns[across])
-                result[down, across] = self._sample(bits, [p[down, across] for p in chances])
+                result[down, across] = self._sample(bits, [p[down, across] for p in probabilities])
         return [result.view(like.shape)]
 
     @classmethod

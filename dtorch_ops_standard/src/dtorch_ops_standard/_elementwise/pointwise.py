@@ -10,7 +10,15 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard import _compat
-from dtorch_ops_standard._common.base import Example, Slot, TorchOperator, Updating, aten, overloads
+from dtorch_ops_standard._common.base import (
+    Example,
+    MaybeInPlace,
+    Shards,
+    Slot,
+    TorchOperator,
+    aten,
+    overloads,
+)
 from dtorch_ops_standard._common.shapes import (
     along,
     broadcast_shapes,
@@ -19,8 +27,9 @@ from dtorch_ops_standard._common.shapes import (
     partials,
     pointwise_meta,
 )
+from dtorch_ops_standard._compat import OpOverload
 
-# One more member is one more name. Its overloads and its in-place form come with it.
+# To add a pointwise operator, add its name here. That covers its overloads and its in-place form.
 _MATHS = """
     abs acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh ceil clamp clamp_max clamp_min
     conj_physical copysign cos cosh deg2rad digamma div erf erfc erfinv exp exp2 expm1 floor floor_divide fmax
@@ -42,11 +51,11 @@ _ACTIVATIONS = """
     softshrink threshold
 """
 # Each has a `_backward` that is linear in its first argument, the gradient.
-_DIFFERENTIATED = """
+_WITH_BACKWARD = """
     elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logit mish native_dropout sigmoid silu
     softplus softshrink tanh threshold
 """
-_TESTS = """
+_PREDICATES = """
     eq ge gt le lt ne isinf isnan isneginf isposinf logical_and logical_not logical_or logical_xor
 """
 _BITS = """
@@ -59,11 +68,11 @@ _SELECTIONS = "where masked_fill copy fill zero"
 FILLS = overloads("fill_.Scalar fill_.Tensor zero_")
 
 # Their Python bindings take the overloads' own arguments, and cost a third less.
-_BOUND = frozenset(["add", "sub", "mul", "div", "neg", "pow", "rsqrt", "tanh", "cos", "sin"])
+_PYTHON_BINDINGS = frozenset(["add", "sub", "mul", "div", "neg", "pow", "rsqrt", "tanh", "cos", "sin"])
 
 
-def _members() -> list[Any]:
-    names = f"{_MATHS} {_ACTIVATIONS} {_TESTS} {_BITS} {_SELECTIONS}".split()
+def _members() -> list[OpOverload]:
+    names = f"{_MATHS} {_ACTIVATIONS} {_PREDICATES} {_BITS} {_SELECTIONS}".split()
     names += [f"special_{name}" for name in _SPECIAL.split()]
     packets = [getattr(aten, name + suffix, None) for name in names for suffix in ("", "_")]
     found = [
@@ -73,7 +82,7 @@ def _members() -> list[Any]:
         for variant in packet.overloads()
         if "out" not in variant
     ]
-    found += overloads(" ".join(f"{name}_backward" for name in _DIFFERENTIATED.split()))
+    found += overloads(" ".join(f"{name}_backward" for name in _WITH_BACKWARD.split()))
     return [
         op
         for op in found
@@ -83,12 +92,14 @@ def _members() -> list[Any]:
     ]
 
 
-class Pointwise(Updating):
+class Pointwise(MaybeInPlace):
+    """All pointwise overloads with one output. Any sharding works, and linear ones keep a Partial."""
+
     op_type = "standard::pointwise"
     torch_ops = _members()
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         if op in FILLS and isinstance(arguments["self"], dt.Operand) and arguments["self"].meta.overlaps:
             return False
         # Whether this one broadcasts depends on the library that torch was built with.
@@ -121,7 +132,7 @@ class Pointwise(Updating):
             return None
         if self._dtype.is_floating_point or self._dtype.is_complex:
             return self._dtype
-        compares = self.op_name in _TESTS.split() and isinstance(self.options.get("other"), float)
+        compares = self.op_name in _PREDICATES.split() and isinstance(self.options.get("other"), float)
         return torch.get_default_dtype() if compares else None
 
     def placement_signature(self) -> dt.PlacementSignature:
@@ -155,7 +166,7 @@ class Pointwise(Updating):
             yield total, (0,)
 
     def _is_safe(self) -> bool | None:
-        """False if a number among the arguments is an unsafe factor. None leaves the tensors to the core."""
+        """Whether the call may scale the parts of a pending sum. None lets the core judge by its tensors."""
         if self.op_name in ("threshold_backward", "hardtanh_backward"):  # these only select
             return True
         names = ("other", "alpha", "scale", "self")
@@ -165,16 +176,16 @@ class Pointwise(Updating):
         return None if all(is_safe_factor(x, self._dtype) for x in numbers) else False
 
     def function(self) -> Callable[..., Any]:
-        bound = self.op_name in _BOUND and len(self.param.args) <= 2
+        bound = self.op_name in _PYTHON_BINDINGS and len(self.param.args) <= 2
         function: Callable[..., Any] = getattr(torch, self.op_name) if bound else super().function()
         return function
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         if self._cast is not None:
             inputs = [x.to(self._cast) for x in inputs]
         return [self.call(inputs)]
 
-    def specialize(self, shard: dt.ShardInfo) -> Any:
+    def specialize(self, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
         return self.direct if self._cast is None else None
 
     @classmethod
@@ -215,6 +226,8 @@ class Pointwise(Updating):
 
 
 class Frexp(TorchOperator):
+    """`frexp`, the pointwise overload with two outputs."""
+
     op_type = "standard::frexp"
     torch_ops = overloads("frexp.Tensor")
 
@@ -233,13 +246,13 @@ class Frexp(TorchOperator):
 
 
 class LogSigmoid(TorchOperator):
-    """On the CPU the forward keeps a buffer of the input's shape for the backward. Elsewhere it is empty."""
+    """`log_sigmoid`. On the CPU its forward keeps a buffer for the backward; elsewhere that is empty."""
 
     op_type = "standard::log_sigmoid"
     torch_ops = overloads("log_sigmoid_forward log_sigmoid_backward")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         x = arguments["self"]
         shapes = arguments.get("grad_output", x).shape, arguments.get("buffer", x).shape
         return shapes in [(x.shape, x.shape), (x.shape, (0,))]

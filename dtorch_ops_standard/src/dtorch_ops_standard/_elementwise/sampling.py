@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, Updating, aten, named, overloads
+from dtorch_ops_standard._common.base import Example, MaybeInPlace, aten, named, overloads
 from dtorch_ops_standard._common.shapes import broadcast_shapes
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._elementwise.counter_rng import CounterDrawParam, digits
 
 
-class Sample(Updating):
-    """Overwrites a tensor with samples. Its old values do not matter, so they are never gathered."""
+class Sample(MaybeInPlace):
+    """Overwrites a tensor with random samples. Its old values do not matter, so they are never gathered."""
 
     op_type = "standard::sample"
     torch_ops = overloads("""
@@ -45,8 +46,8 @@ class Sample(Updating):
         high = most + 1 if high is None else high
         return (low, high - low) if -most - 1 <= low and high <= most + 1 and high - low <= 1 << 63 else None
 
-    def draw_sharded(self, inputs: Sequence[Any]) -> Any:
-        x, *chances = inputs
+    def draw_sharded(self, inputs: Sequence[torch.Tensor]) -> Any:
+        x, *probabilities = inputs
         name, generator = self.op_name.removesuffix("_"), self.options["generator"]
         arguments: Any = [v for v in self.options.values() if isinstance(v, int | float)]
         if name == "random":
@@ -60,7 +61,7 @@ class Sample(Updating):
         seed.random_(generator=generator)
         with torch.no_grad():
             param = CounterDrawParam(name, tuple(arguments))
-            target.copy_(dt.call(param, target, seed, *[p.expand(x.shape) for p in chances]))
+            target.copy_(dt.call(param, target, seed, *[p.expand(x.shape) for p in probabilities]))
         return x
 
     @classmethod
@@ -73,7 +74,7 @@ class Sample(Updating):
         yield cls.example(aten.random_.to, torch.zeros(4, 6, dtype=torch.int64), 9)
 
 
-def _like(op: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _like(op: OpOverload, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     given = named(op, args, kwargs)
     options = {key: given[key] for key in ("dtype", "layout", "device", "pin_memory", "memory_format")}
     result, generator = aten.empty_like.default(given["self"], **options), given.get("generator")
@@ -83,22 +84,24 @@ def _like(op: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     return fill(generator=generator)  # type: ignore[no-any-return]
 
 
-def _blank(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+def _empty_like(x: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def _bernoulli(x: torch.Tensor, p: float | None = None, *, generator: Any = None) -> torch.Tensor:
-    return _blank(x).bernoulli_(x if p is None else p, generator=generator)
+def _bernoulli(
+    x: torch.Tensor, p: float | None = None, *, generator: torch.Generator | None = None
+) -> torch.Tensor:
+    return _empty_like(x).bernoulli_(x if p is None else p, generator=generator)
 
 
-def _normal(mean: Any, std: Any = 1.0, *, generator: Any = None) -> torch.Tensor:
+def _normal(mean: Any, std: Any = 1.0, *, generator: torch.Generator | None = None) -> torch.Tensor:
     if not isinstance(std, torch.Tensor):
-        return _blank(mean).normal_(0, std, generator=generator).add_(mean)
+        return _empty_like(mean).normal_(0, std, generator=generator).add_(mean)
     if std.is_complex() or not (std >= 0).all():
         raise dt.InputError("normal expects all elements of std to be real and >= 0.0")
     given = [x for x in (mean, std) if isinstance(x, torch.Tensor)]
     like = next(x for x in given if isinstance(x, dt.Tensor)).expand(broadcast_shapes(x.shape for x in given))
-    return _blank(like, given[0].dtype).normal_(generator=generator).mul_(std).add_(mean)
+    return _empty_like(like, given[0].dtype).normal_(generator=generator).mul_(std).add_(mean)
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
@@ -115,7 +118,7 @@ _LIKES = overloads("""
     randint_like.Tensor randint_like.Tensor_generator randint_like.low_dtype randint_like.low_generator_dtype
 """)
 
-COMPOSED: dict[Any, Callable[..., Any]] = {
+DERIVED: dict[OpOverload, Callable[..., Any]] = {
     **{op: partial(_like, op) for op in _LIKES},
     **dict.fromkeys(overloads("bernoulli bernoulli.p"), _bernoulli),
     **dict.fromkeys(overloads("normal.Tensor_float normal.float_Tensor normal.Tensor_Tensor"), _normal),

@@ -13,8 +13,9 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard import _compat
-from dtorch_ops_standard._common.base import aten, refusals
+from dtorch_ops_standard._common.base import as_input_errors, aten
 from dtorch_ops_standard._common.shapes import looks_channels_last, wrap_dim
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._elementwise import sampling
 from dtorch_ops_standard._elementwise.pointwise import FILLS
 from dtorch_ops_standard._reshaping import as_strided
@@ -23,14 +24,14 @@ from dtorch_ops_standard._reshaping import as_strided
 _ACCUMULATES_IN_TARGET = frozenset(["sum", "nansum", "mean", "prod", "cumsum", "cumprod"])
 
 
-def _is_out(argument: Any) -> bool:
+def _is_out(argument: torch.Argument) -> bool:
     return bool(argument.kwarg_only and argument.alias_info and argument.alias_info.is_write)
 
 
-def _functional(op: Any, name: str) -> Any:
+def _functional(op: OpOverload, name: str) -> OpOverload | None:
     """The overload called `name` that takes the same arguments, less the `out` ones."""
 
-    def signature(overload: Any) -> list[tuple[str, str]]:
+    def signature(overload: OpOverload) -> list[tuple[str, str]]:
         return [(a.name, str(a.type)) for a in _compat.schema(overload).arguments if not _is_out(a)]
 
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
@@ -43,7 +44,7 @@ def _functional(op: Any, name: str) -> Any:
     return next(matching, None)
 
 
-def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+def _map(function: Callable[[torch.Tensor], Any], value: object) -> Any:
     if isinstance(value, dict):
         return {name: _map(function, item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -51,7 +52,7 @@ def _map(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
+def _tensors(value: object) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
     _map(found.append, value)
     return found
@@ -61,7 +62,9 @@ def _constant(longest: int, value: int, x: torch.Tensor) -> torch.Tensor:
     return torch.full([min(length, longest) for length in x.shape], value, dtype=x.dtype, device="cpu")
 
 
-def _check_dtypes(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mapping[str, Any]) -> bool:
+def _check_dtypes(
+    op: OpOverload, functional: OpOverload, args: Any, kwargs: Any, outs: Mapping[str, Any]
+) -> bool:
     """Let torch's own kernel refuse targets of these dtypes. Returns whether it could be asked."""
     # Tiny tensors will do, unless an argument such as `k` needs the shapes. Indices need zeros, pivots ones.
     for longest, value in product((1, sys.maxsize), (1, 0)):
@@ -70,7 +73,7 @@ def _check_dtypes(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mappin
             functional(*plain_args, **plain_kwargs)
         except (RuntimeError, IndexError):
             continue
-        with refusals():
+        with as_input_errors():
             op(
                 *plain_args,
                 **plain_kwargs,
@@ -80,7 +83,9 @@ def _check_dtypes(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mappin
     return False
 
 
-def _results(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mapping[str, Any]) -> list[torch.Tensor]:
+def _results(
+    op: OpOverload, functional: OpOverload, args: Any, kwargs: Any, outs: Mapping[str, Any]
+) -> list[torch.Tensor]:
     """What the functional overload gives for the targets: `outs`, or if there are none the first argument."""
     targets, options = _tensors(outs or args[0]), dict(kwargs)
     if str(functional).split(".")[1] in _ACCUMULATES_IN_TARGET and options.get("dtype") is None:
@@ -99,7 +104,7 @@ def _results(op: Any, functional: Any, args: Any, kwargs: Any, outs: Mapping[str
     return results
 
 
-def _in_place(op: Any, functional: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _in_place(op: OpOverload, functional: OpOverload, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     target: torch.Tensor = args[0]
     (result,) = _results(op, functional, args, kwargs, {})
     if result.shape != target.shape:
@@ -109,12 +114,14 @@ def _in_place(op: Any, functional: Any, /, *args: Any, **kwargs: Any) -> torch.T
     return target.copy_(result)
 
 
-def _in_place_view(functional: Any, target: torch.Tensor, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+def _in_place_view(
+    functional: OpOverload, target: torch.Tensor, /, *args: Any, **kwargs: Any
+) -> torch.Tensor:
     target.data = functional(target, *args, **kwargs)
     return target
 
 
-def _store(op: Any, outs: Mapping[str, Any], results: Sequence[torch.Tensor]) -> Any:
+def _store(op: OpOverload, outs: Mapping[str, Any], results: Sequence[torch.Tensor]) -> Any:
     for target, result in zip(_tensors(outs), results, strict=True):
         if target.shape != result.shape:
             target.resize_as_(result, memory_format=torch.preserve_format)
@@ -123,7 +130,9 @@ def _store(op: Any, outs: Mapping[str, Any], results: Sequence[torch.Tensor]) ->
     return returned if len(returned) > 1 else next(iter(returned), None)
 
 
-def _into(op: Any, functional: Any, names: list[str], /, *args: Any, **kwargs: Any) -> Any:
+def _into(
+    op: OpOverload, functional: OpOverload | None, names: list[str], /, *args: Any, **kwargs: Any
+) -> Any:
     outs = {name: kwargs.pop(name) for name in names}
     if functional is None or not any(isinstance(x, dt.Tensor) for x in _tensors((args, kwargs))):
         stand_ins = _map(_plain_like, outs)
@@ -141,14 +150,14 @@ def _into(op: Any, functional: Any, names: list[str], /, *args: Any, **kwargs: A
 
 
 def _plain_like(x: torch.Tensor) -> torch.Tensor:
-    """Strides are kept, since they decide the order in which a random kernel fills its output."""
+    """A plain tensor to stand in for `x`. It keeps the strides, which order a random kernel's draws."""
     if not isinstance(x, dt.Tensor):
         return x
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
 
-def _fill_expanded(op: Any, target: torch.Tensor, /, *args: Any) -> torch.Tensor:
-    """Elements that share memory get the same value, so it is enough to write the first of them."""
+def _fill_expanded(op: OpOverload, target: torch.Tensor, /, *args: Any) -> torch.Tensor:
+    """Fill an expanded tensor, by writing only the first of the elements that share memory."""
     once = target
     for dim, step in enumerate(target.stride()):
         once = once if step else once.narrow(dim, 0, 1)
@@ -170,21 +179,21 @@ def _stack(tensors: list[torch.Tensor], dim: int = 0) -> Any:
     return result.contiguous() if dim < first.ndim else result
 
 
-_COMPOSED: dict[Any, Callable[..., Any]] = {
+_DERIVED: dict[OpOverload, Callable[..., Any]] = {
     aten.stack.default: _stack,
     aten.is_same_size.default: lambda a, b: a.shape == b.shape,
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
     aten.lift_fresh.default: lambda x: x,
     **{op: partial(_fill_expanded, op) for op in FILLS},
-    **sampling.COMPOSED,
-    **as_strided.COMPOSED,
+    **sampling.DERIVED,
+    **as_strided.DERIVED,
 }
 
 
-def derive(op: Any) -> Callable[..., Any] | None:
+def derive(op: OpOverload) -> Callable[..., Any] | None:
     """A function that serves `op` through other overloads, or None."""
-    if op in _COMPOSED:
-        return _COMPOSED[op]
+    if op in _DERIVED:
+        return _DERIVED[op]
     name, arguments = str(op).split(".")[1], _compat.schema(op).arguments
     random = torch.Tag.nondeterministic_seeded in op.tags
     if outs := [argument.name for argument in arguments if _is_out(argument)]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard import _compat
-from dtorch_ops_standard._common.base import Slot, TorchOperator, named, refusals
+from dtorch_ops_standard._common.base import Results, Shards, Slot, TorchOperator, as_input_errors, named
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._fallback import decompositions, derived
 from dtorch_ops_standard._indexing import masks
 
@@ -24,7 +25,7 @@ _UNINFERRED = {"_embedding_bag", "_embedding_bag_forward_only"}
 _NOT_DENSE = ("_to_sparse", "to_mkldnn", "quantize_per_", "_make_per_", "_nested_tensor_from", "sparse_mask")
 
 
-def _slots(value: Any) -> list[int]:
+def _slots(value: object) -> list[int]:
     items = value if isinstance(value, list) else [value]
     return [item.index for item in items if isinstance(item, Slot)]
 
@@ -93,54 +94,55 @@ class Fallback(TorchOperator):
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         return self._metas or self.on_meta()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         result = self.rerun(inputs, **self._on(shard.device))
         return [result] if isinstance(result, torch.Tensor) else result or ()
 
 
 class Decomposed(Fallback):
-    """Goes through torch's decomposition. On replicated inputs the kernel itself runs."""
+    """Runs an overload through torch's decomposition, or on replicated inputs through its kernel."""
 
     op_type = "standard::decomposed"
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         function = _compat.decomposition(self.op)
-        if function is None or not decompositions.suits(self.op, self.inputs):
+        if function is None or not decompositions.is_decomposable(self.op, self.inputs):
             return None
         _, args, kwargs = self.to_torch(self.param, inputs)
-        return function(*args, **kwargs)
+        return cast(Results, function(*args, **kwargs))
 
 
-def _on_values(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """For a call whose result leaves the mesh: a Python value, or a tensor on another device or layout."""
+def _on_values(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a call on gathered tensors, since its result is a Python value or a tensor off the mesh."""
 
-    def whole(value: Any) -> Any:
+    def whole(value: object) -> Any:
         if isinstance(value, list | tuple):
             return [whole(item) for item in value]
         return value.full_tensor_async().result() if isinstance(value, dt.Tensor) else value
 
     args, kwargs = whole(args), {name: whole(value) for name, value in kwargs.items()}
-    with refusals():
+    with as_input_errors():
         return op(*args, **kwargs)
 
 
-def _leaving(op: Any) -> Callable[..., Any]:
+def _off_mesh(op: OpOverload) -> Callable[..., Any]:
     function = partial(_on_values, op)
     vars(function)["fallback"] = True
     return function
 
 
-def fallback_for(op: Any) -> Callable[..., Any]:
+def fallback_for(op: OpOverload) -> Callable[..., Any]:
+    """The Operator class or function that serves an overload with no rules of its own."""
     returns = _compat.schema(op).returns
     if function := masks.MASKED.get(op) or derived.derive(op):
         return function
     if op.__name__.startswith(_NOT_DENSE):
-        return _leaving(op)
+        return _off_mesh(op)
     kinds = [str(result.type) for result in returns]
     if any("Tensor" not in kind for kind in kinds) or (
         len(kinds) > 1 and any("List" in kind for kind in kinds)
     ):
-        return _leaving(op)
+        return _off_mesh(op)
     if op in dt.OperatorFactory.default().torch_ops() and "device" in named(op, (), {}):
-        return _leaving(op)  # its family declined it because of `stays_on_mesh`
+        return _off_mesh(op)  # its family declined it because of `stays_on_mesh`
     return Decomposed if op in decompositions.DECOMPOSED else Fallback

@@ -12,6 +12,7 @@ import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_ops_standard import _compat
 from dtorch_ops_standard._common.base import overloads
+from dtorch_ops_standard._compat import OpOverload
 
 _aten = torch.ops.aten
 _Function = Callable[..., Any]
@@ -36,7 +37,7 @@ def _rank_into(proceed: _Function, *args: Any, out: torch.Tensor, **kwargs: Any)
     return out.resize_as_(rank).copy_(rank)
 
 
-def _spare_vectors(values_only: _Function, proceed: _Function, *args: Any, **kwargs: Any) -> Any:
+def _skip_vectors(values_only: _Function, proceed: _Function, *args: Any, **kwargs: Any) -> Any:
     """For a subclass, torch also computes the vectors that a gradient would need, which rounds otherwise."""
     return (values_only if extend.bypassable(args, kwargs) else proceed)(*args, **kwargs)
 
@@ -71,12 +72,12 @@ def _lstm_by_cells(
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*last, strict=True))
 
 
-def intercepts() -> dict[Any, _Function]:
+def intercepts() -> dict[OpOverload, _Function]:
     """The function for each such overload, in the form of the hook `dtorch_intercepts`."""
     rank = _aten.linalg_matrix_rank
     return {
         _aten.lstm.input: _lstm_by_cells,
         **dict.fromkeys(overloads(_READ_ON_HOST), _read_sizes),
         **{getattr(rank, variant): _rank_into for variant in rank.overloads() if "out" in variant},
-        **{op: partial(_spare_vectors, function) for op, function in _compat.VALUES_ONLY.items()},
+        **{op: partial(_skip_vectors, function) for op, function in _compat.VALUES_ONLY.items()},
     }

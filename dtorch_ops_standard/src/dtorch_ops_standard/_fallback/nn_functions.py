@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from dtorch_ops_standard._common.base import overloads
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._nn.batch_norm import BATCH_NORMS
 from dtorch_ops_standard._nn.layer_norm import rms_norm_backward
 from dtorch_ops_standard._nn.optimizers import over_lists
@@ -18,5 +19,6 @@ _FUNCTIONS = {
 }
 
 
-def nn_function(op: Any) -> Callable[..., Any] | None:
+def nn_function(op: OpOverload) -> Callable[..., Any] | None:
+    """The function that serves a layer's or an optimiser's overload, or None."""
     return _FUNCTIONS.get(op) or over_lists(op)

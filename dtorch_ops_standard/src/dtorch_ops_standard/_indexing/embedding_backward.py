@@ -12,7 +12,7 @@ from dtorch_ops_standard._common.layers import Layer
 
 
 class EmbeddingBackward(Layer):
-    """Each device adds up the rows of its own tokens, so sharded tokens give a Partial."""
+    """`embedding_dense_backward`. Each device sums its own tokens' rows, so sharded tokens give a Partial."""
 
     op_type = "standard::embedding_backward"
     torch_ops = overloads("embedding_dense_backward")
@@ -23,7 +23,7 @@ class EmbeddingBackward(Layer):
             raise dt.InputError(
                 f"a gradient of {grad.shape} does not fit lookups of {index.shape} in a table of {rows} rows"
             )
-        (meta,) = self.rehearse(num_weights=1, padding_idx=-1)
+        (meta,) = self.dry_run(num_weights=1, padding_idx=-1)
         return [dt.TensorMeta.contiguous((rows, grad.shape[-1]), meta.dtype)]
 
     def placement_signature(self) -> dt.PlacementSignature:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, Updating, aten, overloads
+from dtorch_ops_standard._common.base import Example, MaybeInPlace, Shards, aten, overloads
 from dtorch_ops_standard._common.shapes import along, broadcast_shapes, partials, wrap_dim
-from dtorch_ops_standard._indexing.index import local_indices, nothing
+from dtorch_ops_standard._indexing.index import local_indices, sum_identity
 
 
-class _ByElement(Updating):
-    """The inputs are x, the index, and perhaps a source."""
+class _ByElement(MaybeInPlace):
+    """An overload that indexes one dim element by element. Its inputs are x, the index, and any source."""
 
     probe_value = 0
 
@@ -41,7 +41,7 @@ class _ByElement(Updating):
                 rules.add([dt.Shard(dim)] * len(self.inputs), [dt.Shard(dim)], any_split=True)
         return rules
 
-    def _local(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> torch.Tensor | None:
+    def _local(self, inputs: Shards, shard: dt.ShardInfo) -> torch.Tensor | None:
         """The index into this shard, with -1 for what it lacks, or None if the index needs no change."""
         whole, dim = self.inputs[0].shape, self._dim
         if not whole or inputs[0].shape[dim] == whole[dim] or not inputs[1].numel():
@@ -50,6 +50,8 @@ class _ByElement(Updating):
 
 
 class Gather(_ByElement):
+    """`gather`. A device gives zeros for the indices that it lacks, so the result is a Partial."""
+
     op_type = "standard::gather"
     torch_ops = overloads("gather")
 
@@ -67,13 +69,13 @@ class Gather(_ByElement):
         signature: dt.PlacementSignature = rules.finish()
         return signature
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         x, local = inputs[0], self._local(inputs, shard)
         if local is None:
             return [self.call(inputs)]
         if not x.numel():
-            return [x.new_full(local.shape, nothing(x.dtype))]
-        return [x.gather(self._dim, local.clamp(min=0)).masked_fill_(local < 0, nothing(x.dtype))]
+            return [x.new_full(local.shape, sum_identity(x.dtype))]
+        return [x.gather(self._dim, local.clamp(min=0)).masked_fill_(local < 0, sum_identity(x.dtype))]
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
@@ -84,6 +86,8 @@ class Gather(_ByElement):
 
 
 class Scatter(_ByElement):
+    """`scatter` and its reducing forms. Each device writes the indices that it holds."""
+
     op_type = "standard::scatter"
     torch_ops = overloads("""
         scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add scatter_reduce.two
@@ -104,7 +108,7 @@ class Scatter(_ByElement):
         signature: dt.PlacementSignature = rules.finish()
         return signature
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         x, dim, local = inputs[0], self._dim, self._local(inputs, shard)
         if local is None:
             return [self.call(inputs)]
@@ -136,8 +140,8 @@ class Scatter(_ByElement):
         )
 
 
-class MaskedScatter(Updating):
-    """With the first dim sharded, a device skips as much of the source as the mask's earlier rows take."""
+class MaskedScatter(MaybeInPlace):
+    """`masked_scatter`. With dim 0 sharded, a device skips the part of the source that earlier rows take."""
 
     op_type = "standard::masked_scatter"
     torch_ops = overloads("masked_scatter masked_scatter_")
@@ -159,7 +163,7 @@ class MaskedScatter(Updating):
             rules.add([pending, whole, pending], [pending], safe=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         x, mask, source = inputs
         if x.shape != self.inputs[0].shape:
             mask, start = mask.expand(self.output_metas[0].shape), shard.input_ranges[0][0].start

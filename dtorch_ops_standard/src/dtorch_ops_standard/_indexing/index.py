@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, Updating, aten, overloads
+from dtorch_ops_standard._common.base import Example, MaybeInPlace, Shards, aten, overloads
 from dtorch_ops_standard._common.shapes import (
     along,
     broadcast_shapes,
@@ -18,6 +18,7 @@ from dtorch_ops_standard._common.shapes import (
     pointwise_meta,
     wrap_dim,
 )
+from dtorch_ops_standard._compat import OpOverload
 
 
 def local_indices(index: torch.Tensor, held: dt.Ranges, length: int, *, wraps: bool) -> torch.Tensor:
@@ -28,22 +29,23 @@ def local_indices(index: torch.Tensor, held: dt.Ranges, length: int, *, wraps: b
     return (places[flat] if wraps else places.index_select(0, flat)).view(index.shape)
 
 
-def nothing(dtype: torch.dtype) -> complex:
-    """What a device adds to a Partial sum for an element that it lacks. Adding +0.0 would lose a -0.0."""
+def sum_identity(dtype: torch.dtype) -> complex:
+    """The value that a device adds to a Partial sum for an element that it lacks. +0.0 would lose a -0.0."""
     return complex(-0.0, -0.0) if dtype.is_complex else -0.0 if dtype.is_floating_point else 0
 
 
-def is_mask(index: Any) -> bool:
+def is_mask(index: dt.Operand | torch.Tensor | None) -> bool:
+    """Whether an index is a boolean mask."""
     return index is not None and index.dtype in (torch.bool, torch.uint8)
 
 
-class _Advanced(Updating):
+class _Advanced(MaybeInPlace):
     """`x[indices]`, with integer indices. Its dims are x's other dims, with the indices' dims at `_first`."""
 
     probe_value = 0
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         indices = arguments["indices"]
         return any(index is not None for index in indices) and not any(map(is_mask, indices))
 
@@ -70,7 +72,7 @@ class _Advanced(Updating):
         lengths = [x.shape[dim] for dim in others]
         return (*lengths[:first], *grid, *lengths[first:])
 
-    def _localise(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> tuple[list[Any], Any]:
+    def _localise(self, inputs: Shards, shard: dt.ShardInfo) -> tuple[list[Any], Any]:
         """The indices into this shard, and which of them it holds: None if it holds all."""
         indices, mine, lengths = list(inputs[1 : 1 + len(self._dims)]), None, self.inputs[0].shape
         for k, dim in enumerate(self._dims):
@@ -82,6 +84,8 @@ class _Advanced(Updating):
 
 
 class Index(_Advanced):
+    """`x[indices]`."""
+
     op_type = "standard::index"
     torch_ops = overloads("index.Tensor _unsafe_index.Tensor")
 
@@ -112,12 +116,12 @@ class Index(_Advanced):
             rules.add([pending, *whole], [pending], safe=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         x, (indices, mine) = inputs[0], self._localise(inputs, shard)
         if mine is None:
             return [self.call(inputs)]
         if not x.numel():
-            return [x.new_full(shard.output_shapes[0], nothing(x.dtype))]
+            return [x.new_full(shard.output_shapes[0], sum_identity(x.dtype))]
         picked = self.rerun(
             [
                 x,
@@ -127,7 +131,7 @@ class Index(_Advanced):
                 ),
             ]
         )
-        return [picked.masked_fill_(~mine.reshape(mine.shape + (1,) * self._after), nothing(x.dtype))]
+        return [picked.masked_fill_(~mine.reshape(mine.shape + (1,) * self._after), sum_identity(x.dtype))]
 
     def cost(self) -> dt.Cost:
         return dt.Cost(
@@ -145,6 +149,8 @@ class Index(_Advanced):
 
 
 class IndexPut(_Advanced):
+    """`x[indices] = values`, with or without accumulation."""
+
     op_type = "standard::index_put"
     torch_ops = overloads("index_put index_put_ _index_put_impl_ _unsafe_index_put")
 
@@ -172,7 +178,7 @@ class IndexPut(_Advanced):
             rules.add([pending, *whole, pending], [pending], safe=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         if not self.inputs[0].meta.numel and 0 in self._shape:  # torch does not check these indices
             return [inputs[0] if self.mutates else inputs[0].clone()]
         x, values, (indices, mine) = inputs[0], inputs[-1], self._localise(inputs, shard)
@@ -195,7 +201,7 @@ class IndexPut(_Advanced):
         yield cls.example(op, torch.randn(4, 6), [None, torch.tensor(5)], torch.randn(4))
 
 
-class IndexWrite(Updating):
+class IndexWrite(MaybeInPlace):
     """Writes the slices of one dim that a vector of indices names."""
 
     op_type = "standard::index_write"
@@ -237,7 +243,7 @@ class IndexWrite(Updating):
             )
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         (x, index, *rest), dim = inputs, self._dim
         if not x.ndim or x.shape[dim] == self.inputs[0].shape[dim]:
             return [self.call(inputs)]

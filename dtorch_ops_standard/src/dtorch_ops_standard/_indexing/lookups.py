@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._common.base import Example, Shards, TorchOperator, aten, overloads
 from dtorch_ops_standard._common.shapes import partials, wrap_dim
-from dtorch_ops_standard._indexing.index import nothing
+from dtorch_ops_standard._indexing.index import sum_identity
 
 
 class Embedding(TorchOperator):
@@ -56,7 +55,7 @@ class Embedding(TorchOperator):
             rules.add([pending, whole], [pending], safe=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         (table, index), dim = inputs, self._dim
         if not table.ndim or table.shape[dim] == self.inputs[0].shape[dim]:
             return [self.call(inputs)]
@@ -67,7 +66,7 @@ class Embedding(TorchOperator):
         if not held:
             table = table.new_zeros((*table.shape[:dim], 1, *table.shape[dim + 1 :]))
         rows = table.index_select(dim, local.masked_fill_(elsewhere, 0))
-        rows.masked_fill_(elsewhere.view(-1, *[1] * (table.ndim - dim - 1)), nothing(rows.dtype))
+        rows.masked_fill_(elsewhere.view(-1, *[1] * (table.ndim - dim - 1)), sum_identity(rows.dtype))
         return [rows.view(shard.output_shapes[0])]
 
     def cost(self) -> dt.Cost:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._indexing.index import Index, IndexPut, is_mask
 
 
@@ -31,12 +32,14 @@ def _positions(x: torch.Tensor, indices: Sequence[Any]) -> list[Any]:
     return found
 
 
-def _read(op: Any, x: torch.Tensor, indices: Sequence[Any]) -> Any:
+def _read(op: OpOverload, x: torch.Tensor, indices: Sequence[Any]) -> Any:
     return op(x, _positions(x, indices))
 
 
-def _write(op: Any, x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, *options: bool) -> Any:
-    """One value under one mask needs no positions at all. The first option is `accumulate`."""
+def _write(
+    op: OpOverload, x: torch.Tensor, indices: Sequence[Any], values: torch.Tensor, *options: bool
+) -> Any:
+    """Write through masks. One value under one mask needs no positions. The first option is `accumulate`."""
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     if len(given) != 1 or values.ndim or values.dtype != x.dtype or any(options[:1]):
         return op(x, _positions(x, indices), values, *options)
@@ -46,8 +49,8 @@ def _write(op: Any, x: torch.Tensor, indices: Sequence[Any], values: torch.Tenso
     return (x if op.__name__.split(".")[0].endswith("_") else x.clone()).masked_fill_(mask, values)
 
 
-MASKED: dict[Any, Callable[..., Any]] = {
+MASKED: dict[OpOverload, Callable[..., Any]] = {
     **{op: partial(_read, op) for op in Index.torch_ops},
     **{op: partial(_write, op) for op in IndexPut.torch_ops},
 }
-"""What serves the calls that those families decline."""
+"""The functions that serve the calls with masks, which `Index` and `IndexPut` decline."""

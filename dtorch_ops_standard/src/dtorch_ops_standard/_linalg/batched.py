@@ -9,8 +9,17 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads, refusals
+from dtorch_ops_standard._common.base import (
+    Example,
+    InferredOnMeta,
+    Shards,
+    TorchCall,
+    as_input_errors,
+    aten,
+    overloads,
+)
 from dtorch_ops_standard._common.shapes import formatted_meta, is_inexact, wrap_dim
+from dtorch_ops_standard._compat import OpOverload
 
 # How many trailing dims of each input are not the batch.
 _MATRIX_RANKS = {
@@ -25,20 +34,12 @@ _MATRIX_RANKS = {
 _ASK_CONTIGUOUS = ("_linalg_det", "_linalg_slogdet", "_linalg_solve_ex")
 
 
-class _Batched(TorchOperator):
+class _Batched(InferredOnMeta):
+    """A family that can be sharded only along batch dims."""
+
     def batch_dims(self) -> Iterator[tuple[Sequence[int], int]]:
         """Each batch dim's place in every input, and in the outputs."""
         raise NotImplementedError
-
-    @cached_property
-    def _metas(self) -> list[dt.TensorMeta]:
-        return self.on_meta()
-
-    def infer_output_size(self) -> int:
-        return len(self._metas)
-
-    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
-        return self._metas
 
     def placement_signature(self) -> dt.PlacementSignature:
         rules = dt.PlacementSignature.builder()
@@ -51,11 +52,13 @@ class _Batched(TorchOperator):
 
 
 class Linalg(_Batched):
+    """Factorisations, solvers and the other `torch.linalg` overloads on batches of matrices."""
+
     op_type = "standard::linalg"
     torch_ops = overloads(" ".join(_MATRIX_RANKS))
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         """Torch's meta kernels are not to be trusted on empty matrices."""
         return not any(0 in getattr(value, "shape", ()) for value in arguments.values())
 
@@ -76,7 +79,7 @@ class Linalg(_Batched):
         for dim in range(counts.pop() if len(counts) == 1 else 0):
             yield [dim] * len(self.inputs), dim
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         matrix, whole = inputs[0], self.inputs[0]
         if self.op_name in _ASK_CONTIGUOUS and whole.meta.has_order(range(whole.ndim)):
             matrix = matrix.contiguous()
@@ -98,12 +101,14 @@ class Linalg(_Batched):
         yield cls.example(aten.linalg_lu_solve.default, *torch.linalg.lu_factor(square), sides)
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """The matrices must stay well conditioned, and the pivots valid."""
         return dt.CheckHints(keep_values=range(len(_MATRIX_RANKS[param.op.split(".")[1]])), tolerance=10)
 
 
 class Fourier(_Batched):
+    """The FFT overloads, sharded along the dims that they do not transform."""
+
     op_type = "standard::fourier"
     torch_ops = overloads("_fft_r2c _fft_c2r _fft_c2c")
 
@@ -158,12 +163,12 @@ class Structured(_Batched):
     torch_ops = overloads("diag_embed diagonal_scatter diagonal_backward unfold_backward linalg_cross renorm")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         """A window's values must have its very shape. Whether others broadcast is for the kernel to say."""
         given = [arguments[name] for name in ("src", "grad_output", "grad_in") if name in arguments]
         if not given:
             return True
-        with refusals():
+        with as_input_errors():
             shape = arguments["input_sizes"] if "input_sizes" in arguments else arguments["self"].shape
             whole = torch.empty(shape, device="meta")
             if "step" in arguments:
@@ -196,7 +201,7 @@ class Structured(_Batched):
             else:  # the last input is the diagonal
                 yield [dim, at][-len(self.inputs) :], dim
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         sizes = {"input_sizes": shard.output_shapes[0]} if "input_sizes" in self.options else {}
         return [self.rerun(inputs, **sizes)]
 

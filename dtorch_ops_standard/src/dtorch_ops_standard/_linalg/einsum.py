@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, aten, overloads
+from dtorch_ops_standard._common.base import Example, Shards, aten, overloads
 from dtorch_ops_standard._common.layers import Layer, resized
 from dtorch_ops_standard._common.shapes import broadcast_shapes, is_safe_factor
+from dtorch_ops_standard._compat import OpOverload
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -55,14 +56,14 @@ def _parse(
 
 
 class Einsum(Layer):
-    """Torch's own composite would flatten dims together, and lose some shardings."""
+    """`einsum`, taken whole. Torch's own composite would flatten dims together, and lose some shardings."""
 
     op_type = "standard::einsum"
     torch_ops = overloads("einsum")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
-        """With one operand the result may be a view, and integers change dtype on the way."""
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+        """Decline a single operand, whose result may be a view, and integers, whose dtype changes."""
         tensors, dtype = arguments["tensors"], arguments["tensors"][0].dtype
         alike = all(x.dtype == dtype for x in tensors) and (dtype.is_floating_point or dtype.is_complex)
         return len(tensors) > 1 and alike and _parse(arguments["equation"], tensors) is not None
@@ -77,7 +78,7 @@ class Einsum(Layer):
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         _, result, lengths = self._parsed
-        return [resized(self.rehearse()[0], [lengths[letter] for letter in result])]
+        return [resized(self.dry_run()[0], [lengths[letter] for letter in result])]
 
     def placement_signature(self) -> dt.PlacementSignature:
         terms, result, lengths = self._parsed
@@ -96,7 +97,7 @@ class Einsum(Layer):
         )
 
     def cost(self) -> dt.Cost:
-        """For contracting from left to right."""
+        """The cost of contracting the operands from left to right."""
         terms, result, lengths = self._parsed
         flops, live = 0, set(terms[0])
         for index, term in enumerate(terms[1:], 2):
@@ -137,7 +138,7 @@ class Outer(Layer):
         shape = self._lengths["m"], self._lengths["n"]
         if broadcast_shapes([shape, *(x.shape for x in addends)]) != shape:
             raise dt.InputError(f"{self.op_name}: an addend of {addends[0].shape} does not fit {shape}")
-        return [resized(self.rehearse()[0], shape)]
+        return [resized(self.dry_run()[0], shape)]
 
     def placement_signature(self) -> dt.PlacementSignature:
         *addends, _, _ = self.inputs
@@ -152,9 +153,9 @@ class Outer(Layer):
         linear = [(*range(len(addends)), len(addends) + k) for k in range(2 * alike)]
         return dt.PlacementSignature.builder().einsum(equation, linear=linear, any_split=True).finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         later = self.op_name == "addbmm" and any(held.start for held in shard.input_ranges[1][::2])
-        if later and not self.is_starved(inputs):
+        if later and not self.has_empty_shard(inputs):
             return [self.rerun([inputs[0].new_zeros(()), *inputs[1:]], beta=0)]
         return super().compute(inputs, shard)
 

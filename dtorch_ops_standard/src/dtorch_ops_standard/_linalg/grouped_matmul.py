@@ -8,24 +8,26 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, overloads
+from dtorch_ops_standard._common.base import Example, Shards, TorchCall, overloads
 from dtorch_ops_standard._common.layers import Layer
+from dtorch_ops_standard._compat import OpOverload
 
 _ALIGNMENT = 16  # bytes, of every row or column that the kernels read or write
 
 
 class GroupedMatmul(Layer):
-    """A 3-D factor has one matrix for each group. `offs` ends each group along a dim of the 2-D factors.
+    """`_grouped_mm`, in which a 3-D factor has one matrix for each group.
 
-    That ragged dim stays whole, and the others are cut where alignment allows.
+    `offs` ends each group along a dim of the 2-D factors. That ragged dim stays whole, and the others are
+    cut where alignment allows.
     """
 
     op_type = "standard::grouped_mm"
     torch_ops = overloads("_grouped_mm")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
-        """Not a result whose rows torch would pad."""
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+        """Decline a result whose rows torch would pad."""
         a, b = arguments["self"], arguments["mat2"]
         if arguments["bias"] is not None or not {a.ndim, b.ndim} <= {2, 3} or 0 in a.shape + b.shape:
             return False
@@ -66,11 +68,11 @@ class GroupedMatmul(Layer):
             rules.add([whole, dt.Shard(0), whole], [dt.Partial()])
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         if (
             inputs[0].ndim == 3
             or inputs[1].shape[:-2] == self.inputs[1].shape[:-2]
-            or self.is_starved(inputs)
+            or self.has_empty_shard(inputs)
         ):
             return super().compute(inputs, shard)
         # This device has some of the experts, and gives zeros for the tokens of the others.
@@ -98,5 +100,5 @@ class GroupedMatmul(Layer):
         yield cls.example(op, torch.randn(1, 5, 24), torch.randn(1, 24, 8))
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         return dt.CheckHints(keep_values=range(3), keep_layouts=range(3))

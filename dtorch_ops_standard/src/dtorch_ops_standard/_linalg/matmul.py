@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._common.base import Example, Shards, TorchOperator, aten, overloads
 from dtorch_ops_standard._common.shapes import broadcast_shapes, is_safe_factor
+from dtorch_ops_standard._compat import OpOverload
 
 _RANKS = {
     "dot": (1, 1),
@@ -63,11 +64,13 @@ class _Product(TorchOperator):
 
 
 class Linear(_Product):
+    """`linear`, with an input of any rank."""
+
     op_type = "standard::linear"
     torch_ops = overloads("linear")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         weight, bias = arguments["weight"], arguments["bias"]
         return bool(
             weight.ndim == 2
@@ -81,10 +84,10 @@ class Linear(_Product):
     def placement_signature(self) -> dt.PlacementSignature:
         return self.rules(["... k", "n k", "n"], "... n")
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         return [self.specialize(shard)(*inputs)]
 
-    def specialize(self, shard: dt.ShardInfo) -> Any:
+    def specialize(self, shard: dt.ShardInfo) -> Callable[..., torch.Tensor]:
         linear = torch.nn.functional.linear
         return (
             linear if self.bias is None or self.adds_bias(shard) else lambda x, weight, _: linear(x, weight)
@@ -98,6 +101,8 @@ class Linear(_Product):
 
 
 class Matmul(_Product):
+    """`matmul`, `mm`, `bmm` and the other products, with or without an addend."""
+
     op_type = "standard::matmul"
     torch_ops = overloads("matmul mm bmm mv dot addmm addmv baddbmm")
 
@@ -127,7 +132,7 @@ class Matmul(_Product):
         function: Callable[..., Any] = getattr(torch, self.op_name)
         return function
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         if self.bias is not None and not self.adds_bias(shard):
             return [self.rerun([inputs[0].new_zeros(shard.output_shapes[0]), *inputs[1:]], beta=0)]
         return [self.call(inputs)]

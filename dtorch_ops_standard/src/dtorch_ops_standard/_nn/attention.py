@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._common.base import Example, TorchCall, TorchOperator, aten, overloads
 from dtorch_ops_standard._common.layers import Layer
 from dtorch_ops_standard._common.shapes import along, broadcast_shapes, formatted_meta, is_half
+from dtorch_ops_standard._compat import OpOverload
 
 # What torch calls instead on the CPU when a gradient is needed. It also returns each row's log-sum-exp.
 _FLASH = "_scaled_dot_product_flash_attention_for_cpu"
 
 
-def _check_shapes(q: Any, k: Any, masks: Sequence[Any]) -> None:
+def _check_shapes(q: dt.Operand, k: dt.Operand, masks: Sequence[dt.Operand]) -> None:
     if q.shape[-1] != k.shape[-1]:
         raise dt.InputError(f"query and key must have one head size, not {q.shape} and {k.shape}")
     scores = (*q.shape[:-1], k.shape[-2])
@@ -25,7 +26,9 @@ def _check_shapes(q: Any, k: Any, masks: Sequence[Any]) -> None:
         raise dt.InputError(f"a mask of {masks[0].shape} does not fit attention scores of {scores}")
 
 
-def _splits(q: Any, k: Any, masks: Sequence[Any], is_causal: bool) -> Iterator[list[dt.Placement]]:
+def _splits(
+    q: dt.Operand, k: dt.Operand, masks: Sequence[dt.Operand], is_causal: bool
+) -> Iterator[list[dt.Placement]]:
     """The ways to split attention, each as the placements of the queries, the keys and any mask."""
     heads = q.ndim - 3
     ways: list[tuple[dt.Shard, dt.Placement]] = [(dt.Shard(dim), dt.Shard(dim)) for dim in range(heads)]
@@ -40,23 +43,25 @@ def _splits(q: Any, k: Any, masks: Sequence[Any], is_causal: bool) -> Iterator[l
         yield [queries, keys, *[dt.Shard(dim, block=queries.block) if p.is_shard() else p for p in masked]]
 
 
-def _strides(x: Any) -> Sequence[int]:
+def _strides(x: dt.Operand | torch.Tensor) -> Sequence[int]:
     strides: Sequence[int] = x.stride if isinstance(x, dt.Operand) else x.stride()
     return strides
 
 
-def _flops(q: Any, k: Any, v: Any) -> int:
+def _flops(q: dt.Operand, k: dt.Operand, v: dt.Operand) -> int:
     flops: int = 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
     return flops
 
 
 class Attention(TorchOperator):
+    """`scaled_dot_product_attention`, and the CPU's flash kernel behind it."""
+
     op_type = "standard::attention"
     torch_ops = overloads(f"scaled_dot_product_attention {_FLASH}")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
-        """Only the regular case. Torch decomposes the rest: dropout, and inputs that broadcast."""
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+        """Whether a call is the regular case. Torch decomposes the rest: dropout, and broadcast inputs."""
         q, k, v, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
         if (
             arguments["dropout_p"]
@@ -127,18 +132,18 @@ class Attention(TorchOperator):
             yield cls.example(getattr(aten, _FLASH).default, *qkv(6, 3), attn_mask=torch.randn(2, 1, 5, 7))
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         return dt.CheckHints(finite=True)  # a shard's strides may choose another kernel
 
 
 class AttentionBackward(Layer):
-    """Where several devices read the same keys and values, their gradients are Partial."""
+    """The flash kernel's backward. Keys and values that several devices read get Partial gradients."""
 
     op_type = "standard::attention_backward"
     torch_ops = overloads(f"{_FLASH}_backward")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         return arguments["query"].ndim == 4 and Attention.takes(op, arguments)
 
     def check_input(self) -> None:
@@ -182,5 +187,5 @@ class AttentionBackward(Layer):
             yield cls.example(cls.torch_ops[0], grad, *qkv, *saved, 0.0, is_causal, attn_mask=mask)
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         return dt.CheckHints(keep_layouts=range(1, 6))  # as the forward pass took and gave them

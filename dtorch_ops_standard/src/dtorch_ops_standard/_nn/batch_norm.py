@@ -10,15 +10,16 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, aten, named, overloads
-from dtorch_ops_standard._common.layers import Gradients, Layer, is_spread, resized, widened
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchCall, aten, named, overloads
+from dtorch_ops_standard._common.layers import Gradients, Layer, is_split, resized, widened
 from dtorch_ops_standard._common.shapes import is_half, reduced
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._nn.group_norm import per_channel
 
 _VECTORS = "weight bias running_mean running_var"
 
 
-def _others(x: Any) -> list[int]:
+def _others(x: dt.Operand | torch.Tensor) -> list[int]:
     return [0, *range(2, x.ndim)]
 
 
@@ -33,7 +34,7 @@ def _check_channels(layer: Layer, training: bool) -> None:
 
 
 class BatchNorm(Layer):
-    """Gives the result, and the mean and reciprocal deviation that the backward pass needs."""
+    """Batch norm's forward. It also gives the mean and reciprocal deviation that the backward needs."""
 
     op_type = "standard::batch_norm"
     torch_ops = overloads("""
@@ -42,12 +43,12 @@ class BatchNorm(Layer):
     """)
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         """Running statistics that every device shares may be plain, so `_train` updates them by itself."""
         x, mean = arguments["input"], arguments.get("running_mean")
         if not arguments.get("training") or not isinstance(mean, dt.Operand) or not x.meta.numel:
             return True
-        return is_spread(mean, [0]) or not is_spread(x, range(x.ndim))
+        return is_split(mean, [0]) or not is_split(x, range(x.ndim))
 
     @cached_property
     def _training(self) -> bool:
@@ -55,7 +56,7 @@ class BatchNorm(Layer):
 
     @cached_property
     def mutates(self) -> Sequence[int]:
-        """The schema of `native_batch_norm` does not say so."""
+        """The running statistics in training, though the schema of `native_batch_norm` does not say so."""
         return [index for name, index in self.slots.items() if self._training and name.startswith("running")]
 
     def infer_output_size(self) -> int:
@@ -63,7 +64,7 @@ class BatchNorm(Layer):
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         _check_channels(self, self._training)
-        x, (y, mean, _) = self.inputs[0], self.rehearse()
+        x, (y, mean, _) = self.inputs[0], self.dry_run()
         self._saves = self._training or self.on_cuda
         dtype = torch.float32 if self.on_cuda and is_half(x.dtype) else mean.dtype
         return [resized(y, x.shape), *[dt.TensorMeta.contiguous([x.shape[1] * self._saves], dtype)] * 2]
@@ -77,20 +78,20 @@ class BatchNorm(Layer):
             rules.add(self.placed({"input": dt.Shard(dim)}), [dt.Shard(dim), whole, whole], any_split=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         x = inputs[0]
-        if self.is_starved(inputs) and self._saves and x.shape[1]:  # the statistics are due all the same
+        if self.has_empty_shard(inputs) and self._saves and x.shape[1]:  # the statistics are due all the same
             return [x.new_empty(x.shape), *self.rerun([x.new_zeros(1, x.shape[1]), *inputs[1:]])[1:]]
         return super().compute(inputs, shard)
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         x = inputs[0]
-        if not self._training or not x.numel() or not is_spread(x, _others(x)):
+        if not self._training or not x.numel() or not is_split(x, _others(x)):
             return None
         return _normalise(self.arguments(inputs), self.output_metas)
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """Torch folds the weight into a scale and shift on some layouts only, so its own NaNs vary."""
         return dt.CheckHints(finite=True)
 
@@ -141,13 +142,15 @@ def _inferred(param: dt.OpParam, inputs: tuple[dt.TensorMeta, ...], mesh: dt.Dev
     return BatchNorm(param, [dt.Operand.of(meta, mesh) for meta in inputs], mesh).infer_output_meta()
 
 
-def _train(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _train(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     param, inputs = BatchNorm.from_torch(op, args, kwargs)
     metas = _inferred(param, tuple(map(dt.TensorMeta.of, inputs)), inputs[0].device_mesh)
     return _normalise(named(op, args, kwargs), metas)
 
 
 class BatchNormBackward(Gradients):
+    """The gradients of batch norm's input, weight and bias."""
+
     op_type = "standard::batch_norm_backward"
     torch_ops = overloads("native_batch_norm_backward")
 
@@ -159,10 +162,10 @@ class BatchNormBackward(Gradients):
             self.expect("save_mean save_invstd", shape[1:2])
         if 0 in shape or (training and None in self.given("save_mean save_invstd")):
             raise dt.InputError(f"{self.op_name} needs elements, and in training the saved statistics")
-        return self.grown(self.rehearse(), [shape, shape[1:2], shape[1:2]])
+        return self.full_size_metas(self.dry_run(), [shape, shape[1:2], shape[1:2]])
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         return super().takes(op, arguments) and 0 not in arguments["input"].shape
 
     def placement_signature(self) -> dt.PlacementSignature:
@@ -180,9 +183,9 @@ class BatchNormBackward(Gradients):
             )
         return rules.finish()
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         grad, x, weight, mean, scale = self.given("grad_out input weight save_mean save_invstd", inputs)
-        if not self.options["train"] or not is_spread(x, _others(x)):
+        if not self.options["train"] or not is_split(x, _others(x)):
             return None
         grad, ndim, count = widened(grad), x.ndim, x.numel() // x.shape[1]
         unit = (widened(x) - per_channel(mean, ndim)) * per_channel(scale, ndim)
@@ -201,22 +204,22 @@ class BatchNormBackward(Gradients):
             )
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """The kernel misreads strided vectors, and a channels-last operand whose strides are ambiguous."""
         return dt.CheckHints(keep_layouts=range(7))
 
 
-def _cudnn(x: Any, *rest: Any) -> tuple[Any, ...]:
+def _cudnn(x: torch.Tensor, *rest: Any) -> tuple[Any, ...]:
     """cuDNN's overloads take the same arguments, and add a workspace whose size only it knows."""
     return *aten.native_batch_norm.default(x, *rest), x.new_empty(0, dtype=torch.uint8)
 
 
-def _cudnn_backward(x: Any, grad: Any, *rest: Any) -> Any:
+def _cudnn_backward(x: torch.Tensor, grad: torch.Tensor, *rest: Any) -> Any:
     *vectors, eps, _ = rest
     return aten.native_batch_norm_backward.default(grad, x, *vectors, True, eps, [True] * 3)
 
 
-BATCH_NORMS: dict[Any, Callable[..., Any]] = {
+BATCH_NORMS: dict[OpOverload, Callable[..., Any]] = {
     aten.native_batch_norm.default: partial(_train, aten.native_batch_norm.default),
     aten._native_batch_norm_legit.default: partial(_train, aten._native_batch_norm_legit.default),
     aten.cudnn_batch_norm.default: _cudnn,

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, named, overload, overloads
-from dtorch_ops_standard._common.layers import Gradients, Layer, is_spread, resized
+from dtorch_ops_standard._common.base import Example, Shards, TorchCall, named, overload, overloads
+from dtorch_ops_standard._common.layers import Gradients, Layer, is_split, resized
 from dtorch_ops_standard._common.sliding import Sliding, for_each_dim
+from dtorch_ops_standard._compat import OpOverload
 
 # Torch picks a backend, and with it the result's memory format, by these sizes.
 _LARGE_BATCH, _LARGE_INPUT = 16, 20480
@@ -41,7 +42,7 @@ def _axes(arguments: Mapping[str, Any]) -> list[_Axis]:
 
 
 def _result_shape(arguments: Mapping[str, Any], shape: Sequence[int]) -> tuple[int, ...]:
-    """What an input of this shape would give."""
+    """The shape of the convolution's result for an input of this shape."""
     weight, pairs = arguments["weight"], zip(shape[2:], _axes(arguments), strict=False)
     if arguments["transposed"]:
         spatial = [(n - 1) * a.stride - 2 * a.padding + a.extent + a.output_padding for n, a in pairs]
@@ -49,8 +50,8 @@ def _result_shape(arguments: Mapping[str, Any], shape: Sequence[int]) -> tuple[i
     return shape[0], weight.shape[0], *[(n + 2 * a.padding - a.extent) // a.stride + 1 for n, a in pairs]
 
 
-class _Convolving(Layer):
-    """Weights are [out, in / groups, ...], or [in, out / groups, ...] if transposed."""
+class _ConvolutionBase(Layer):
+    """For both passes. Weights are [out, in / groups, ...], or [in, out / groups, ...] if transposed."""
 
     def check_input(self) -> None:
         arguments = self.arguments(self.inputs)
@@ -58,8 +59,8 @@ class _Convolving(Layer):
         self._axes = _axes(arguments)
         self.shape = _result_shape(arguments, arguments["input"].shape)
 
-    def rehearsal(self) -> list[Any]:
-        """A run with all the channels, but only a few samples and positions."""
+    def dry_run_metas(self) -> list[Any]:
+        """The metas from a dry run with all the channels, but only a few samples and positions."""
         x, weight, bias = self.given("input weight bias")
         batch = 2 if x.shape[0] == 1 and x.meta.numel > _LARGE_INPUT else min(x.shape[0], _LARGE_BATCH)
         lengths = [
@@ -67,7 +68,7 @@ class _Convolving(Layer):
         ]
         small = (batch, x.shape[1], *lengths)
         shapes = {"input": small, "weight": weight.shape, "bias": bias and bias.shape}
-        return self.rehearse(shapes | {"grad_output": _result_shape(self.arguments(self.inputs), small)})
+        return self.dry_run(shapes | {"grad_output": _result_shape(self.arguments(self.inputs), small)})
 
     def channel_splits(self) -> Iterator[tuple[dt.Placement, dt.Placement, dt.Placement, dt.Placement]]:
         """The placements of the input, weight, bias and result when channels are split."""
@@ -86,7 +87,7 @@ class _Convolving(Layer):
                 dt.Shard(1, block=outs),
             )
 
-    def local_groups(self, inputs: Sequence[Any]) -> int:
+    def local_groups(self, inputs: Shards) -> int:
         at, groups = self.slots["input"], self._groups
         local: int = groups * inputs[at].shape[1] // max(self.inputs[at].shape[1], 1)
         return max(local, 1)
@@ -106,7 +107,7 @@ class _Convolving(Layer):
         return count
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """Torch picks a backend by the sizes of a shard, and only some multiply the zeros of padding."""
         given = named(overload(param.op), param.args, dict(param.kwargs))
         return dt.CheckHints(finite="backward" in param.op or given["transposed"] or any(given["padding"]))
@@ -114,7 +115,13 @@ class _Convolving(Layer):
     @staticmethod
     def cases() -> Iterator[tuple[Any, ...]]:
         def case(
-            x: Any, weight: Any, outs: int, stride: int, padding: int, transposed: bool, groups: int
+            x: Sequence[int],
+            weight: Sequence[int],
+            outs: int,
+            stride: int,
+            padding: int,
+            transposed: bool,
+            groups: int,
         ) -> Any:
             bias, dims = torch.randn(outs) if outs else None, len(x) - 2
             options = [stride] * dims, [padding] * dims, [1] * dims, transposed, [0] * dims, groups
@@ -128,12 +135,14 @@ class _Convolving(Layer):
         yield case((2, 6, 7), (6, 4, 3), 12, 2, 1, True, 3)
 
 
-class Convolution(_Convolving):
+class Convolution(_ConvolutionBase):
+    """`convolution` in any number of dims, transposed or not."""
+
     op_type = "standard::convolution"
     torch_ops = overloads("convolution")
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
-        (meta,) = self.rehearsal()
+        (meta,) = self.dry_run_metas()
         # Torch gives no channels for no input channels.
         return [resized(meta, (self.shape[0], meta.shape[1], *self.shape[2:]))]
 
@@ -153,8 +162,8 @@ class Convolution(_Convolving):
             rules.add([source, whole, whole], [result], any_split=True)
         return rules.add([total, whole, total], [total]).add([whole, total, total], [total]).finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
-        if self.is_starved(inputs):
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
+        if self.has_empty_shard(inputs):
             return self.zeros(shard)
         x, held, changes = inputs[0], shard.input_ranges[0], {"groups": self.local_groups(inputs)}
         for dim, sliding in self._sliding.items():
@@ -176,12 +185,14 @@ class Convolution(_Convolving):
         )
 
 
-class ConvolutionBackward(_Convolving, Gradients):
+class ConvolutionBackward(_ConvolutionBase, Gradients):
+    """The gradients of a convolution's input, weight and bias."""
+
     op_type = "standard::convolution_backward"
     torch_ops = overloads("convolution_backward")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         shape = arguments["input"].shape
         fits = arguments["grad_output"].shape == _result_shape(arguments, shape)
         # Whether torch refuses mixed dtypes depends on its backend, and so on the shapes of the shards.
@@ -190,7 +201,7 @@ class ConvolutionBackward(_Convolving, Gradients):
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         _, x, weight = self.inputs
-        return self.grown(self.rehearsal(), [x.shape, weight.shape, self.shape[1:2]])
+        return self.full_size_metas(self.dry_run_metas(), [x.shape, weight.shape, self.shape[1:2]])
 
     def placement_signature(self) -> dt.PlacementSignature:
         rules, whole, total = dt.PlacementSignature.builder(), dt.Replicate(), dt.Partial()
@@ -202,13 +213,13 @@ class ConvolutionBackward(_Convolving, Gradients):
             rules.add([y if y.is_shard() else whole, x, weight], outputs, any_split=True)
         return rules.add([total, whole, whole], self.wanted([total] * 3)).finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         grad, x, weight = inputs
-        if self.is_starved(inputs):
+        if self.has_empty_shard(inputs):
             return self.wanted([torch.zeros_like(x), torch.zeros_like(weight), self._bias_gradient(grad)])
         sizes = self.options["bias_sizes"] and [grad.shape[1]]
         results = list(self.rerun(inputs, groups=self.local_groups(inputs), bias_sizes=sizes))
-        if self.options["output_mask"][2] and self._groups == 1 and is_spread(self.inputs[1], [1]):
+        if self.options["output_mask"][2] and self._groups == 1 and is_split(self.inputs[1], [1]):
             results[2] = self._bias_gradient(grad)  # replicas must agree, whatever their backends
         return self.wanted(results)
 

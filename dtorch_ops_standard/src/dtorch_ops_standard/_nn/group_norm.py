@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, overloads
-from dtorch_ops_standard._common.layers import Gradients, Layer, finished, is_spread, resized, shrunk, widened
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchCall, overloads
+from dtorch_ops_standard._common.layers import (
+    Gradients,
+    Layer,
+    cast_to_declared,
+    is_split,
+    resized,
+    shrunk,
+    widened,
+)
 
 
-class _Grouped(Layer):
-    """The overloads restate the input's sizes as N, C and HxW."""
+class _GroupNormBase(Layer):
+    """Shared by both passes, whose overloads repeat the input's sizes as N, C and HxW."""
 
     def check_input(self) -> None:
         (x,), groups = self.given("input"), self.options["group"]
@@ -27,28 +35,29 @@ class _Grouped(Layer):
         self.expect("mean rstd", (x.shape[0], groups))
         self._width = x.shape[1] // groups
 
-    def rehearsal(self) -> list[Any]:
+    def dry_run_metas(self) -> list[Any]:
         shape = shrunk(self.given("input")[0].shape)
-        return self.rehearse({"mean rstd": [shape[0], 1]}, group=1, **_sizes(shape))
+        return self.dry_run({"mean rstd": [shape[0], 1]}, group=1, **_sizes(shape))
 
-    def local_changes(self, inputs: Sequence[Any]) -> dict[str, Any]:
+    def local_changes(self, inputs: Shards) -> dict[str, Any]:
         shape = inputs[self.slots["input"]].shape
         return _sizes(shape) | ({"group": shape[1] // self._width} if self._width else {})
 
-    def cuts_groups(self, x: Any) -> bool:
-        """Whether no row could take `x` as it lies."""
+    def cuts_groups(self, x: torch.Tensor) -> bool:
+        """Whether the shards of `x` cut through a group, so that no placement row fits."""
         held = [self.given("input")[0].ranges(k)[1] for k in range(self.device_mesh.size())]
         return bool(x.numel()) and (
-            is_spread(x, range(2, x.ndim)) or any(ranges.blocks(self._width) is None for ranges in held)
+            is_split(x, range(2, x.ndim)) or any(ranges.blocks(self._width) is None for ranges in held)
         )
 
-    def group_means(self, x: Any) -> Any:
+    def group_means(self, x: torch.Tensor) -> torch.Tensor:
         """The mean of each group, as [N, groups]."""
-        sums = _over_space(x)
+        sums = cast(dt.Tensor, _over_space(x))
         sums = sums.redistribute(placements=[p if p.is_shard(0) else dt.Replicate() for p in sums.placements])
-        return sums.reshape(len(x), -1, self._width).sum(2) / (self._width * self.options["HxW"])
+        count: int = self._width * self.options["HxW"]
+        return sums.reshape(len(x), -1, self._width).sum(2) / count
 
-    def on_channels(self, values: Any, ndim: int) -> Any:
+    def on_channels(self, values: torch.Tensor, ndim: int) -> torch.Tensor:
         """[N, groups] as a tensor that broadcasts to the input."""
         repeated = values.unsqueeze(2).expand(-1, -1, self._width)
         return repeated.reshape(len(values), -1, *[1] * (ndim - 2))
@@ -58,15 +67,18 @@ def _sizes(shape: Sequence[int]) -> dict[str, int]:
     return {"N": shape[0], "C": shape[1], "HxW": math.prod(shape[2:])}
 
 
-def _over_space(x: Any) -> Any:
+def _over_space(x: torch.Tensor) -> torch.Tensor:
     return x.sum(list(range(2, x.ndim))) if x.ndim > 2 else x
 
 
-def per_channel(vector: Any, ndim: int) -> Any:
+def per_channel(vector: torch.Tensor, ndim: int) -> torch.Tensor:
+    """Reshape a vector of channels so that it broadcasts to an input of `ndim` dims."""
     return vector.reshape(-1, *[1] * (ndim - 2))
 
 
-class GroupNorm(_Grouped):
+class GroupNorm(_GroupNormBase):
+    """Group norm's forward, with the mean and reciprocal deviation of each group."""
+
     op_type = "standard::group_norm"
     torch_ops = overloads("native_group_norm")
 
@@ -74,7 +86,7 @@ class GroupNorm(_Grouped):
         return 3
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
-        x, (y, mean, _) = self.inputs[0], self.rehearsal()
+        x, (y, mean, _) = self.inputs[0], self.dry_run_metas()
         return [
             resized(y, x.shape),
             *[dt.TensorMeta.contiguous((x.shape[0], self.options["group"]), mean.dtype)] * 2,
@@ -89,10 +101,10 @@ class GroupNorm(_Grouped):
             rules.add(inputs, [channels, dt.Shard(1), dt.Shard(1)], any_split=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
-        return self.rerun(inputs, **self.local_changes(inputs))
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
+        return cast(Shards, self.rerun(inputs, **self.local_changes(inputs)))
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         x, weight, bias = self.given("input weight bias", inputs)
         if not self.cuts_groups(x):
             return None
@@ -105,7 +117,7 @@ class GroupNorm(_Grouped):
         slope = slope if weight is None else slope * per_channel(weight, x.ndim)
         offset = -slope * level if bias is None else per_channel(bias, x.ndim) - slope * level
         y = x * slope + offset
-        return [finished(*pair) for pair in zip((y, mean, scale), self.output_metas, strict=True)]
+        return [cast_to_declared(*pair) for pair in zip((y, mean, scale), self.output_metas, strict=True)]
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
@@ -114,17 +126,19 @@ class GroupNorm(_Grouped):
         yield cls.example(op, torch.randn(3, 8, 5), None, None, 3, 8, 5, 2, 1e-5)
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         return dt.CheckHints(keep_values=[0], keep_layouts=range(3))
 
 
-class GroupNormBackward(_Grouped, Gradients):
+class GroupNormBackward(_GroupNormBase, Gradients):
+    """The gradients of group norm's input, weight and bias."""
+
     op_type = "standard::group_norm_backward"
     torch_ops = overloads("native_group_norm_backward")
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         shape = self.inputs[0].shape
-        return self.grown(self.rehearsal(), [shape, shape[1:2], shape[1:2]])
+        return self.full_size_metas(self.dry_run_metas(), [shape, shape[1:2], shape[1:2]])
 
     def placement_signature(self) -> dt.PlacementSignature:
         rules, batch, total = dt.PlacementSignature.builder(), dt.Shard(0), dt.Partial()
@@ -136,7 +150,7 @@ class GroupNormBackward(_Grouped, Gradients):
             rules.add(inputs, self.wanted([channels, vector, vector]), any_split=True)
         return rules.finish()
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         grad, x, mean, scale, weight = self.given("grad_out input mean rstd weight", inputs)
         if not self.cuts_groups(x):
             return None
@@ -160,5 +174,5 @@ class GroupNormBackward(_Grouped, Gradients):
             )
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         return dt.CheckHints(keep_values=range(1, 4), keep_layouts=range(5))

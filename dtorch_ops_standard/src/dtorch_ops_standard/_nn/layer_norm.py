@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, aten, overloads
-from dtorch_ops_standard._common.layers import Gradients, Layer, finished, is_spread, shrunk, widened
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchCall, aten, overloads
+from dtorch_ops_standard._common.layers import Gradients, Layer, cast_to_declared, is_split, shrunk, widened
 from dtorch_ops_standard._common.shapes import is_half, reduced, suggested_meta
 
 
@@ -23,16 +23,18 @@ def _leading_dims(layer: Layer) -> int:
     return count
 
 
-def _mean(x: Any, dims: Sequence[int]) -> Any:
+def _mean(x: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
     return reduced(x.mean(list(dims), keepdim=True))
 
 
-def _over(x: Any, leading: int) -> Any:
+def _over(x: torch.Tensor, leading: int) -> torch.Tensor:
     """The sum over the leading dims. To torch, no dims would mean all."""
     return x.sum(list(range(leading))) if leading else x
 
 
 class Norm(Layer):
+    """The forward of layer norm and of RMS norm."""
+
     op_type = "standard::norm"
     torch_ops = overloads("layer_norm native_layer_norm rms_norm")
 
@@ -59,14 +61,14 @@ class Norm(Layer):
             rules.add(self.placed({"input": dt.Shard(dim)}), outputs, any_split=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         result = self.call(inputs)
         return [result] if type(result) is torch.Tensor else result
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         x, weight, bias = self.given("input weight bias", inputs)
         dims = list(range(self._leading, x.ndim))
-        if not is_spread(x, dims) or not x.numel() or x.is_complex():
+        if not is_split(x, dims) or not x.numel() or x.is_complex():
             return None
         x, mean, eps = widened(x), None, self.options["eps"]
         if self.op_name != "rms_norm":
@@ -74,8 +76,8 @@ class Norm(Layer):
             x = x - mean
         scale = (_mean(x * x, dims) + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
         y = x * scale if weight is None else x * scale * weight
-        results = [y if bias is None else y + bias, mean, scale]
-        return [finished(y, meta) for y, meta in zip(results, self.output_metas, strict=False)]
+        results: list[Any] = [y if bias is None else y + bias, mean, scale]
+        return [cast_to_declared(y, meta) for y, meta in zip(results, self.output_metas, strict=False)]
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
@@ -87,12 +89,14 @@ class Norm(Layer):
         yield cls.example(aten.rms_norm.default, x, [4, 6])
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """The saved mean of a row with an infinity depends on torch's vector width. The row is NaN anyway."""
         return dt.CheckHints(finite="native" in param.op)
 
 
 class LayerNormBackward(Gradients):
+    """The gradients of layer norm's input, weight and bias."""
+
     op_type = "standard::layer_norm_backward"
     torch_ops = overloads("native_layer_norm_backward")
 
@@ -102,8 +106,8 @@ class LayerNormBackward(Gradients):
         self.expect("grad_out", x.shape)
         self.expect("mean rstd", x.shape[:leading] + (1,) * (x.ndim - leading))
         shape = x.shape[leading:]
-        metas = self.rehearse(normalized_shape=shrunk(shape))
-        return self.grown(metas, [x.shape, shape, shape])
+        metas = self.dry_run(normalized_shape=shrunk(shape))
+        return self.full_size_metas(metas, [x.shape, shape, shape])
 
     def placement_signature(self) -> dt.PlacementSignature:
         rules, total = dt.PlacementSignature.builder(), dt.Partial()
@@ -112,10 +116,10 @@ class LayerNormBackward(Gradients):
             rules.add(inputs, self.wanted([rows, total, total]), any_split=True)
         return rules.add(self.placed({"grad_out": total}), self.wanted([total] * 3)).finish()
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         grad, x, mean, scale, weight = self.given("grad_out input mean rstd weight", inputs)
         dims = list(range(self._leading, x.ndim))
-        if not is_spread(x, dims) or not x.numel():
+        if not is_split(x, dims) or not x.numel():
             return None
         grad, x, mean, scale = map(widened, (grad, x, mean, scale))
         inner, unit = grad if weight is None else grad * weight, (x - mean) * scale
@@ -135,14 +139,19 @@ class LayerNormBackward(Gradients):
         yield cls.example(op, torch.randn_like(x), x, [4, 6], *statistics, None, None, [True, False, False])
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         # The kernel takes the statistics to be contiguous.
         return dt.CheckHints(keep_layouts=[2, 3])
 
 
 def rms_norm_backward(
-    grad: Any, x: Any, normalized_shape: Sequence[int], scale: Any, weight: Any, output_mask: Sequence[bool]
-) -> tuple[Any, Any]:
+    grad: torch.Tensor,
+    x: torch.Tensor,
+    normalized_shape: Sequence[int],
+    scale: torch.Tensor,
+    weight: torch.Tensor | None,
+    output_mask: Sequence[bool],
+) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     """`_fused_rms_norm_backward`, which CUDA's autograd calls, from operators that have rules."""
     leading = x.ndim - len(normalized_shape)
     grad, unit = widened(grad), widened(x) * scale

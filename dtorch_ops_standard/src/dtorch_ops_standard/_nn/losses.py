@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, aten, overloads
-from dtorch_ops_standard._common.layers import Layer, is_spread, resized, widened
+from dtorch_ops_standard._common.base import Example, Results, Shards, aten, overloads
+from dtorch_ops_standard._common.layers import Layer, is_split, resized, widened
 from dtorch_ops_standard._common.shapes import along, broadcast_shapes, is_half, reduced
+from dtorch_ops_standard._compat import OpOverload
 
 NONE, MEAN, SUM = range(3)  # torch's numbers for a reduction
 
@@ -42,11 +43,11 @@ class _Elementwise(Layer):
             rules.add(inputs, [dt.Partial() if sums else dt.Shard(dim)], any_split=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         count = math.prod(self.shape)
         if self.options["reduction"] != MEAN or shard.input_shapes == tuple(x.shape for x in self.inputs):
             return super().compute(inputs, shard)
-        if self.is_starved(inputs):
+        if self.has_empty_shard(inputs):
             return self.zeros(shard)
         # The kernel would divide by the shard's count. Half precision could overflow before the division.
         return [
@@ -62,11 +63,13 @@ class _Elementwise(Layer):
 
 
 class Loss(_Elementwise):
+    """An elementwise loss, such as `mse_loss`, with its reduction."""
+
     op_type = "standard::loss"
     torch_ops = overloads(" ".join([*_LOSSES, "binary_cross_entropy_with_logits"]))
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
-        shape, (meta,) = self.shape, self.rehearse()
+        shape, (meta,) = self.shape, self.dry_run()
         return [resized(meta, shape) if meta.ndim else meta]
 
     def placement_signature(self) -> dt.PlacementSignature:
@@ -77,12 +80,12 @@ class Loss(_Elementwise):
             else self.shared_rows(sums)
         )
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
-        """Half-precision terms are summed in float32."""
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
+        """Sum half-precision terms in float32."""
         dtype, reduction = self.output_metas[0].dtype, self.options["reduction"]
         if reduction == NONE or not is_half(dtype) or not math.prod(self.shape):
             return None
-        if not any(is_spread(x, range(x.ndim)) for x in inputs):
+        if not any(is_split(x, range(x.ndim)) for x in inputs):
             return None
         terms = self.rerun(inputs, reduction=NONE).float()
         return reduced(terms.mean() if reduction == MEAN else terms.sum()).to(dtype)
@@ -98,17 +101,19 @@ class Loss(_Elementwise):
 
 
 class LossBackward(_Elementwise):
+    """The gradient of an elementwise loss."""
+
     op_type = "standard::loss_backward"
     torch_ops = overloads(" ".join(f"{name}_backward" for name in _LOSSES))
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
-        """Not a broadcast input, for which torch's kernels divide a mean by the wrong count."""
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+        """Decline a broadcast input, for which torch's kernels divide a mean by the wrong count."""
         x, *others = (arguments[name] for name in ("self", "target", "grad_output"))
         return bool(broadcast_shapes(y.shape for y in (x, *others)) == x.shape)
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
-        return [resized(self.rehearse()[0], self.shape)]
+        return [resized(self.dry_run()[0], self.shape)]
 
     def placement_signature(self) -> dt.PlacementSignature:
         # These overflow inside their float16 kernels, and the wider sum of a shard would hide torch's NaNs.

@@ -8,20 +8,21 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, aten, overloads
-from dtorch_ops_standard._common.layers import Layer, is_spread, resized, widened
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchCall, aten, overloads
+from dtorch_ops_standard._common.layers import Layer, is_split, resized, widened
 from dtorch_ops_standard._common.shapes import is_half, reduced
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._nn.losses import MEAN, NONE, SUM
 
 _IGNORED = torch.iinfo(torch.int64).min
 
 
-class _Likelihood(Layer):
+class _NllLossBase(Layer):
     """Scores are [classes], [batch, classes] or [batch, classes, height, width]; targets lack the classes."""
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
-        """Not scores without classes, for which only the targets' values tell whether the call is wrong."""
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+        """Decline scores without classes, for which only the targets' values tell if the call is wrong."""
         return 0 not in arguments["self"].shape[:2][-1:]
 
     def check_input(self) -> None:
@@ -41,10 +42,10 @@ class _Likelihood(Layer):
         for dim in range(len(self._batch)):
             yield dt.Shard(dim + bool(dim)), dt.Shard(dim)
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         held = shard.input_ranges[self.slots["self"]][self._classes]
         count = self.given("self")[0].shape[self._classes]
-        if held.size == count or self.is_starved(inputs):
+        if held.size == count or self.has_empty_shard(inputs):
             return super().compute(inputs, shard)
         # Ignore the classes of other devices. A target outside all classes stays so, and is refused.
         target = inputs[self.slots["target"]].long()
@@ -66,8 +67,8 @@ class _Likelihood(Layer):
         yield "nll_loss", (torch.randn(6), torch.tensor(4), None, SUM, -100)
 
 
-class NllLoss(_Likelihood):
-    """Gives the loss, and the total weight of the targets that count."""
+class NllLoss(_NllLossBase):
+    """`nll_loss`, which also gives the total weight of the targets that count."""
 
     op_type = "standard::nll_loss"
     torch_ops = overloads("nll_loss_forward nll_loss2d_forward")
@@ -76,7 +77,7 @@ class NllLoss(_Likelihood):
         return 2
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
-        loss, total = self.rehearse()
+        loss, total = self.dry_run()
         return [dt.TensorMeta.contiguous(() if self._reduces else self._batch, loss.dtype), total]
 
     def placement_signature(self) -> dt.PlacementSignature:
@@ -92,10 +93,10 @@ class NllLoss(_Likelihood):
             rules.add(self.placed({"self": dt.Shard(self._classes), "weight": dt.Shard(0)}), outputs)
         return rules.finish()
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
-        """A mean is the ratio of two sums, not the mean of each device's mean."""
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
+        """Compute a mean as the ratio of two sums. The mean of each device's mean would be wrong."""
         x, target, weight = self.given("self target weight", inputs)
-        if not self._reduces or not x.numel() or not is_spread(x, range(x.ndim)):
+        if not self._reduces or not x.numel() or not is_split(x, range(x.ndim)):
             return None
         if self.options["reduction"] == SUM and not is_half(x.dtype):
             return None
@@ -109,7 +110,9 @@ class NllLoss(_Likelihood):
             yield cls.example(getattr(aten, f"{name}_forward").default, *args)
 
 
-class NllLossBackward(_Likelihood):
+class NllLossBackward(_NllLossBase):
+    """The gradient of `nll_loss` with respect to the scores."""
+
     op_type = "standard::nll_loss_backward"
     torch_ops = overloads("nll_loss_backward nll_loss2d_backward")
 
@@ -117,7 +120,7 @@ class NllLossBackward(_Likelihood):
         (x,) = self.given("self")
         if not self._reduces and x.ndim > 1:
             self.expect("grad_output", self._batch)
-        (meta,) = self.rehearse()
+        (meta,) = self.dry_run()
         return [resized(meta, x.shape)]
 
     def placement_signature(self) -> dt.PlacementSignature:
@@ -136,5 +139,5 @@ class NllLossBackward(_Likelihood):
             yield cls.example(getattr(aten, f"{name}_backward").default, torch.randn_like(loss), *args, total)
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         return dt.CheckHints(keep_values=[1, 2])  # the kernel trusts the targets that the forward pass took

@@ -10,8 +10,19 @@ import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard import _compat
-from dtorch_ops_standard._common.base import Example, Slot, TorchOperator, aten, named, overloads, refusals
+from dtorch_ops_standard._common.base import (
+    Example,
+    Shards,
+    Slot,
+    TorchCall,
+    TorchOperator,
+    as_input_errors,
+    aten,
+    named,
+    overloads,
+)
 from dtorch_ops_standard._common.shapes import reduced
+from dtorch_ops_standard._compat import OpOverload
 
 # The lists that a step writes. It also writes the gradients if it has to unscale them.
 _STATE = ("self", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "momentum_buffer_list", "state_sums")
@@ -26,7 +37,7 @@ class FusedStep(TorchOperator):
     )
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         """The kernels walk through memory, whatever the strides say, so all must lie as the weight does."""
         if len(arguments["self"]) != 1:
             return False
@@ -65,7 +76,7 @@ class FusedStep(TorchOperator):
             rules.add(inputs, [], any_split=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> None:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> None:  # type: ignore[override]  # it has no outputs
         if inputs[0].numel():
             self.rerun(inputs)
 
@@ -86,12 +97,12 @@ class FusedStep(TorchOperator):
         )
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """Torch's vector and scalar loops disagree on the maximum of NaN."""
         return dt.CheckHints(finite=dict(param.kwargs).get("amsgrad", False))
 
 
-def _step_each(op: Any, /, *lists: Sequence[torch.Tensor], **kwargs: Any) -> None:
+def _step_each(op: OpOverload, /, *lists: Sequence[torch.Tensor], **kwargs: Any) -> None:
     if len({len(each) for each in lists if each}) > 1:
         raise dt.InputError(f"{op} needs lists of one length, not {[len(each) for each in lists]}")
     if len(lists[0]) == 1:  # FusedStep declined it
@@ -103,11 +114,11 @@ def _step_each(op: Any, /, *lists: Sequence[torch.Tensor], **kwargs: Any) -> Non
         op(*[each[index : index + 1] for each in lists], **kwargs)
 
 
-def _for_each(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _for_each(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Torch's own loop over the lists, which calls the ordinary operator on each tensor."""
     if isinstance(scalars := named(op, args, kwargs).get("scalars"), dt.Tensor):  # the loop reads its memory
         args = tuple([x.full_tensor().cpu() if x is scalars else x for x in args])
-    with refusals():
+    with as_input_errors():
         return _compat.run_generic(op, args, kwargs)
 
 
@@ -123,7 +134,7 @@ def _unscale(grads: Sequence[torch.Tensor], found_inf: torch.Tensor, inv_scale: 
         found_inf.fill_(1)
 
 
-def over_lists(op: Any) -> Callable[..., Any] | None:
+def over_lists(op: OpOverload) -> Callable[..., Any] | None:
     """A function that serves an overload on lists of tensors one tensor at a time, or None."""
     if op in FusedStep.torch_ops:
         return partial(_step_each, op)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, aten, overloads
+from dtorch_ops_standard._common.base import Example, Shards, TorchCall, aten, overloads
 from dtorch_ops_standard._common.layers import Layer, resized, shrunk
 from dtorch_ops_standard._common.sliding import Sliding, for_each_dim
 
@@ -51,10 +51,10 @@ class _Planewise(Layer):
 
     @cached_property
     def _metas(self) -> list[dt.TensorMeta]:
-        """From a run on a few whole planes."""
+        """The outputs' meta, from a dry run on a few whole planes."""
         planes, leading = shrunk(self._planes), self._leading
         shapes = {name: (*planes, *self.inputs[k].shape[leading:]) for name, k in self.slots.items()}
-        metas = self.rehearse(shapes, **self.resizing(planes))
+        metas = self.dry_run(shapes, **self.resizing(planes))
         return [resized(meta, self._planes + meta.shape[leading:]) for meta in metas]
 
     def infer_output_size(self) -> int:
@@ -97,6 +97,8 @@ class _Planewise(Layer):
 
 
 class Planes(_Planewise):
+    """The forward of pooling, padding and interpolation."""
+
     op_type = "standard::planes"
     torch_ops = overloads(" ".join(_RANKS))
 
@@ -127,7 +129,7 @@ class Planes(_Planewise):
         signature: dt.PlacementSignature = rules.finish()
         return signature
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         (x,), whole, starts = inputs, self.inputs[0].shape, {}
         for dim, sliding in self._sliding.items():
             if x.shape[dim] != whole[dim]:
@@ -152,6 +154,8 @@ class Planes(_Planewise):
 
 
 class PlanesBackward(_Planewise):
+    """The backward of pooling, padding and interpolation."""
+
     op_type = "standard::planes_backward"
     torch_ops = overloads(" ".join(f"{name}_backward" for name in _RANKS))
 
@@ -159,7 +163,7 @@ class PlanesBackward(_Planewise):
         signature: dt.PlacementSignature = self.shared_rows().finish()
         return signature
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         return [self.rerun(inputs, **self.resizing(inputs[0].shape[: self._leading]))]
 
     @classmethod
@@ -175,6 +179,6 @@ class PlanesBackward(_Planewise):
             yield cls.example(getattr(aten, f"{name}_backward").default, torch.randn_like(y), *args)
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """The kernels trust sizes and indices, and the indices' layout, to be the forward pass's."""
         return dt.CheckHints(keep_values=range(3), keep_layouts=[2])

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads
-from dtorch_ops_standard._common.layers import is_spread, widened
+from dtorch_ops_standard._common.base import Example, Results, TorchOperator, aten, overloads
+from dtorch_ops_standard._common.layers import is_split, widened
 from dtorch_ops_standard._common.shapes import reduced, wrap_dim
+from dtorch_ops_standard._compat import OpOverload
 
 
 def _other_dims(dim: int, ndim: int, count: int) -> Any:
@@ -23,11 +24,13 @@ def _other_dims(dim: int, ndim: int, count: int) -> Any:
 
 
 class Softmax(TorchOperator):
+    """`softmax`, `log_softmax`, and the form that attention uses for fully masked rows."""
+
     op_type = "standard::softmax"
     torch_ops = overloads("_softmax _log_softmax _safe_softmax")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         x = arguments["self"]
         return not arguments.get("half_to_float") or (
             x.dtype == torch.float16 and x.device_mesh.device_type == "cuda"
@@ -43,16 +46,16 @@ class Softmax(TorchOperator):
         signature: dt.PlacementSignature = _other_dims(self._dim, self.inputs[0].ndim, 1).finish()
         return signature
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         (x,), dim, dtype = inputs, self._dim, self.output_metas[0].dtype
-        if not is_spread(x, [dim]) or not x.numel():
+        if not is_split(x, [dim]) or not x.numel():
             return None
         x = widened(x.to(dtype))
         largest = reduced(x.amax(dim, keepdim=True))
         shifted = x - largest
         powers = shifted.exp()
         total = reduced(powers.sum(dim, keepdim=True))
-        result = shifted - total.log() if self.op_name == "_log_softmax" else powers / total
+        result: torch.Tensor = shifted - total.log() if self.op_name == "_log_softmax" else powers / total
         if self.op_name == "_safe_softmax":  # a row that is all masked gives zeros, not NaN
             result = result.masked_fill(largest == -math.inf, 0)
         return result.to(dtype)
@@ -68,6 +71,8 @@ class Softmax(TorchOperator):
 
 
 class SoftmaxBackward(TorchOperator):
+    """The gradient of `softmax` or `log_softmax`."""
+
     op_type = "standard::softmax_backward"
     torch_ops = overloads("_softmax_backward_data _log_softmax_backward_data")
 
@@ -88,16 +93,16 @@ class SoftmaxBackward(TorchOperator):
         signature: dt.PlacementSignature = rules.finish()
         return signature
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         dim = self._dim
-        if not is_spread(inputs[1], [dim]) or not inputs[1].numel():
+        if not is_split(inputs[1], [dim]) or not inputs[1].numel():
             return None
         grad, output = map(widened, inputs)
         if self.op_name == "_softmax_backward_data":
             result = output * (grad - reduced((grad * output).sum(dim, keepdim=True)))
         else:
             result = grad - output.exp() * reduced(grad.sum(dim, keepdim=True))
-        return result.to(self.output_metas[0].dtype)
+        return cast(torch.Tensor, result.to(self.output_metas[0].dtype))
 
     @classmethod
     def examples(cls) -> Iterator[Example]:

@@ -7,26 +7,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.nn import functional
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, aten, overloads
-from dtorch_ops_standard._common.layers import Layer, is_spread
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchCall, aten, overloads
+from dtorch_ops_standard._common.layers import Layer, is_split
 from dtorch_ops_standard._common.shapes import reduced
+from dtorch_ops_standard._compat import OpOverload
 
 _SHARED, _PADDING = 0, 1  # masks of [query, key] and of [batch, key]; any other is [batch, head, query, key]
 
 
 class _FusedAttention(Layer):
-    """The sequences are [batch, length, width]."""
+    """Shared by the two fused calls, whose sequences are [batch, length, width]."""
 
     sequences: str
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         x, mask = arguments[cls.sequences.split()[0]], arguments["mask"]
         dtypes = {y.dtype for name, y in arguments.items() if hasattr(y, "dtype") and name != "mask"}
         if len(dtypes) > 1 or not x.dtype.is_floating_point:
@@ -51,10 +52,12 @@ class _FusedAttention(Layer):
         inputs, outputs = self.placed({batched: dt.Shard(0)}), [dt.Shard(0)] * self.infer_output_size()
         return dt.PlacementSignature.builder().add(inputs, outputs, any_split=True).finish()
 
-    def has_sharded_weights(self, inputs: Sequence[Any]) -> bool:
-        return any(is_spread(inputs[index], (0, 1)) for name, index in self.slots.items() if "weight" in name)
+    def has_sharded_weights(self, inputs: Sequence[torch.Tensor]) -> bool:
+        return any(is_split(inputs[index], (0, 1)) for name, index in self.slots.items() if "weight" in name)
 
-    def attend(self, sequences: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, Any]:
+    def attend(
+        self, sequences: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The result, and each head's attention weights."""
         weight, bias, mask = self.given("qkv_weight qkv_bias mask", inputs)
         q, k, v = (
@@ -83,11 +86,13 @@ class _FusedAttention(Layer):
         return [x for shape in shapes for x in (torch.randn(shape) / 3, torch.randn(shape[0]))]
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         return dt.CheckHints(keep_values=range(3, 14), keep_layouts=range(14), tolerance=10)
 
 
 class MultiheadAttention(_FusedAttention):
+    """The fused call of `nn.MultiheadAttention`."""
+
     op_type = "standard::multihead_attention"
     torch_ops = overloads("_native_multi_head_attention")
     sequences = "query key value"
@@ -100,10 +105,11 @@ class MultiheadAttention(_FusedAttention):
         shapes = [x.shape, (x.shape[0], *heads, x.shape[1], x.shape[1])]
         return [dt.TensorMeta.contiguous(shape, x.dtype) for shape in shapes[: self.infer_output_size()]]
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
-        return self.call(inputs)[: self.infer_output_size()]
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
+        results: Shards = self.call(inputs)
+        return results[: self.infer_output_size()]
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         if not self.has_sharded_weights(inputs):
             return None
         result, weights = self.attend(inputs[:3], inputs)
@@ -122,6 +128,8 @@ class MultiheadAttention(_FusedAttention):
 
 
 class EncoderLayer(_FusedAttention):
+    """The fused call of `nn.TransformerEncoderLayer`."""
+
     op_type = "standard::encoder_layer"
     torch_ops = overloads("_transformer_encoder_layer_fwd")
     sequences = "src"
@@ -132,16 +140,16 @@ class EncoderLayer(_FusedAttention):
         self.expect("ffn_weight_2", (x.shape[2], bias.meta.numel))
         return [dt.TensorMeta.contiguous(x.shape, x.dtype)]
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         if not self.has_sharded_weights(inputs):
             return None
 
-        def feed_forward(x: Any) -> Any:
+        def feed_forward(x: torch.Tensor) -> torch.Tensor:
             hidden = functional.linear(x, *self.given("ffn_weight_1 ffn_bias_1", inputs))
             hidden = functional.gelu(hidden) if self.options["use_gelu"] else hidden.relu()
             return reduced(functional.linear(hidden, *self.given("ffn_weight_2 ffn_bias_2", inputs)))
 
-        def norm(x: Any, number: int) -> Any:
+        def norm(x: torch.Tensor, number: int) -> torch.Tensor:
             weight, bias = self.given(f"norm_weight_{number} norm_bias_{number}", inputs)
             return functional.layer_norm(x, x.shape[-1:], weight, bias, self.options["eps"])
 
@@ -159,7 +167,8 @@ class EncoderLayer(_FusedAttention):
             )
 
 
-def refuse_nesting(*args: Any, **kwargs: Any) -> Any:
+def refuse_nesting(*args: Any, **kwargs: Any) -> NoReturn:
+    """Raise a clear error in place of the call that would make a nested tensor."""
     raise dt.InputError(
         "a distributed tensor cannot become a nested one: distribute nn.TransformerEncoder with "
         "dtorch_models.parallelize, or build it with enable_nested_tensor=False"

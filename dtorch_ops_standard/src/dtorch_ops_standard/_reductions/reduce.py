@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchOperator, aten, overloads
 from dtorch_ops_standard._common.shapes import is_half, is_sharded, reduced, wrap_dim
 
 _COMBINED_BY = {
@@ -71,6 +71,8 @@ def extreme(dtype: torch.dtype, largest: bool) -> float:
 
 
 class Reduce(Reduction):
+    """Sums, means, maxima and the other reductions that a Partial can finish."""
+
     op_type = "standard::reduce"
     torch_ops = overloads("""
         sum sum.dim_IntList mean mean.dim amax amin max min any any.dim any.dims all all.dim all.dims
@@ -90,7 +92,7 @@ class Reduce(Reduction):
         signature: dt.PlacementSignature = rules.finish()
         return signature
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         """Half-precision parts would each be rounded, and could overflow, so they are summed in float32."""
         (x,), dtype = inputs, self._dtypes[0]
         if not (
@@ -106,7 +108,7 @@ class Reduce(Reduction):
             function(source, self.dims, bool(self.options.get("keepdim")), dtype=torch.float32)
         ).to(dtype)
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         x, dtype = inputs[0], self._dtypes[0]
         count = math.prod([x.shape[dim] for dim in self.dims])
         if count == self._count:
@@ -118,7 +120,7 @@ class Reduce(Reduction):
         neutral = extreme(dtype, largest=_COMBINED_BY[self.op_name] == "min")
         return [x.new_full(shard.output_shapes[0], neutral)]
 
-    def specialize(self, shard: dt.ShardInfo) -> Any:
+    def specialize(self, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
         whole = math.prod([shard.input_shapes[0][dim] for dim in self.dims]) == self._count
         return self.direct if whole else None
 
@@ -140,11 +142,13 @@ class Reduce(Reduction):
 
 
 class ArgExtreme(Reduction):
+    """`argmax`, `argmin`, and `max` and `min` with their indices."""
+
     op_type = "standard::arg_extreme"
     torch_ops = overloads("argmax argmin max.dim min.dim")
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
-        """Agree on the extreme value, then on the first place that holds it."""
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
+        """Reduce to the extreme value, then to the first position that holds it."""
         (x,) = inputs
         if not is_sharded(x, self.dims) or not x.numel():
             return None
@@ -195,7 +199,7 @@ class FirstMatch(dt.Operator):
                 rules.add([dt.Shard(dim)] * 2, [dt.Shard(dim)], any_split=True)
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         (x, value), never = inputs, torch.iinfo(torch.int64).max
         if not x.numel():
             return [torch.full(value.shape, never, device=shard.device)]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._common.base import Example, Results, TorchOperator, aten, overloads
 from dtorch_ops_standard._common.segments import (
     BySegment,
     SegmentsParam,
@@ -43,6 +43,8 @@ class AlongDim(TorchOperator):
 
 
 class Scan(AlongDim):
+    """`cumsum` and the other cumulative operators."""
+
     op_type = "standard::scan"
     torch_ops = overloads("cumsum cumprod logcumsumexp cummax cummin")
 
@@ -61,7 +63,7 @@ class Scan(AlongDim):
         signature: dt.PlacementSignature = rules.finish()
         return signature
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         """Exchange each shard's total, and start each shard's scan from the totals before it."""
         (x,), dim, dtype = inputs, self.dim, self.output_metas[0].dtype
         if self.op_name not in _TOTALS or not is_sharded(x, [dim]) or not x.numel():
@@ -71,7 +73,8 @@ class Scan(AlongDim):
             bounds_of(self.inputs[0], dim),
         )
         totals = gathered(dt.call(SegmentTotalsParam(dim, bounds, _TOTALS[self.op_name]), x), [dim])
-        return dt.call(SegmentScanParam(dim, bounds, self.op_name), x, totals).to(dtype)
+        scanned: torch.Tensor = dt.call(SegmentScanParam(dim, bounds, self.op_name), x, totals)
+        return scanned.to(dtype)
 
     @classmethod
     def examples(cls) -> Iterator[Example]:

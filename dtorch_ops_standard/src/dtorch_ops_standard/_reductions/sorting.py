@@ -13,6 +13,8 @@ from dtorch_ops_standard._reductions.scans import AlongDim
 
 
 class Sort(AlongDim):
+    """`sort`, which needs its dim whole."""
+
     op_type = "standard::sort"
     torch_ops = overloads("sort sort.stable")
 
@@ -29,7 +31,7 @@ class Sort(AlongDim):
 
 
 class TopK(AlongDim):
-    """Which of equal values torch picks depends on all the others, so no summary of a shard will do."""
+    """`topk`. It needs its dim whole, since which of equal values torch picks depends on all the others."""
 
     op_type = "standard::topk"
     torch_ops = overloads("topk")
@@ -52,7 +54,7 @@ class TopK(AlongDim):
 
 
 class Search(TorchOperator):
-    """Looks up each value, so the values may be sharded in any way, and a batch of sequences with them."""
+    """`searchsorted` and `bucketize`. The values may be sharded in any way, and a batch of sequences too."""
 
     op_type = "standard::search"
     torch_ops = overloads("searchsorted.Tensor bucketize.Tensor")

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, aten, overloads
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchCall, aten, overloads
 from dtorch_ops_standard._common.segments import SegmentTotalsParam, bounds_of, gathered, total
 from dtorch_ops_standard._common.shapes import accumulator, is_half, is_inexact, is_sharded, reduced
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._reductions.reduce import Reduction
 
 
@@ -25,11 +26,11 @@ class Fold(Reduction):
     """)
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         """The logsumexp of integers has the default dtype, which may change before a worker runs."""
         return op is not aten.logsumexp.default or is_inexact(arguments["self"].dtype)
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         (x,), (meta,) = inputs, self.output_metas
         cut = [dim for dim in self.dims if is_sharded(x, [dim])]
         if not cut or not x.numel() or meta.dtype == torch.bool:
@@ -65,20 +66,22 @@ class Fold(Reduction):
 
 
 class Moments(Reduction):
+    """Variances and standard deviations, with or without the mean."""
+
     op_type = "standard::moments"
     torch_ops = overloads("var.correction std.correction var_mean.correction std_mean.correction")
 
-    def probe(self, shapes: Any = None, **changes: Any) -> Any:
+    def probe(self, shapes: Iterable[Sequence[int]] | None = None, **changes: Any) -> Any:
         return super().probe([[1] * self.inputs[0].ndim], correction=0)  # or torch would warn of one sample
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
-        """Agree on the mean, then sum the squared distances from it."""
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
+        """Reduce to the mean, then sum the squared distances from it."""
         (x,), correction = inputs, self.options["correction"]
         if not is_sharded(x, self.dims) or not x.numel():
             return None
         freedom = math.prod(x.shape[dim] for dim in self.dims) - (1 if correction is None else correction)
         x = reduced(x).to(accumulator(x.dtype, self.device_mesh))
-        terms = self._as_running(x) if self.op_name.endswith("_mean") else x
+        terms = self._like_welford(x) if self.op_name.endswith("_mean") else x
         mean = reduced(terms.mean(self.dims, keepdim=True))
         distances = (x - mean).abs() if x.is_complex() else x - mean
         variance = reduced(distances.square().sum(self.dims, keepdim=True)) / max(freedom, 0)
@@ -87,12 +90,12 @@ class Moments(Reduction):
             y.to(meta.dtype).view(meta.shape) for y, meta in zip(results, self.output_metas, strict=False)
         ]
 
-    def _as_running(self, x: Any) -> Any:
+    def _like_welford(self, x: torch.Tensor) -> torch.Tensor:
         """Torch keeps a running mean, which an infinity turns into NaN unless it is the last term."""
-        spoiled = x + (x - x)
+        poisoned = x + (x - x)
         for dim in self.dims:
             last = torch.nn.functional.pad(x.new_ones(1, dtype=torch.bool), (x.shape[dim] - 1, 0))
-            x = torch.where(last.view(-1, *[1] * (x.ndim - dim - 1)), x, spoiled)
+            x = torch.where(last.view(-1, *[1] * (x.ndim - dim - 1)), x, poisoned)
         return x
 
     @classmethod
@@ -107,7 +110,7 @@ class AMinMax(Reduction):
     op_type = "standard::aminmax"
     torch_ops = overloads("aminmax")
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         (x,), keepdim = inputs, self.options["keepdim"]
         if not is_sharded(x, self.dims) or not x.numel():
             return None
@@ -120,12 +123,12 @@ class AMinMax(Reduction):
 
 
 class OrderStatistic(Reduction):
-    """These need all the values along their dim."""
+    """`median`, `kthvalue` and the like, which need all the values along their dim."""
 
     op_type = "standard::order_statistic"
     torch_ops = overloads("kthvalue median.dim nanmedian.dim mode")
 
-    def probe(self, shapes: Any = None, **changes: Any) -> Any:
+    def probe(self, shapes: Iterable[Sequence[int]] | None = None, **changes: Any) -> Any:
         return super().probe(k=1) if "k" in self.options else super().probe()
 
     def check_input(self) -> None:
@@ -135,11 +138,11 @@ class OrderStatistic(Reduction):
                 f"kthvalue(): selected number k out of range for dimension {self.options['dim']}"
             )
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
-        return self.call([inputs[0].contiguous()] if 0 in inputs[0].stride() else inputs)
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
+        return cast(Shards, self.call([inputs[0].contiguous()] if 0 in inputs[0].stride() else inputs))
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """Torch's median reads past the end of a broadcast dim, so it is no oracle there."""
         return dt.CheckHints(keep_layouts=[0] if "median" in param.op else [])
 

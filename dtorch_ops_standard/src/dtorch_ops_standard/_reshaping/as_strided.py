@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from operator import mul
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, aten, overloads
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchCall, aten, overloads
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._reshaping.views import View
 
 
@@ -18,7 +19,7 @@ def _extent(shape: Sequence[int], stride: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
 
 
-def _index_at(x: Any, address: int) -> list[int] | None:
+def _index_at(x: dt.Operand, address: int) -> list[int] | None:
     """The index of `x` that lies at an address, with the outermost dim unbounded."""
     index = [0] * x.ndim
     for dim in x.meta.dim_order:
@@ -28,7 +29,7 @@ def _index_at(x: Any, address: int) -> list[int] | None:
 
 
 class AsStrided(View):
-    """Most windows are slices, permutations, broadcasts or diagonals, which keep shards where they are."""
+    """`as_strided`. Most windows are slices, permutations, broadcasts or diagonals, and move no shard."""
 
     op_type = "standard::as_strided"
     torch_ops = overloads("as_strided")
@@ -86,7 +87,7 @@ class AsStrided(View):
                     cut = partial(derive, first[dim], size[along[0]])
                     rules.add([dt.Shard(dim)], [dt.Shard(along[0])], any_split=True, derive=cut)
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         """A window without gaps is a reshaped run of the storage."""
         (x,), (meta,) = inputs, self._metas
         if meta.compact() is not meta or self.inputs[0].meta.compact() is not self.inputs[0].meta:
@@ -98,7 +99,7 @@ class AsStrided(View):
         )
         return view if view.stride() == meta.stride else None
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         (x,), (shape,) = inputs, shard.output_shapes
         offset, *stride = self._offset, *self._metas[0].stride
         if self._walk:
@@ -109,7 +110,7 @@ class AsStrided(View):
         return [x.as_strided(shape, stride, x.storage_offset() + offset)]
 
     @classmethod
-    def check_hints(cls, param: Any) -> dt.CheckHints:
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         return dt.CheckHints(keep_layouts=(0,))
 
     @classmethod
@@ -122,12 +123,20 @@ class AsStrided(View):
         yield cls.example(aten.as_strided.default, torch.randn(5, 6), [0, 2], [2, 1], 0)
 
 
-def _scatter(x: Any, source: Any, size: Any, stride: Any, storage_offset: int | None = None) -> Any:
+def _scatter(
+    x: torch.Tensor,
+    source: torch.Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    storage_offset: int | None = None,
+) -> Any:
     """Like torch, copy the storage and not only `x`, since the window may reach outside it."""
     if list(source.shape) != list(size):
         raise dt.InputError(f"expected src to have the window's size {size}, not {list(source.shape)}")
     if not isinstance(x, dt.Tensor):
-        return torch.as_strided_scatter(x, source.full_tensor(), size, stride, storage_offset)
+        return torch.as_strided_scatter(
+            x, cast(dt.Tensor, source).full_tensor(), size, stride, storage_offset
+        )
     meta, own = dt.TensorMeta.of(x), x.storage_offset()
     offset = own if storage_offset is None else storage_offset
     end = offset + _extent(size, stride)
@@ -141,7 +150,7 @@ def _scatter(x: Any, source: Any, size: Any, stride: Any, storage_offset: int | 
     return result
 
 
-COMPOSED: dict[Any, Callable[..., Any]] = {
+DERIVED: dict[OpOverload, Callable[..., Any]] = {
     aten.as_strided_copy.default: lambda x, *window: x.as_strided(*window).clone(
         memory_format=torch.contiguous_format
     ),

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, overloads
+from dtorch_ops_standard._common.base import Example, Shards, overloads
 from dtorch_ops_standard._common.layers import Layer, resized
 from dtorch_ops_standard._common.shapes import count_before
 
 
 class ConstantPad(Layer):
-    """A negative amount crops."""
+    """`constant_pad_nd`. A negative amount crops."""
 
     op_type = "standard::constant_pad"
     torch_ops = overloads("constant_pad_nd")
@@ -44,7 +43,7 @@ class ConstantPad(Layer):
                 min(kept[dim], 2) - small[dim] if kept[dim] < x.shape[dim] else 0,
                 min(shape[dim] - kept[dim], 2),
             ]
-        return [resized(self.rehearse({"self": small}, pad=tiny)[0], shape)]
+        return [resized(self.dry_run({"self": small}, pad=tiny)[0], shape)]
 
     def _derive(self, dim: int, held: dt.Ranges) -> list[dt.Ranges]:
         before, length, end = (
@@ -52,8 +51,10 @@ class ConstantPad(Layer):
             self.inputs[0].shape[dim],
             self.output_metas[0].shape[dim],
         )
-        grown = [(a + before if a else min(before, 0), b + before if b < length else end) for a, b in held]
-        return [dt.Ranges(grown) & dt.Ranges.span(0, end)]
+        full_size_metas = [
+            (a + before if a else min(before, 0), b + before if b < length else end) for a, b in held
+        ]
+        return [dt.Ranges(full_size_metas) & dt.Ranges.span(0, end)]
 
     def placement_signature(self) -> dt.PlacementSignature:
         (x,), rules = self.inputs, dt.PlacementSignature.builder()
@@ -66,7 +67,7 @@ class ConstantPad(Layer):
             rules.add([dt.Partial()], [dt.Partial()])
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         (x,), pad = inputs, []
         for dim, (before, _) in self._amounts.items():
             held, made = shard.input_ranges[0][dim], shard.output_ranges[0][dim]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, Updating, aten, overloads
+from dtorch_ops_standard._common.base import Example, MaybeInPlace, Shards, TorchOperator, aten, overloads
 from dtorch_ops_standard._common.shapes import (
     count_before,
     formatted_meta,
@@ -17,6 +17,7 @@ from dtorch_ops_standard._common.shapes import (
     suggested_meta,
     wrap_dim,
 )
+from dtorch_ops_standard._compat import OpOverload
 
 _MAX_REPEATS = 64
 
@@ -42,7 +43,7 @@ class Flip(_Rearrangement):
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         return [formatted_meta(self.inputs[0], self.probe().dtype, None)]
 
-    def moved(self, dim: int) -> Any:
+    def moved(self, dim: int) -> Callable[[dt.Ranges], list[dt.Ranges] | None] | None:
         ndim, length = self.inputs[0].ndim, self.inputs[0].shape[dim]
         if dim in [wrap_dim(each, ndim) for each in self.options["dims"]]:
             return lambda held: [dt.Ranges((length - stop, length - start) for start, stop in held)]
@@ -58,7 +59,7 @@ class Roll(_Rearrangement):
     torch_ops = overloads("roll")
 
     @classmethod
-    def takes(cls, op: Any, arguments: Mapping[str, Any]) -> bool:
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         """Without dims, torch rolls the flattened tensor."""
         return bool(arguments["dims"]) and 0 not in arguments["self"].shape
 
@@ -75,13 +76,13 @@ class Roll(_Rearrangement):
             meta = suggested_meta(x.shape, x.dtype, [dt.TensorMeta(s, meta.stride, x.dtype) for s in shapes])
         return [meta]
 
-    def moved(self, dim: int) -> Any:
+    def moved(self, dim: int) -> Callable[[dt.Ranges], list[dt.Ranges] | None] | None:
         length, shift = self.inputs[0].shape[dim], self._shifts.get(dim)
         if shift:
             return lambda held: [(held.shift(shift) | held.shift(shift - length)) & dt.Ranges.span(0, length)]
         return None
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         held, lengths = shard.input_ranges[0], self.inputs[0].shape
         if inputs[0].shape == lengths:
             return [self.call(inputs)]
@@ -106,7 +107,7 @@ class Repeat(_Rearrangement):
         lengths = zip((1,) * (len(repeats) - x.ndim) + x.shape, repeats, strict=True)
         return [dt.TensorMeta.contiguous([length * count for length, count in lengths], x.dtype)]
 
-    def moved(self, dim: int) -> Any:
+    def moved(self, dim: int) -> Callable[[dt.Ranges], list[dt.Ranges] | None] | None:
         def tile(length: int, count: int, held: dt.Ranges) -> list[dt.Ranges] | None:
             if held.size in (0, length):
                 return [dt.Ranges.span(0, held.size * count)]
@@ -120,7 +121,9 @@ class Repeat(_Rearrangement):
         yield cls.example(aten.repeat.default, torch.randn(4, 6), [2, 1, 3])
 
 
-class Triangle(Updating):
+class Triangle(MaybeInPlace):
+    """`tril` and `triu`, with the diagonal shifted by each shard's position."""
+
     op_type = "standard::triangle"
     torch_ops = overloads("triu triu_ tril tril_")
 
@@ -136,7 +139,7 @@ class Triangle(Updating):
             rules.add([pending], [pending])
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         rows, columns = shard.input_ranges[0][-2:]
         return [self.rerun(inputs, diagonal=self.options["diagonal"] + rows.start - columns.start)]
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads, refusals
+from dtorch_ops_standard._common.base import Example, Shards, TorchOperator, as_input_errors, aten, overloads
 from dtorch_ops_standard._common.shapes import (
     broadcast_shapes,
     count_before,
@@ -24,7 +23,7 @@ class _Window(TorchOperator):
     def _locate(self, shape: Sequence[int]) -> tuple[int, ...]:
         """Find the window in a result of this shape, and return the window's own shape."""
         options, self._selects = self.options, "index" in self.options
-        with refusals():
+        with as_input_errors():
             whole = torch.empty(tuple(shape), device="meta")
             if self._selects:
                 window = whole.select(options["dim"], options["index"])
@@ -61,6 +60,8 @@ class _Window(TorchOperator):
 
 
 class WindowScatter(_Window):
+    """`slice_scatter` and `select_scatter`."""
+
     op_type = "standard::window_scatter"
     torch_ops = overloads("slice_scatter select_scatter")
 
@@ -90,7 +91,7 @@ class WindowScatter(_Window):
             rules.add([pending, pending], [pending])
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         if all(x.shape == whole.shape for x, whole in zip(inputs, self.inputs, strict=True)):
             return [self.call(inputs)]
         return self._fill(inputs[0].clone(), inputs[1], shard)
@@ -104,7 +105,7 @@ class WindowScatter(_Window):
 
 
 class WindowBackward(_Window):
-    """On a sharded dim, the zeros on each side go to the device that holds that end of the window."""
+    """The gradient of `slice` or `select`. The zeros on each side go to the device that holds that end."""
 
     op_type = "standard::window_backward"
     torch_ops = overloads("slice_backward select_backward")
@@ -137,7 +138,7 @@ class WindowBackward(_Window):
             rules.add([pending], [pending])
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         grad = inputs[0] if self.inputs[0].shape == self._window else inputs[0].expand(self._window)
         return self._fill(grad.new_zeros(shard.output_shapes[0]), grad, shard)
 

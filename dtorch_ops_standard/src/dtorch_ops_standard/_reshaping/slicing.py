@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial, reduce
 from itertools import accumulate
 from operator import methodcaller
@@ -11,12 +11,14 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchOperator, aten, overloads
 from dtorch_ops_standard._common.shapes import count_before, partials, suggested_meta, wrap_dim
 from dtorch_ops_standard._reshaping.views import View
 
 
 class Slice(View):
+    """`slice` and the `split` overloads."""
+
     op_type = "standard::slice"
     torch_ops = overloads(
         "slice.Tensor split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes"
@@ -40,7 +42,7 @@ class Slice(View):
 
     @cached_property
     def _bounds(self) -> tuple[int, int]:
-        """Counted from the front, so that they hold for a shard of whole blocks too."""
+        """The slice's start and stop, counted from the front, so that they hold for whole blocks too."""
         start, length = self._windows[0]
         return start, start + length * self._step
 
@@ -64,14 +66,14 @@ class Slice(View):
             ):  # other steps leave shards that some legal views of the result cannot take
                 rules.add([dt.Shard(dim, block=self._step)], outputs, any_split=True)
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         if self._step != 1:
             return [aten.slice.Tensor(inputs[0], self._dim, *self._bounds, self._step)]
         dim, held = self._dim, shard.input_ranges[0][self._dim]
         parts = zip(self._windows, shard.output_shapes)  # noqa: B905 (the keyword is slow)
         return [inputs[0].narrow(dim, count_before(held, start), shape[dim]) for (start, _), shape in parts]
 
-    def specialize(self, shard: dt.ShardInfo) -> Any:
+    def specialize(self, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
         dim, start = self._dim, count_before(shard.input_ranges[0][self._dim], self._windows[0][0])
         narrows = self.op_name == "slice" and self._step == 1
         return methodcaller("narrow", dim, start, shard.output_shapes[0][dim]) if narrows else None
@@ -87,7 +89,7 @@ class Slice(View):
 
 
 class Select(View):
-    """Selecting from a sharded dim leaves the whole result on the device that held it."""
+    """`select` and `unbind`. On a sharded dim, a result stays whole on the device that held it."""
 
     op_type = "standard::select"
     torch_ops = overloads("select.int unbind.int")
@@ -117,13 +119,13 @@ class Select(View):
                 derive=partial(derive, shape[dim]),
             )
 
-    def decompose(self, inputs: Sequence[Any]) -> Any:
+    def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         """Of a vector, move the one element and not all of them."""
         if inputs[0].ndim == 1 and "index" in self.options:
             return inputs[0].narrow(0, self._indices[0], 1).view(())
         return None
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         x, held = inputs[0], shard.input_ranges[0][self._dim]
         return [
             x.as_strided(shape, [1] * len(shape))
@@ -144,8 +146,8 @@ class Cat(TorchOperator):
     op_type = "standard::cat"
     torch_ops = overloads("cat")
 
-    def _counts(self, x: Any) -> bool:
-        """For old programs' sake, torch skips an empty vector among tensors of any rank."""
+    def _counts(self, x: dt.Operand) -> bool:
+        """Whether an input takes part. Torch skips an empty vector among tensors of any rank."""
         return bool(x.shape != (0,)) or all(other.ndim == 1 for other in self.inputs)
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
@@ -187,10 +189,10 @@ class Cat(TorchOperator):
             rules.add(*row(pending))
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         return [torch.cat(list(inputs), self._dim)]
 
-    def specialize(self, shard: dt.ShardInfo) -> Any:
+    def specialize(self, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
         return lambda *inputs: torch.cat(inputs, self._dim)
 
     @classmethod

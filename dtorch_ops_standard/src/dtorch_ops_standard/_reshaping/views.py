@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from operator import methodcaller
 from typing import Any
@@ -11,28 +11,18 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, TorchOperator, aten, overloads
+from dtorch_ops_standard._common.base import Example, InferredOnMeta, Shards, aten, overloads
 from dtorch_ops_standard._common.shapes import partials, wrap_dim
 
 _MAX_REPEATS = 1024
 
 
-class View(TorchOperator):
-    """Torch works out a view's meta in C++ from sizes alone, so here its meta kernels are quick and exact."""
+class View(InferredOnMeta):
+    """A family of views. Torch's meta kernels are quick and exact for these, so they give the outputs."""
 
     @property
     def aliases(self) -> Mapping[int, int]:
         return dict.fromkeys(range(self.infer_output_size()), 0)
-
-    @cached_property
-    def _metas(self) -> list[dt.TensorMeta]:
-        return self.on_meta()
-
-    def infer_output_size(self) -> int:
-        return len(self._metas)
-
-    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
-        return self._metas
 
     def placement_signature(self) -> dt.PlacementSignature:
         rules = dt.PlacementSignature.builder()
@@ -42,6 +32,7 @@ class View(TorchOperator):
         return rules.finish()
 
     def add_shard_rows(self, rules: Any) -> None:
+        """Add the family's rows for sharded inputs to a signature's builder."""
         raise NotImplementedError
 
 
@@ -71,6 +62,8 @@ def _extents(shape: Sequence[int]) -> list[tuple[int, int]]:
 
 
 class Reshape(View):
+    """`view`, `squeeze` and the other views that only regroup dims."""
+
     op_type = "standard::reshape"
     torch_ops = overloads("view _unsafe_view _reshape_alias squeeze squeeze.dim squeeze.dims unsqueeze")
 
@@ -98,10 +91,10 @@ class Reshape(View):
                     source = dt.Shard(dim, block=block if length > 1 else 1)
                     rules.add([source], [dt.Shard(target)], any_split=True, derive=derive)
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         return [inputs[0].view(shard.output_shapes[0])]
 
-    def specialize(self, shard: dt.ShardInfo) -> Any:
+    def specialize(self, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
         return methodcaller("view", shard.output_shapes[0])
 
     @classmethod
@@ -117,6 +110,8 @@ class Reshape(View):
 
 
 class Permute(View):
+    """`permute`, `transpose` and the like."""
+
     op_type = "standard::permute"
     torch_ops = overloads("t transpose.int permute")
 
@@ -133,10 +128,10 @@ class Permute(View):
         for target, dim in enumerate(self._order):
             rules.add([dt.Shard(dim)], [dt.Shard(target)], any_split=True)
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         return [inputs[0].permute(self._order)]
 
-    def specialize(self, shard: dt.ShardInfo) -> Any:
+    def specialize(self, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
         return methodcaller("permute", self._order)
 
     @classmethod
@@ -157,7 +152,7 @@ class Expand(View):
             if before[dim] == after[dim]:
                 rules.add([dt.Shard(dim)], [dt.Shard(dim)], any_split=True)
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         return [inputs[0].expand(shard.output_shapes[0])]
 
     @classmethod
@@ -192,7 +187,7 @@ class Restride(View):
                 rules.add([pending], [pending])
         return rules.finish()
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> Any:
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         if not inputs[0].numel():  # an empty shard's strides may not pass torch's checks
             return [inputs[0].new_empty(shard.output_shapes[0], dtype=self._metas[0].dtype)]
         (x,) = inputs
