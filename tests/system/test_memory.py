@@ -110,7 +110,7 @@ def test_the_meta_executor_keeps_one_sum_for_like_devices():
     memory_stats(mesh, reset_peak=True)
     x = dt.empty(2**20, 2**10, device_mesh=mesh, placements=[Shard(0)]).exp_()
     assert figures(mesh) == [(x.nbytes // 64,) * 2] * 64
-    assert len(set(runtime().executor._ledger._groups.values())) == 1
+    assert len(set(runtime().executor._simulator._groups.values())) == 1
 
 
 CHAIN = """
