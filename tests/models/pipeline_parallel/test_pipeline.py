@@ -146,7 +146,7 @@ def test_what_layers_report_to_an_outer_model_is_joined():
 
 
 def test_hidden_states_stay_in_the_graph():
-    with pytest.warns(UserWarning, match="a gradient could not pass through hidden_states|Python state"):
+    with pytest.warns(UserWarning, match="a gradient could not pass through hidden_states|a call changes"):
         models = pair(lambda: llama(num_hidden_layers=2), 2)
         outputs = [each(IDS, labels=IDS, output_hidden_states=True) for each in models * 2]
     grads = [torch.autograd.grad(output.loss, output.hidden_states[1]) for output in outputs]

@@ -1,6 +1,7 @@
 """Micro-batches must not repeat a change to Python state, nor outlive one."""
 
 import contextvars
+import copy
 import dataclasses
 import io
 import itertools
@@ -148,3 +149,16 @@ def test_a_function_patched_into_a_library_counts_as_the_users(monkeypatch):
     with pytest.warns(UserWarning, match="a call changes a list"):
         model(noise(4, 6))
     assert calls == [4]
+
+
+def test_a_proof_sees_the_attributes_of_a_weight():
+    class Centring(nn.Linear):
+        def forward(self, x):
+            return super().forward(x - x.mean(0) if getattr(self.weight, "centres", False) else x)
+
+    plain = nn.Sequential(nn.Linear(6, 6), Centring(6, 6))
+    model = dm.parallelize(copy.deepcopy(plain), named_mesh(pp=2), micro_batches=2)
+    model(noise(4, 6))
+    plain[1].weight.centres = model[1].weight.centres = True
+    with pytest.warns(UserWarning, match="mean"):
+        assert_same(model(noise(4, 6)), plain(noise(4, 6)))

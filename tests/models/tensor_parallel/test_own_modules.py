@@ -1,6 +1,7 @@
 """Hand-written modules, given with no example inputs."""
 
 import copy
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -202,3 +203,20 @@ def test_a_divergence_in_shared_heads_is_named():
     model = dm.parallelize(copy.deepcopy(plain), named_mesh(tp=4))
     model.model.layers[0].self_attn.k_norm.weight.data.mul_(2)
     assert dm.find_divergence(plain, model, inputs).module == "model.layers.0.self_attn.k_norm"
+
+
+def test_a_tensor_that_the_dry_run_left_in_a_cache_is_an_error():
+    @functools.cache
+    def ones(width):
+        return made.pop()
+
+    class Caching(Mlp):
+        def forward(self, x):
+            made.append(x.new_ones(8))
+            return super().forward(x) * ones(8)
+
+    made = [None]
+    ones(0)  # a cache that is in use cannot be cleared
+    model = dm.parallelize(Caching(), named_mesh(tp=2))
+    with pytest.raises(dt.InputError, match="Clear that cache"):
+        model(torch.randn(2, 8))

@@ -100,12 +100,12 @@ def fuse(graph: extend.LogicalGraph) -> None:
         list(map(marks.get, inferred_ops)),
         list(map(first_seen, stream + frees, count())),
     )
-    known = dominant.memo.setdefault(Edit, [])
-    edit = next((edit for earlier, edit in known if earlier == structure), ...)
-    if edit is ...:
-        edit = _make_edit(graph, nodes, roles)
-        known[:] = [(structure, edit), *known[: _REMEMBERED - 1]]
-    if edit:
+    known: list[tuple[object, Edit | None]] = dominant.memo.setdefault(Edit, [])
+    entry = next((entry for entry in known if entry[0] == structure), None)
+    if entry is None:
+        entry = structure, _make_edit(graph, nodes, roles)
+        known[:] = [entry, *known[: _REMEMBERED - 1]]
+    if edit := entry[1]:
         edit.apply(graph, stream)
 
 

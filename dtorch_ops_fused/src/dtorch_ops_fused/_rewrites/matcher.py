@@ -162,7 +162,7 @@ class CachedSearch:
         self._conclude = conclude
 
     def find(
-        self, nodes: Sequence[extend.Node], made: Mapping[extend.Handle, int], at: int, floor: int
+        self, nodes: Sequence[extend.Node], made: Mapping[Any, int], at: int, floor: int
     ) -> tuple[Any, list[Any], list[int]]:
         """The conclusion for a node, the operand in each slot, and the index of each node seen."""
         inferred, inputs, outputs, _, _ = nodes[at]

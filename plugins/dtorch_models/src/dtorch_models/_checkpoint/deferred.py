@@ -40,9 +40,9 @@ class Deferred(torch.Tensor):
         return self.source.read().tolist()
 
     @classmethod
-    def __torch_dispatch__(
-        cls, op: _compat.OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: _compat.OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if op in _SAME:
             return Deferred(args[0].source)

@@ -7,7 +7,7 @@ import warnings
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -120,7 +120,6 @@ def _load_whole(
     """Load with the library's own loader. Name a damaged file or a wrong shape, as it does not."""
     # A packed weight has another shape by design.
     fixed = {} if special else {"ignore_mismatched_sizes": True}
-    model: nn.Module
     try:
         model, report = cls.from_pretrained(checkpoint.name, output_loading_info=True, **options | fixed)
     except Exception:
@@ -129,7 +128,7 @@ def _load_whole(
         raise
     mismatched = () if options.get("ignore_mismatched_sizes") else report["mismatched_keys"]
     checkpoint.check_fit(cls, report["missing_keys"] if strict else (), mismatched)
-    return model
+    return cast(nn.Module, model)
 
 
 def load_deferred(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from typing import Any
 
 import click
 
@@ -75,7 +76,7 @@ class Count(click.IntRange):
     def __init__(self, most: int | None = None) -> None:
         super().__init__(1, most)
 
-    def convert(self, value: object, param: click.Parameter | None, ctx: click.Context | None) -> int:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
         if isinstance(value, str) and re.fullmatch(r"\s*(\d+|\d{1,3}(,\d{3})+),?\s*", value):
             value = value.replace(",", "")
         return int(super().convert(value, param, ctx))

@@ -176,7 +176,7 @@ def install_data_parallel(model: nn.Module, mesh: dt.DeviceMesh, meshes: ModuleM
     if "dp" not in (mesh.mesh_dim_names or ()):
         return
     # generate() calls an encoder by itself, and a PeftModel's calls the model inside it.
-    callers = [model, *generating_parts(model)]
+    callers: list[Any] = [model, *generating_parts(model)]
     two_part = [
         x for x in callers if getattr(getattr(x, "config", None), "is_encoder_decoder", False) is True
     ]

@@ -1,6 +1,6 @@
 """Telling the user's code, whose Python state a dry run must restore, from the libraries'."""
 
-LIBRARIES = ("torch", "numpy", "transformers", "diffusers", "peft", "kernels")
+LIBRARIES = ("torch", "numpy", "transformers", "diffusers", "peft", "kernels", "huggingface_hub", "packaging")
 """The packages whose models keep their state only in the attributes of their modules."""
 
 

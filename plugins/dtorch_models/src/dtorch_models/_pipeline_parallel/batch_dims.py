@@ -100,9 +100,9 @@ class BatchDims:
         factory = dt.OperatorFactory.default()
         cls = factory.for_torch(step.op) or factory.fallback(step.op)
         args, kwargs = _compat.tree_map_only(TracedTensor, operand, (step.args, step.kwargs))
-        call = (
-            isinstance(cls, type) and issubclass(cls, dt.Operator) and cls.from_torch(step.op, args, kwargs)
-        )
+        if not (isinstance(cls, type) and issubclass(cls, dt.Operator)):
+            return False
+        call = cls.from_torch(step.op, args, kwargs)
         if not call:
             return False
         operator = cls(call[0], call[1], self._mesh)

@@ -87,7 +87,7 @@ def leaves(value: Any, name: str | None = None) -> list[tuple[str | None, Any]]:
     return [leaf for key, item in fields.items() for leaf in leaves(item, key if type(key) is str else name)]
 
 
-def replace_tensors(value: Any, function: Callable[[torch.Tensor], object], caches: bool = False) -> Any:
+def replace_tensors(value: Any, function: Callable[[Any], object], caches: bool = False) -> Any:
     """A copy of the containers with `function` applied to each tensor. By default caches stay as they are."""
     if isinstance(value, torch.Tensor):
         return function(value)

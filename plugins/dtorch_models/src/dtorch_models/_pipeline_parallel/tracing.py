@@ -99,7 +99,10 @@ def fake_copy(value: Any, memo: dict[int, Any]) -> Any:
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(value, torch.Tensor):
-        memo[id(value)] = TracedTensor.like(value, ("model", id(value)), "model")
+        memo[id(value)] = fake = TracedTensor.like(value, ("model", id(value)), "model")
+        for name, item in vars(value).items():  # the code may branch on an attribute of a weight
+            if not hasattr(fake, name):
+                setattr(fake, name, item)
     elif isinstance(value, nn.Module):
         memo[id(value)] = copy = object.__new__(type(value))
         vars(copy).update(fake_copy(dict(vars(value)), memo))

@@ -28,9 +28,9 @@ class SizingTensor(FakeTensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(
-        cls, op: _compat.OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: _compat.OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         if any(issubclass(each, dt.Tensor) for each in types):
             return NotImplemented
         kwargs = kwargs or {}

@@ -173,7 +173,7 @@ class Dataflow:
                 self._keep_whole(inputs)
             for other in outputs:
                 if labels is not None and other.shape == out.shape:
-                    other.flow = _Flow(self, labels.expand(out.shape))  # type: ignore[attr-defined]
+                    other.flow = _Flow(self, labels.expand(out.shape))
 
     def _in_torch_attention(self) -> bool:
         """Whether torch's attention layer is running, whose mean over heads need not keep them whole."""

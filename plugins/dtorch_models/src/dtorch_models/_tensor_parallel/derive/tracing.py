@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -32,9 +32,9 @@ class DataflowTensor(FakeTensor):
     flow: Any = None  # the observer's notes
 
     @classmethod
-    def __torch_dispatch__(
-        cls, op: _compat.OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: _compat.OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs, observer = kwargs or {}, _current_observer()
         result = _result(op, args, kwargs)
         if op.overloadpacket is torch.ops.aten.all:
