@@ -315,3 +315,47 @@ def test_the_meta_executor_replays():
     )
     assert [captured(x).shape for _ in range(3)] == [(8, 8)] * 3
     dt.synchronize()
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    value: float
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Uncompared:
+    value: float = dataclasses.field(compare=False)
+
+
+class AlwaysEqual:
+    def __init__(self, value):
+        self.value = value
+
+    def __eq__(self, other):
+        return True
+
+    def __hash__(self):
+        return 0
+
+
+@pytest.mark.parametrize("kind", [Scale, Uncompared, AlwaysEqual])
+@pytest.mark.parametrize(("first", "second"), [(2, 2.0), (0.0, -0.0), (2, 5)])
+def test_an_argument_counts_by_its_contents_and_not_by_its_own_equality(mesh, kind, first, second):
+    step, x = dt.capture(lambda x, scale: x * scale.value), torch.ones(2, dtype=torch.int64)
+    for value in (first, first, first, second):
+        assert repr(step(dt.distribute_tensor(x, mesh), kind(value)).tolist()) == repr((x * value).tolist())
+    assert step.replays == 1
+
+
+@pytest.mark.parametrize("grad", [True, False])
+@pytest.mark.parametrize("flag", [True, False])
+def test_a_captured_function_sees_the_grad_mode_and_flags_of_a_plain_call(mesh, grad, flag):
+    def function(x):
+        made = [x, x * 2, x * weight, (x * 2).detach(), torch.ones_like(x * weight), x.argmax()]
+        return x + 1, [torch.is_grad_enabled(), *(y.requires_grad for y in made)]
+
+    weight, step = nn.Parameter(torch.ones(2)), dt.capture(function)
+    x, spread = torch.ones(2, requires_grad=flag), dt.ones(2, device_mesh=mesh).requires_grad_(flag)
+    with torch.set_grad_enabled(grad):
+        assert [step(spread)[1] for _ in range(4)] == [function(x)[1]] * 4
+    assert step.replays

@@ -44,7 +44,8 @@ def still_hold(readings: Readings) -> bool:
 class CallChecker(_compat.FunctionMode):
     """`arguments` pairs each stand-in with the tensor that it stands for.
 
-    It keeps autograd out of each call, and leaves the grad mode as the function would find it. It notes whether any tensor in use requires a gradient, and the random `generators` that calls are given.
+    It keeps autograd out of each call, and leaves the grad mode as the function would find it. It notes
+    whether any tensor in use requires a gradient, and the random `generators` that calls are given.
     """
 
     def __init__(self, recorder: Recorder, arguments: list[tuple[torch.Tensor, torch.Tensor]]) -> None:

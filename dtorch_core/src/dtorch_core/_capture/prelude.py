@@ -209,7 +209,8 @@ class PlainRecorder(_compat.DispatchMode):
     def _keep(
         self, op: Any, args: Any, kwargs: Any, inputs: list[Any], result: Any, writes: list[Any]
     ) -> None:
-        reads, makes = [self.slot(x) for x in inputs], []
+        reads = [self.slot(x) for x in inputs]
+        makes: list[int] = []
         shared = {_storage(x): self._families[slot] for x, slot in zip(inputs, reads, strict=True)}
         shared.pop(None, None)
         for y in tensors_in(result):

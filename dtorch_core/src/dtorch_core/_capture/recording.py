@@ -50,7 +50,7 @@ def shares_written(arguments: Sequence[Ref], held: Sequence[Ref], written: Seque
 
 @dataclass
 class Recording:
-    """The inputs of `inferred` are the distributed arguments, the `held` roots, the `constants`, and the uploads.
+    """`inferred` takes the distributed arguments, the `held` roots, the `constants`, and the uploads.
 
     `guards` are the spec and the count of rebinds of each held root. The `written` ones come with the output
     that is their new version, and `bumped` are the tensors in them. If one of the `frozen` comes to require a

@@ -168,7 +168,7 @@ class CapturedSteps:
                 loaded = self._length
             decoder, started, first = self._decoder, time.perf_counter(), self._length - loaded
             with self._trying():
-                count = decoder.greedy_steps(rules, self._steps_ahead(seconds))
+                count = decoder.greedy_steps(rules, self._steps_ahead(seconds) if text.may_run_ahead else 1)
             chosen = plain(decoder.step.chooser.history)[:, first : first + count].to(text.ids.device)
             seconds = (time.perf_counter() - started) / count
             for k, tokens in enumerate(chosen.split(1, 1)):

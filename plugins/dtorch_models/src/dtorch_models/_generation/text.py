@@ -7,6 +7,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation.streamers import BaseStreamer
 
 from dtorch_models import _compat
+from dtorch_models._dry_run.libraries import is_library
 from dtorch_models._generation.inputs import plain
 
 
@@ -28,6 +29,8 @@ class Text:
         self._processors, self._criteria, self._streamer = processors, criteria, streamer
         self._samples, self._pad = config.do_sample, _compat.pad_token(config)
         self._pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        # The user's own callback may change the model, which steps that ran ahead would have missed.
+        self.may_run_ahead = all(map(is_library, filter(None, [*criteria, streamer])))
         self._ended: torch.Tensor | None = None  # by row, once any has
 
     def choose(self, logits: torch.Tensor) -> None:

@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextvars
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_models import _compat
+from dtorch_models._dry_run.libraries import LIBRARIES
 from dtorch_models._pipeline_parallel.batch_dims import BatchDims
 from dtorch_models._pipeline_parallel.micro_batches import (
     Call,
@@ -24,16 +28,13 @@ from dtorch_models._pipeline_parallel.micro_batches import (
     replace_tensors,
     tensors_in,
 )
-from dtorch_models._pipeline_parallel.state import State
 from dtorch_models._pipeline_parallel.tracing import (
-    DRAWS,
     TracedCall,
     TracedTensor,
     Tracer,
     fake_copy,
     is_own,
 )
-from dtorch_models._tensor_parallel.derive.restoring import RandomStreams
 
 
 class StatefulError(UnsplittableError):
@@ -64,22 +65,63 @@ def check_hooks(modules: Sequence[nn.Module]) -> None:
             raise UnsplittableError(f"a hook on its {type(module).__name__} would see only some rows")
 
 
-def prove(
-    stack: nn.Module, inner: Callable[..., Any] | None, call: Call, sizes: Sequence[int], mesh: dt.DeviceMesh
-) -> None:
-    """Raise UnsplittableError unless the call may be cut into runs of so many rows. Nothing is computed."""
-    kind, grad = mesh.controller_device.type, torch.is_grad_enabled()
-    autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
-    trains = grad and any(x.requires_grad for x in (*stack.parameters(), *tensors_in(call)))
+class Verdict:
+    """Whether a call may be cut into micro-batches of the given `sizes`. Finding out computes nothing.
 
-    def work() -> None:
-        with _compat.below_autograd(), torch.set_grad_enabled(grad):
-            device = dt.DeviceMesh(mesh.device_type, [mesh.devices[0].id])
-            _Proof(stack, inner, call, device, autocast).check(sizes, trains)
+    Attributes:
+        obstacle: Why it may not, or None.
+        ran_users_code: Whether the stack runs any code that is not a library's.
+    """
 
-    # In a thread of its own, no mode or capture of the caller's takes the dry runs for real.
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(contextvars.copy_context().run, work).result()
+    def __init__(
+        self,
+        stack: nn.Module,
+        inner: Callable[..., Any] | None,
+        call: Call,
+        sizes: Sequence[int],
+        mesh: dt.DeviceMesh,
+    ) -> None:
+        kind, grad = mesh.controller_device.type, torch.is_grad_enabled()
+        autocast = torch.autocast(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        trains = grad and any(x.requires_grad for x in (*stack.parameters(), *tensors_in(call)))
+        self.obstacle: UnsplittableError | None = None
+
+        def work() -> extend.PythonState:
+            with _compat.below_autograd(), torch.set_grad_enabled(grad):
+                device = dt.DeviceMesh(mesh.device_type, [mesh.devices[0].id])
+                proof = _Proof(stack, inner, call, device, autocast)
+                try:
+                    proof.check(sizes, trains)
+                except UnsplittableError as error:
+                    self.obstacle = type(error)(error.args[0])  # its traceback would keep the arguments alive
+                return proof.state
+
+        # In a thread of its own, no mode or capture of the caller's takes the dry runs for real.
+        with ThreadPoolExecutor(1) as thread:
+            state = thread.submit(contextvars.copy_context().run, work).result()
+        self.ran_users_code = state.ran_users_code
+        self._roots = _roots(stack, inner, call)
+        self._change = state.guard(self._roots)
+
+    def holds(self, stack: nn.Module, inner: Callable[..., Any] | None, call: Call) -> bool:
+        """Whether all the Python state that the stack's code could read is as it was."""
+        roots = _roots(stack, inner, call)
+        return len(roots) == len(self._roots) and all(map(is_, roots, self._roots)) and not self._change()
+
+
+def _roots(stack: nn.Module, inner: Callable[..., Any] | None, call: Call) -> list[object]:
+    """The stack's parts and not the stack, which a cycle would keep in memory after it is deleted."""
+    return [
+        type(stack),
+        inner,
+        *vars(stack),
+        *(x for x in vars(stack).values() if not is_own(x)),
+        *_callables(call),
+    ]
+
+
+def _callables(call: Call) -> list[object]:
+    return [x for _, x in leaves(call) if callable(x)]
 
 
 class _Proof:
@@ -92,12 +134,11 @@ class _Proof:
         autocast: torch.autocast,
     ) -> None:
         memo: dict[int, Any] = {}
-        self._twin = fake_copy(stack, memo)
-        self._forward = fake_copy(None if is_own(inner) else inner, memo) or type(stack).forward.__get__(
-            self._twin
-        )
+        copy = fake_copy(stack, memo)
+        self._forward = fake_copy(None if is_own(inner) else inner, memo) or type(stack).forward.__get__(copy)
         self._call, self._batch, self._mesh, self._autocast = call, call.batch_size(), mesh, autocast
         self._metas: dict[Any, Any] = {}
+        self.state = extend.PythonState([copy, self._forward, *_callables(call)], LIBRARIES)
 
     def check(self, sizes: Sequence[int], trains: bool) -> None:
         whole, known = self._run(self._batch), set[Any]()
@@ -139,22 +180,23 @@ class _Proof:
     def _run(self, size: int) -> _Run:
         call, run = self._arguments(size), Tracer(self._metas, self._mesh)
         given = leaves(call)
-        state, streams = State(self._twin.modules(), [x for _, x in given if callable(x)]), RandomStreams()
         try:
             # A device context turns off the fast paths of torch's attention layers, which have no rules.
             with self._autocast, torch.device("cpu"), run:
-                result = call.run_with_reports(self._forward)
+                result = self.state.run(
+                    partial(call.run_with_reports, self._forward), [Tracer.__torch_dispatch__.__code__]
+                )
         except UnsplittableError:
             raise
+        except dt.CaptureError as error:
+            raise UnsplittableError(str(error)) from None
         except Exception as error:
             where = "in a dry run" if size == self._batch else "on part of a batch"
             raise UnsplittableError(f"it fails {where} ({type(error).__name__}: {error})") from None
         finally:
-            drew, changed = streams.undo(), state.undo()
-        if drew:
-            raise UnsplittableError(DRAWS)
-        if changed:
-            raise StatefulError("a call changes its attributes or other Python state")
+            change = self.state.undo()
+        if change:
+            raise StatefulError(f"a call changes {change}")
         if [id(x) for _, x in given] != [id(x) for _, x in leaves(call)]:
             raise UnsplittableError("it changes its arguments")
         return _Run(run.steps, list(_leaves([result, [x for _, x in given if is_cache(x)]], "the result")))

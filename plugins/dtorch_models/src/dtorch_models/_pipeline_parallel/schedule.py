@@ -29,11 +29,10 @@ from dtorch_models._pipeline_parallel.micro_batches import (
     replace_tensors,
     tensors_in,
 )
-from dtorch_models._pipeline_parallel.proof import StatefulError, check_hooks, prove
+from dtorch_models._pipeline_parallel.proof import StatefulError, Verdict, check_hooks
 from dtorch_models._pipeline_parallel.sends import send
-from dtorch_models._pipeline_parallel.state import State
 
-_MOST_KINDS = 256
+_MOST_KINDS = 64
 
 
 class MicroBatched:
@@ -42,7 +41,7 @@ class MicroBatched:
     def __init__(self, module: nn.Module, first: dt.DeviceMesh, count: int, inner: Any = None) -> None:
         self._module = weakref.ref(module)  # a cycle would keep a deleted model's memory until a collection
         self._first, self._count, self._inner = first, count, inner
-        self._verdicts: dict[Any, tuple[list[object], UnsplittableError | None]] = {}  # by kind of call
+        self._verdicts: dict[Any, Verdict] = {}  # by kind of call
         self._stateful: dict[Any, UnsplittableError] = {}
         self._warned: set[str] = set()
 
@@ -87,23 +86,23 @@ class MicroBatched:
             check_hooks(modules[1:])
         except UnsplittableError as error:
             return UnsplittableError(error.args[0])
-        state = State(modules, [self._inner, *[x for _, x in leaves(call) if callable(x)]])
-        kind = _kind(call, sum(sizes), exact=state.has_own_code)
-        marks, verdict = self._verdicts.get(kind, (None, None))
-        if kind in self._stateful or marks == state.marks:
-            return self._stateful.get(kind, verdict)
-        found = None
-        try:
-            prove(modules[0], self._inner, call, sizes, self._first)
-        except UnsplittableError as error:
-            found = type(error)(error.args[0])  # its traceback would keep the arguments alive
-        # A first call often only sets something up.
-        if isinstance(found, StatefulError) and isinstance(verdict, StatefulError):
-            self._stateful[kind] = found
+        stack, inner = modules[0], self._inner
+        loose, exact = (_kind(call, sum(sizes), exact) for exact in (False, True))
+        earlier = self._verdicts.get(exact) or self._verdicts.get(loose)
+        was_stateful = earlier is not None and isinstance(earlier.obstacle, StatefulError)
+        if obstacle := self._stateful.get(exact) or self._stateful.get(loose):
+            return obstacle
+        if earlier and not was_stateful and earlier.holds(stack, inner, call):
+            return earlier.obstacle
+        verdict = Verdict(stack, inner, call, sizes, self._first)
         if len(self._verdicts) >= _MOST_KINDS:
             self._verdicts, self._stateful = {}, {}
-        self._verdicts[kind] = state.marks, found
-        return found
+        kind = exact if verdict.ran_users_code else loose
+        self._verdicts.pop(exact, None)
+        self._verdicts[kind] = verdict
+        if was_stateful and isinstance(verdict.obstacle, StatefulError):  # a first call often only sets up
+            self._stateful[kind] = verdict.obstacle
+        return verdict.obstacle
 
     def _run(self, call: Call, sizes: list[int]) -> Any:
         forward, batches = self._forward(), MicroBatches(sum(sizes), sizes)
@@ -132,7 +131,7 @@ def _kind(call: Call, batch: int, exact: bool) -> Any:
 
     collector = _compat.output_collector()
     reported = tuple((collector and collector.get()) or ())
-    return batch, torch.is_grad_enabled(), reported, *[(name, form(x)) for name, x in leaves(call)]
+    return exact, batch, torch.is_grad_enabled(), reported, *[(name, form(x)) for name, x in leaves(call)]
 
 
 def _fetch(mesh: dt.DeviceMesh, x: torch.Tensor) -> torch.Tensor:
