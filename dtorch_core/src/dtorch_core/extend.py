@@ -1,6 +1,6 @@
 """The machinery for authors of executors, runners, rewrites and parallelisms."""
 
-from dtorch_core._capture.python_state import PythonState
+from dtorch_core._capture.guards.python_state import PythonState
 from dtorch_core._compat import DispatchMode, bypassable
 from dtorch_core._errors import worker_error
 from dtorch_core._execution.communicator import Communicator

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from dtorch_core._capture.prelude import tensors_in
+from dtorch_core._capture.plain_calls import tensors_in
 from dtorch_core._capture.weak_map import WeakMap
 
 _DATA: Any = torch.Tensor.data

@@ -14,11 +14,11 @@ from typing import Any, ParamSpec, Protocol, TypeVar
 
 from dtorch_core import _compat
 from dtorch_core._call_site import Site, current_site
-from dtorch_core._capture.call import Call
+from dtorch_core._capture.arguments import Call
+from dtorch_core._capture.guards.code_observer import can_observe, collector_paused
+from dtorch_core._capture.guards.guard import Transparent
+from dtorch_core._capture.recorded_call import Candidate, RecordedCall
 from dtorch_core._capture.recording import Recording
-from dtorch_core._capture.trial import Evidence, Trial
-from dtorch_core._capture.usage import can_observe, collector_paused
-from dtorch_core._capture.watch import Transparent
 from dtorch_core._errors import InputError
 from dtorch_core._runtime.runtime import Runtime, runtime
 from dtorch_core._tracing.trace import note_fallback
@@ -40,9 +40,9 @@ class _Variant:
     rt: Runtime
     objects: list[Any]
     recording: Recording | None = None
-    evidence: Evidence | None = None  # of the last recording, for the next one to confirm
-    failures: int = 0  # since the last replay, as are the `trials`
-    trials: int = 0
+    candidate: Candidate | None = None  # of the last recording, for the next one to confirm
+    failures: int = 0  # since the last replay, as are the `attempts`
+    attempts: int = 0
     pause: int = 0
     reason: str = ""
 
@@ -82,7 +82,7 @@ class Captured(Transparent):
             reason = call.obstacle
         elif (recording := (variant := self._variant(rt, call)).recording) and recording.holds():
             if recording.takes(call.tensors):
-                self._streak = variant.trials = variant.failures = 0
+                self._streak = variant.attempts = variant.failures = 0
                 self.replays += 1
                 return recording.replay(call.tensors, site)
             reason = "it writes to a tensor that shares memory with another of its inputs"
@@ -113,21 +113,23 @@ class Captured(Transparent):
 
     def _record(self, variant: _Variant, call: Call, site: Site) -> Any:
         with collector_paused():
-            trial = Trial(variant.rt, self.__wrapped__, self._name, call, variant.evidence)
-            result = trial.run(site, Captured.__call__.__code__, self._compile)
-        if trial.uses_offsets and not self._by_offset:
+            recorded = RecordedCall(variant.rt, self.__wrapped__, self._name, call, variant.candidate)
+            result = recorded.run(site, Captured.__call__.__code__, self._compile)
+        if recorded.uses_offsets and not self._by_offset:
             self._by_offset = True
             variant = self._variant(variant.rt, Call(call.args, call.kwargs, True))
-        variant.evidence, variant.recording = trial.evidence, trial.recording or variant.recording
-        variant.trials += 1
+        variant.candidate, variant.recording = recorded.candidate, recorded.recording or variant.recording
+        variant.attempts += 1
         self._streak += 1
-        if trial.failure:
-            self._note_uncaptured(trial.failure, site)
-            variant.failures += not trial.disturbed
-        if variant.failures >= _TRIES + (not trial.is_final) or variant.trials >= _OFTEN:
-            variant.reason = trial.failure or "the Python state that it reaches keeps changing between calls"
-            variant.recording, variant.evidence = None, None
-            variant.pause, variant.failures, variant.trials = _PAUSE, 0, 0
+        if recorded.failure:
+            self._note_uncaptured(recorded.failure, site)
+            variant.failures += not recorded.disturbed
+        if variant.failures >= _TRIES + (not recorded.is_final) or variant.attempts >= _OFTEN:
+            variant.reason = (
+                recorded.failure or "the Python state that it reaches keeps changing between calls"
+            )
+            variant.recording, variant.candidate = None, None
+            variant.pause, variant.failures, variant.attempts = _PAUSE, 0, 0
             self._warn(f"dt.capture runs {self._name} uncaptured, since {variant.reason}.")
         elif self._streak == _OFTEN:
             self._warn(

@@ -12,10 +12,10 @@ import torch
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site, describe_site
 from dtorch_core._capture.autograd_flags import AutogradFlags
-from dtorch_core._capture.prelude import plain_key, read_error, tensors_in
+from dtorch_core._capture.guards.code_observer import unobserved
+from dtorch_core._capture.guards.snapshot import same
+from dtorch_core._capture.plain_calls import plain_key, read_error, tensors_in
 from dtorch_core._capture.recorder import Recorder
-from dtorch_core._capture.snapshot import same
-from dtorch_core._capture.usage import unobserved
 from dtorch_core._errors import CaptureError
 from dtorch_core._tensor.tensor import Tensor
 
@@ -42,7 +42,7 @@ def still_hold(readings: Readings) -> bool:
 
 
 class CallChecker(_compat.FunctionMode):
-    """`arguments` pairs each stand-in with the tensor that it stands for.
+    """Checks each torch function that a recorded call makes. `arguments` pairs stand-ins with tensors.
 
     It keeps autograd out of each call, and leaves the grad mode as the function would find it. It notes
     whether any tensor in use requires a gradient, and the random `generators` that calls are given.
@@ -60,7 +60,7 @@ class CallChecker(_compat.FunctionMode):
         self._readings: dict[tuple[int, Any], tuple[torch.Tensor, object]] = {}
 
     def readings_of(self, outside: Container[int]) -> Readings:
-        """Those of the tensors with these ids, and the shapes of the prelude's. It drops the others."""
+        """The readings of the tensors with these ids, and the shapes of the plain tensors in use."""
         found, self._readings = self._readings, {}
         kept = {key: reading for key, reading in found.items() if key[0] in outside}
         kept |= {(id(x), plain_key): (x, plain_key(x)) for x in self._recorder.plain.held.values()}

@@ -11,7 +11,7 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import Site, describe_site
-from dtorch_core._capture.prelude import PlainRecorder, read_error
+from dtorch_core._capture.plain_calls import PlainRecorder, read_error
 from dtorch_core._capture.weak_map import WeakMap
 from dtorch_core._execution.future import Future
 from dtorch_core._graph.graph import Node
@@ -57,8 +57,9 @@ class _Alias(Operator):
 
 
 class Recorder:
-    """Gives each operand a label. One of unknown origin is foreign, and so is all that depends on it.
+    """Collects the nodes that the recording thread emits, with a label for each operand.
 
+    An operand of unknown origin is foreign, and so is all that depends on it.
     The inputs are `arguments`, the roots of tensors `held` from outside, and `uploads`.
     """
 
@@ -75,7 +76,7 @@ class Recorder:
         self.constants: dict[Any, torch.Tensor] = {}  # by that key
         self.refreshed: WeakMap[Ref, None] = WeakMap()  # views from outside
         self.refusal: str | None = None
-        self.overheard = False  # whether another thread made calls meanwhile
+        self.interleaved = False  # whether another thread made calls meanwhile
         self.plain = PlainRecorder(rt.is_busy, self.refuse)
         self._foreign: WeakMap[Operand, None] = WeakMap()
         self._next = count()
@@ -140,7 +141,7 @@ class Recorder:
         inferred: InferredOp = node.inferred
         reads: Any = tuple([None if x is None else self.labels.get(x, -1) for x in inputs])
         if node.payload is not None or -1 in reads:
-            self.overhear(outputs)
+            self.note_foreign(outputs)
             if inferred.operator.side_effects:
                 self.refuse(f"the inputs of {inferred.operator.describe()} cannot be traced to their source")
             return
@@ -149,8 +150,8 @@ class Recorder:
         if cause and inferred.transfer:
             self.causes[makes[0]] = cause
 
-    def overhear(self, outputs: Sequence[Operand]) -> None:
-        self.overheard = True
+    def note_foreign(self, outputs: Sequence[Operand]) -> None:
+        self.interleaved = True
         self._foreign.update(dict.fromkeys(outputs))
 
     def made(self, tensor: torch.Tensor) -> bool:

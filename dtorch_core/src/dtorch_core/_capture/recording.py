@@ -13,9 +13,9 @@ import torch
 from dtorch_core import _compat
 from dtorch_core._call_site import Site
 from dtorch_core._capture.checker import Readings, still_hold
-from dtorch_core._capture.prelude import Prelude
-from dtorch_core._capture.results import Build, seal
-from dtorch_core._capture.watch import Watch
+from dtorch_core._capture.guards.guard import Guard
+from dtorch_core._capture.plain_calls import PlainProgram
+from dtorch_core._capture.results import Build, forbid_backward
 from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._operators.operand import Operand
@@ -31,7 +31,7 @@ class Output(NamedTuple):
     """Where a tensor of the result comes from.
 
     `same` is the very object, from outside. `given` is the very argument. A `plain` one has a slot in the
-    prelude. The others are `views` of the argument, held root or output of the graph that `source` counts.
+    PlainProgram. The others are `views` of the argument, held root or graph output number `source`.
     """
 
     kind: Literal["same", "given", "plain", "argument", "held", "graph"]
@@ -50,9 +50,11 @@ def shares_written(arguments: Sequence[Ref], held: Sequence[Ref], written: Seque
 
 @dataclass
 class Recording:
-    """`inferred` takes the distributed arguments, the `held` roots, the `constants`, and the uploads.
+    """A captured call, ready to replay as one operator.
 
-    `guards` are the spec and the count of rebinds of each held root. The `written` ones come with the output
+    `inferred` takes the distributed arguments, the `held` roots, the `constants`, and the uploads.
+
+    `held_specs` has each held root's spec and count of rebinds. The `written` ones come with the output
     that is their new version, and `bumped` are the tensors in them. If one of the `frozen` comes to require a
     gradient, so would the results.
     """
@@ -62,19 +64,19 @@ class Recording:
     inferred: InferredOp | None
     causes: dict[int, str]
     held: list[Ref]
-    guards: list[tuple[Spec, int, None]]
+    held_specs: list[tuple[Spec, int, None]]
     written: list[tuple[Ref, int]]
     constants: list[Operand]
     uploads: list[int]
-    prelude: Prelude
-    watch: Watch
+    plain_program: PlainProgram
+    guard: Guard
     outputs: list[Output]
     build: Build
     bumped: list[torch.Tensor]
     needs_grad: bool
     frozen: list[torch.Tensor]
     readings: Readings
-    _epoch: object = None  # in which the `guards` last held
+    _epoch: object = None  # in which the `held_specs` last held
 
     def __post_init__(self) -> None:
         if self.inferred is not None:
@@ -87,10 +89,10 @@ class Recording:
         if self.frozen and _compat.any_requires_grad(*self.frozen):
             return False
         if (epoch := aliasing.Epoch.current) is not self._epoch:
-            if [(root.operand.spec, root.rebinds, root.parent) for root in self.held] != self.guards:
+            if [(root.operand.spec, root.rebinds, root.parent) for root in self.held] != self.held_specs:
                 return False
             self._epoch = epoch
-        return self.watch.change() is None
+        return self.guard.change() is None
 
     def takes(self, tensors: Sequence[Any]) -> bool:
         arguments = [x._ref for x in tensors if type(x) is Tensor]
@@ -102,7 +104,7 @@ class Recording:
         rt, inferred = self.rt, self.inferred
         arguments = [x for x in tensors if type(x) is Tensor]
         uploaded: dict[int, Operand] = {}
-        plains = self.prelude.run([x for x in tensors if type(x) is not Tensor], uploaded, site)
+        plains = self.plain_program.run([x for x in tensors if type(x) is not Tensor], uploaded, site)
         made: list[Ref] = []
         if inferred is not None:
             with rt.lock:
@@ -147,7 +149,7 @@ class Recording:
         return copy(self.inferred)  # a copy has no kernels
 
     def _disowned(self, outputs: Sequence[Operand]) -> Sequence[Operand]:
-        """Their handles outlive the recording, and must not keep its runners."""
+        """Detach the outputs' handles from the recording's runners, which they would keep alive."""
         inferred = self._bare_op
         for output in outputs:
             output.handle.inferred = inferred
@@ -163,14 +165,14 @@ class Recording:
 
     def result(self, tensors: list[Any]) -> Any:
         if self.needs_grad:
-            seal(
+            forbid_backward(
                 self.name, tensors, [k for k, y in enumerate(self.outputs) if y.kind not in ("same", "given")]
             )
         return self.build(tensors)
 
 
 def _viewed(ref: Ref, views: Sequence[tuple[CallStrategy, int]]) -> Ref:
-    """Views start out outdated, so each is made only if it is used."""
+    """Apply a chain of views. Each starts out outdated, so it is made only if it is used."""
     for strategy, position in views:
         ref = aliasing.view_ref(ref, strategy, position, strategy.operator.outputs[position])
         ref.seen = -1

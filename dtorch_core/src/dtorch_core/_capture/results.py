@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._capture.snapshot import ATOMS
-from dtorch_core._capture.watch import has_own_state
+from dtorch_core._capture.guards.guard import has_own_state
+from dtorch_core._capture.guards.snapshot import ATOMS
 from dtorch_core._errors import CaptureError
 
 Build = Callable[[Sequence[Any]], Any]
@@ -23,7 +23,10 @@ _PER_CALL = (torch.Tensor, Iterator, AsyncIterator, Coroutine)
 
 
 class Template:
-    """`tensors` are the distinct ones in the result. Objects that `existed` outside the call stay."""
+    """The structure of a result, from which `build` makes another around new tensors.
+
+    `tensors` are the distinct ones in the result. Objects that `existed` outside the call are reused.
+    """
 
     def __init__(self, result: Any, existed: Container[int]) -> None:
         self.tensors: list[torch.Tensor] = []
@@ -85,20 +88,20 @@ def _open(value: Any) -> tuple[Callable[[list[Any]], Any], Sequence[Any]] | None
     if not shape.is_leaf():
         return shape.unflatten, items
     if has_own_state(value) and not isinstance(value, dict | list):
-        hollow = copy.copy(value)
-        if hollow is not value:
-            vars(hollow).clear()
-            return partial(_with_attributes, hollow, list(vars(value))), list(vars(value).values())
+        empty = copy.copy(value)
+        if empty is not value:
+            vars(empty).clear()
+            return partial(_with_attributes, empty, list(vars(value))), list(vars(value).values())
     return None
 
 
-def _with_attributes(hollow: Any, names: list[str], items: list[Any]) -> Any:
-    made = copy.copy(hollow)
+def _with_attributes(empty: Any, names: list[str], items: list[Any]) -> Any:
+    made = copy.copy(empty)
     vars(made).update(zip(names, items, strict=True))
     return made
 
 
-class _Sealed(torch.autograd.Function):
+class _NoBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, name: str, tensors: list[torch.Tensor]) -> Any:
         ctx.captured = name
@@ -109,10 +112,10 @@ class _Sealed(torch.autograd.Function):
         raise CaptureError(f"cannot differentiate through the captured {ctx.captured}: call it uncaptured")
 
 
-def seal(name: str, tensors: list[torch.Tensor], fresh: Sequence[int]) -> None:
+def forbid_backward(name: str, tensors: list[torch.Tensor], fresh: Sequence[int]) -> None:
     """Make a backward pass through the `fresh` tensors raise, so that no gradient is missed silently."""
     chosen = [k for k in fresh if tensors[k].is_floating_point() or tensors[k].is_complex()]
     anchor = torch.empty(0, device="cpu", requires_grad=True)
-    sealed = _Sealed.apply(anchor, name, [tensors[k] for k in chosen])  # type: ignore[no-untyped-call]
-    for k, tensor in zip(chosen, sealed, strict=True):
+    results = _NoBackward.apply(anchor, name, [tensors[k] for k in chosen])  # type: ignore[no-untyped-call]
+    for k, tensor in zip(chosen, results, strict=True):
         tensors[k] = tensor

@@ -11,7 +11,7 @@ _Value = TypeVar("_Value")
 
 
 class WeakMap(MutableMapping[_Key, _Value]):
-    """Keys count by identity, and dead entries stay until the map goes.
+    """A mapping with weak keys that count by identity. Dead entries stay until the map goes.
 
     A WeakKeyDictionary removes them in a Python callback, which would swallow a Ctrl-C that lands in it.
     """

@@ -99,7 +99,7 @@ class Runtime:
             if thread == threading.get_ident():
                 recorder.note(node, inputs, outputs, cause)
             else:
-                recorder.overhear(outputs)
+                recorder.note_foreign(outputs)
         if inferred.transfer or (outputs and not inputs):
             self.meshes[inferred.mesh] = None
         if open_traces or inferred.slow_path:

@@ -1,1 +1,1 @@
-"""Fast `generate()` for a distributed transformers model, and the command `dtorch generate`."""
+"""Fast `generate()` for a distributed transformers model."""

@@ -24,7 +24,9 @@ class CacheAttentionParam(dt.OpParam):
 
 
 class CacheAttention(dt.Operator):
-    """The inputs are q, k, v and a mask, all of 4 dims. Each KV head serves a run of query heads.
+    """Attention of one step over a fixed cache.
+
+    The inputs are q, k, v and a mask, all of 4 dims. Each KV head serves a run of query heads.
 
     The keys and values that the mask hides must be finite, so a kernel need not read them.
     """
@@ -113,7 +115,7 @@ class CacheAttention(dt.Operator):
         return in_parts
 
     def cost(self) -> dt.Cost:
-        """Of a full cache."""
+        """The cost over a full cache."""
         q, k, v, _ = self.inputs
         flops = 2 * math.prod(q.shape[:-1]) * k.shape[-2] * (q.shape[-1] + v.shape[-1])
         return super().cost()._replace(flops=flops)

@@ -28,7 +28,7 @@ class Form:
 
     @classmethod
     def of(cls, x: torch.Tensor, mesh: dt.DeviceMesh, whole: int | None = None) -> Form:
-        """That of `x`, not split along the dim `whole`. A plain tensor is replicated on `mesh`."""
+        """The Form of `x`, not split along the dim `whole`. A plain tensor is replicated on `mesh`."""
         if not isinstance(x, dt.Tensor):
             return cls(tuple(x.shape), x.dtype, mesh, (dt.Replicate(),) * mesh.ndim)
         kept = [p if isinstance(p, dt.Shard) and p.dim != whole else dt.Replicate() for p in x.placements]
@@ -49,7 +49,7 @@ def put(target: torch.Tensor, value: torch.Tensor) -> None:
 
 
 def _filled(cache: cache_utils.Cache) -> list[Any]:
-    """Its layers, less those at the end that the model did not use."""
+    """A cache's layers, less those at the end that the model did not use."""
     layers: list[Any] = list(cache.layers)
     if type(cache) is not cache_utils.DynamicCache or not all(type(layer) in _GROWING for layer in layers):
         raise Uncapturable("the model's cache holds more than keys and values")

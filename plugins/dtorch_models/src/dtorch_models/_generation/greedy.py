@@ -41,7 +41,7 @@ class Rules:
 
     @classmethod
     def of(cls, given: processors.LogitsProcessorList, length: int) -> Rules | None:
-        """For a text of `length` tokens or more. None if some processor must run on the client."""
+        """The Rules for a text of `length` tokens or more. None if some processor must run on the client."""
         bans, penalty = [], None
         for each in given:
             if type(each) is processors.MinLengthLogitsProcessor:

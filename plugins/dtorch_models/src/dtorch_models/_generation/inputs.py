@@ -40,7 +40,9 @@ class Names:
 
 @dataclass(frozen=True)
 class StepInputs:
-    """`length` tokens are in the cache, and the plain `mask` covers them and the new one.
+    """The arguments of a model's forward at one decode step.
+
+    `length` tokens are in the cache, and the plain `mask` covers them and the new one.
 
     `positions` grow by one at each step, and `constants`, such as an encoder's output, stay as they are.
     """

@@ -21,7 +21,7 @@ _POOL_ATTRIBUTE = "_dtorch_decoders"
 
 
 def generating_parts(model: nn.Module) -> list[Any]:
-    """Inner models too, such as the one in a PeftModel. It does not import transformers."""
+    """The models that can generate, inner ones too, as in a PeftModel. It does not import transformers."""
     mixin = _compat.generation_mixin()
     return [part for part in model.modules() if mixin and isinstance(part, mixin)]
 
@@ -33,7 +33,7 @@ def install_generation(model: nn.Module) -> None:
 
 
 def _pool_of(model: nn.Module) -> Pool | None:
-    """None for a plain model, which is what the pickle of a distributed one gives."""
+    """A model's pool of Decoders. None for a plain model, as the pickle of a distributed one is."""
     owner: PoolOwner | None = vars(model).get(_POOL_ATTRIBUTE)
     return owner.pool() if owner and isinstance(next(model.parameters(), None), dt.Tensor) else None
 

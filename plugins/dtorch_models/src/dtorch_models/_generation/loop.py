@@ -30,7 +30,7 @@ step_options = ContextVar("dtorch_step_options", default=(0, True))
 
 @contextmanager
 def _one_thread(wanted: bool) -> Iterator[None]:
-    """Idle OpenMP threads of the client would spin on the devices' cores."""
+    """Give the client one intra-op thread, since idle OpenMP threads would spin on the devices' cores."""
     threads = torch.get_num_threads()
     _compat.set_own_threads(1 if wanted else threads)
     try:
@@ -53,7 +53,7 @@ def decode(
     streamer: BaseStreamer | None,
     arguments: dict[str, Any],
 ) -> torch.Tensor | ModelOutput:
-    """The prompt runs as transformers has it, and the steps after it are captured if they can be."""
+    """Generate a text. The prompt runs as transformers has it, and later steps are captured if possible."""
     name = cache_name(arguments)
     assert name is not None
     shows_cache = config.return_dict_in_generate or _compat.is_callers(arguments[name])
@@ -84,7 +84,7 @@ def decode(
 
 
 def _run(captured: CapturedSteps, rules: Rules | None, shows_cache: bool) -> None:
-    """After an error the Decoder's state may be lost, so it does not go back to the pool."""
+    """Run the captured steps. After an error the Decoder may be damaged, so it is not reused."""
     try:
         if rules is None:
             captured.run()
@@ -102,7 +102,7 @@ def _run(captured: CapturedSteps, rules: Rules | None, shows_cache: bool) -> Non
 def _result(
     model: PreTrainedModel, text: Text, mesh: dt.DeviceMesh, cache: dict[str, Any] | None
 ) -> torch.Tensor | ModelOutput:
-    """Distributed, as all of a model's outputs are."""
+    """What `generate()` returns: distributed, as all of a model's outputs are."""
 
     def spread(x: torch.Tensor) -> torch.Tensor:
         return x if isinstance(x, dt.Tensor) else dt.distribute_tensor(x, mesh, [dt.Replicate()] * mesh.ndim)

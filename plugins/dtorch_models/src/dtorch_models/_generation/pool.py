@@ -20,14 +20,14 @@ def power_of_two(least: int) -> int:
 
 
 def capacity_for(length: int, longest: int, growing: bool) -> int:
-    """For a text of `length` tokens that may reach `longest`. Each capacity costs two recordings."""
+    """The cache size for a text of `length` tokens that may reach `longest`. Each costs two recordings."""
     factor = 4 if length < _QUADRUPLES_BELOW else 2
     wanted = length * factor if growing else length + _FIRST_ROOM
     return max(power_of_two(min(wanted, longest)), _SHORTEST)
 
 
 class Pool:
-    """A request takes a Decoder out, so no two share one."""
+    """A model's idle Decoders. A request takes one out, so no two requests share one."""
 
     def __init__(self) -> None:
         self._idle: list[Decoder] = []  # the one used last is last
@@ -38,7 +38,7 @@ class Pool:
             return self._idle[:]
 
     def take(self, signature: Signature, least: int, most: int) -> Decoder | None:
-        """The largest that has this signature and a capacity in this range."""
+        """Take the largest Decoder that has this signature and a capacity in this range."""
         with self._lock:
             # After model.to(dtype), recordings would keep the old weights alive.
             self._idle = [x for x in self._idle if x.signature.states[0].dtype == signature.states[0].dtype]
@@ -49,7 +49,7 @@ class Pool:
             return found
 
     def give_back(self, decoder: Decoder, weights: Iterable[torch.Tensor]) -> None:
-        """The oldest go, until the idle caches take at most 256 MiB or half as much as the weights."""
+        """Keep a Decoder. The oldest go, until the idle caches take at most 256 MiB or half the weights."""
         with self._lock:
             kept, budget = [*self._idle, decoder][-_MOST_DECODERS:], _ALWAYS_AFFORDABLE
             if sum(x.nbytes for x in kept) > budget:

@@ -90,7 +90,7 @@ def _attend(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor | None:
-    """None unless CacheAttention computes just what `scaled_dot_product_attention` would."""
+    """Call CacheAttention, if it computes just what `scaled_dot_product_attention` would, or give None."""
     if not (isinstance(key, CachedStates) and isinstance(value, CachedStates)) or dropout_p or is_causal:
         return None
     inputs = query, key.states, value.states, attn_mask

@@ -12,7 +12,7 @@ from dtorch_models._generation.inputs import plain
 
 
 class Text:
-    """`ids` are plain. `scores` and `logits` have a tensor for each new token, if they are wanted."""
+    """A request's tokens, as plain `ids`. Any `scores` and `logits` have a tensor for each new token."""
 
     def __init__(
         self,

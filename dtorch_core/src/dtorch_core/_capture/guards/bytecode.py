@@ -25,7 +25,10 @@ def is_users(namespace: Mapping[str, Any]) -> bool:
 
 
 class Names(NamedTuple):
-    """`attributes` include the code's strings, as for `getattr`. `computed`: it may use other names too."""
+    """The names that a piece of code uses.
+
+    `attributes` include its strings, as for `getattr`. If `computed`, it may build other names too.
+    """
 
     globals: tuple[str, ...]
     attributes: frozenset[str]

@@ -102,7 +102,7 @@ def _shows_dict(value: object) -> bool:
 
 
 class Snapshot:
-    """Of `tables`, of the items of `sequences`, of what `readers` return, and of the classes of `instances`.
+    """The contents of `tables` and `sequences`, what `readers` return, and the classes of `instances`.
 
     Most of a model is dicts. Where Python stamps each with a version, only those with a new stamp are read.
     """

@@ -11,12 +11,12 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._capture.checker import Readings
-from dtorch_core._capture.prelude import Prelude, plain_key
+from dtorch_core._capture.guards.guard import Guard
+from dtorch_core._capture.guards.snapshot import same
+from dtorch_core._capture.plain_calls import PlainProgram, plain_key
 from dtorch_core._capture.recorder import Recorder
 from dtorch_core._capture.recording import Output, Recording, shares_written
 from dtorch_core._capture.results import Template
-from dtorch_core._capture.snapshot import same
-from dtorch_core._capture.watch import Watch
 from dtorch_core._graph.graph import Node
 from dtorch_core._graph.program import Program, storages, written_storages
 from dtorch_core._graph.subgraph_op import SubGraphOp, SubGraphParam
@@ -64,7 +64,7 @@ class Draft(NamedTuple):
     held: list[Ref]
     constants: list[tuple[torch.Tensor, Spec]]
     uploads: list[int]
-    prelude: Prelude
+    plain_program: PlainProgram
     outputs: list[Output]
     scalars: list[object]
 
@@ -72,15 +72,17 @@ class Draft(NamedTuple):
         return (
             _links(self) == _links(other)
             and all(_alike(a.inferred, b.inferred) for a, b in zip(self.steps, other.steps, strict=True))
-            and _alike([self.constants, self.prelude.steps], [other.constants, other.prelude.steps])
-            and all(map(is_, self.prelude.held.values(), other.prelude.held.values()))
+            and _alike(
+                [self.constants, self.plain_program.steps], [other.constants, other.plain_program.steps]
+            )
+            and all(map(is_, self.plain_program.held.values(), other.plain_program.held.values()))
             and _alike([self.outputs, self.scalars], [other.outputs, other.scalars])
         )
 
 
 def _links(draft: Draft) -> object:
     steps = [(step.inputs, step.outputs) for step in draft.steps]
-    return steps, draft.inputs, draft.written, draft.results, draft.held, list(draft.prelude.held)
+    return steps, draft.inputs, draft.written, draft.results, draft.held, list(draft.plain_program.held)
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -109,7 +111,9 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
-class Sealer:
+class RecordingBuilder:
+    """Turns what a Recorder collected into a Draft, and a confirmed Draft into a Recording."""
+
     def __init__(self, recorder: Recorder, name: str, compile: bool) -> None:
         self._recorder, self._name, self._compile = recorder, name, compile
         self._outside = recorder.arguments | recorder.held
@@ -216,8 +220,8 @@ class Sealer:
         inferred.weight = sum(call.inferred.weight for call in program.calls)
         return inferred, causes
 
-    def draft(self, template: Template, given: dict[int, int], watch: Watch) -> Draft:
-        """`given` has the position of each argument in the result, by its stand-in's id."""
+    def draft(self, template: Template, given: dict[int, int], guard: Guard) -> Draft:
+        """Validate the nodes. `given` has each returned argument's position, by its stand-in's id."""
         recorder, tensors = self._recorder, template.tensors
         if recorder.refusal:
             raise Unrepeatable(recorder.refusal)
@@ -225,12 +229,12 @@ class Sealer:
             Output("given", given[id(y)])
             if id(y) in given
             else Output("same", y)
-            if id(y) in watch.objects
+            if id(y) in guard.objects
             else self._output(y, tensors)
             for y in tensors
         ]
         written = self._written()
-        returned = [y for y in tensors if id(y) not in watch.objects]
+        returned = [y for y in tensors if id(y) not in guard.objects]
         if self._leaks(returned) and (gc.collect(0) == 0 or self._leaks(returned)):
             raise Unrepeatable(_KEPT)
         steps, merged = self._uploads()
@@ -238,7 +242,9 @@ class Sealer:
         firsts = {key: label for label, key in reversed(recorder.uploads.items())}
         varying = [key for key in merged if key not in fixed]
         uploads = [firsts[key] for key in varying]
-        prelude, slots = recorder.plain.finish([y.source for y in outputs if y.kind == "plain"], uploads)
+        plain_program, slots = recorder.plain.finish(
+            [y.source for y in outputs if y.kind == "plain"], uploads
+        )
         return Draft(
             steps=steps,
             inputs=[*self._outside.values(), *fixed.values(), *(merged[key] for key in varying)],
@@ -247,13 +253,13 @@ class Sealer:
             held=list(recorder.held),
             constants=[(recorder.constants[key], recorder.specs[label]) for key, label in fixed.items()],
             uploads=uploads,
-            prelude=prelude,
+            plain_program=plain_program,
             scalars=template.scalars,
             outputs=[Output("plain", slots[y.source]) if y.kind == "plain" else y for y in outputs],
         )
 
-    def seal(
-        self, draft: Draft, template: Template, watch: Watch, readings: Readings, grad: bool
+    def build(
+        self, draft: Draft, template: Template, guard: Guard, readings: Readings, grad: bool
     ) -> Recording:
         rt = self._recorder.rt
         steps, inputs, written = draft.steps, draft.inputs, draft.written
@@ -269,16 +275,16 @@ class Sealer:
             inferred=inferred,
             causes=causes,
             held=draft.held,
-            guards=[(root.operand.spec, root.rebinds, None) for root in draft.held],
+            held_specs=[(root.operand.spec, root.rebinds, None) for root in draft.held],
             written=list(targets.items()),
             constants=constants,
             uploads=draft.uploads,
-            prelude=draft.prelude.fold(),
-            watch=watch,
+            plain_program=draft.plain_program.fold(),
+            guard=guard,
             outputs=draft.outputs,
             build=template.build,
-            bumped=[x for x in watch.tensors if isinstance(x, Tensor) and root_of(x._ref) in targets],
-            frozen=[x for x in watch.tensors if not x.requires_grad]
+            bumped=[x for x in guard.tensors if isinstance(x, Tensor) and root_of(x._ref) in targets],
+            frozen=[x for x in guard.tensors if not x.requires_grad]
             if torch.is_grad_enabled() and not grad
             else [],
             needs_grad=grad and torch.is_grad_enabled(),

@@ -33,9 +33,9 @@ import numpy as np
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._capture.builtin_calls import PURE_MODULES, objection_to, package_of
-from dtorch_core._capture.bytecode import is_users, names_in
-from dtorch_core._capture.snapshot import ABSENT, ATOMS, Reader, Snapshot, Table
+from dtorch_core._capture.guards.builtin_calls import PURE_MODULES, objection_to, package_of
+from dtorch_core._capture.guards.bytecode import is_users, names_in
+from dtorch_core._capture.guards.snapshot import ABSENT, ATOMS, Reader, Snapshot, Table
 
 _MOST_OBJECTS = 500_000
 _DESCRIPTORS = {GetSetDescriptorType, MemberDescriptorType, MethodDescriptorType, WrapperDescriptorType}
@@ -47,7 +47,7 @@ Enter = Callable[[Any], Iterable[Any]]
 
 
 class Transparent:
-    """Of the core's own objects, only these are looked into, and only for their `__wrapped__`."""
+    """Marks a core class whose `__wrapped__` a Guard follows. It looks into no other core object."""
 
     __wrapped__: Any
 
@@ -86,7 +86,7 @@ def _referents(value: object) -> object:
     return tuple(gc.get_referents(value))
 
 
-class Watch:
+class Guard:
     """A snapshot of all that `codes` can reach from `roots` and from their globals.
 
     Containers and instances count whole. Of a module, and of a library's class, it follows only the names
@@ -129,7 +129,7 @@ class Watch:
                 return
 
     def _ways_into(self, kind: type) -> list[Enter]:
-        """Each starts to watch one aspect of an instance, and returns the objects that this leads to."""
+        """Functions that each guard one aspect of an instance, and return the objects that it leads to."""
         package = str(kind.__module__).partition(".")[0]
         if issubclass(kind, Transparent):
             return [lambda value: [value.__wrapped__]]
@@ -202,7 +202,7 @@ class Watch:
         self._readers.append(Reader(partial(or_absent, read, holder), name, holder))
         return [or_absent(read, holder)]
 
-    def _watch_keys(self, table: dict[str, Any], keys: Collection[str], owner: str) -> list[Any]:
+    def _guard_keys(self, table: dict[str, Any], keys: Collection[str], owner: str) -> list[Any]:
         self._tables.append(Table(table, keys, owner))
         return [table[key] for key in keys if key in table]
 
@@ -221,9 +221,9 @@ class Watch:
                 self._computed.update(map(id, [*imported, *map(table.get, variables)]))
                 self._users_compute |= is_users(table)
         for table, keys in used.values():
-            found += self._watch_keys(table, keys, str(table.get("__name__")))
+            found += self._guard_keys(table, keys, str(table.get("__name__")))
         every = set[str]().union(*(keys for _, keys in used.values()))
-        return found + self._watch_keys(vars(builtins), every & vars(builtins).keys(), "builtins")
+        return found + self._guard_keys(vars(builtins), every & vars(builtins).keys(), "builtins")
 
     def _enter_module(self, module: ModuleType) -> list[Any]:
         table = _compat.attributes_of(module)
@@ -233,7 +233,7 @@ class Watch:
             return [value for key, value in table.copy().items() if not key.startswith("__")]
         if id(module) not in self._computed:
             self._readers.append(Reader(table.__len__, f"the module {name}"))  # for a name that it lacks
-            return self._watch_keys(table, self._names.intersection(table), name)
+            return self._guard_keys(table, self._names.intersection(table), name)
         self._tables.append(Table(table, None, name))
         return [x for key, x in table.copy().items() if key in self._names or self._has_run(x)]
 
@@ -264,7 +264,7 @@ class Watch:
         return [*(function.__closure__ or ()), function.__defaults__, function.__kwdefaults__]
 
     def _enter_tensor(self, tensor: torch.Tensor) -> Iterable[Any]:
-        """Its values are inputs of a replay, and a Recording guards its shape."""
+        """Guard a tensor's attributes. Its values are a replay's inputs, and a Recording guards its shape."""
         self.tensors.append(tensor)
         return self._enter_attributes(tensor)
 
@@ -277,7 +277,7 @@ class Watch:
         return list(table.values())
 
     def _enter_named_attributes(self, value: Any) -> Iterable[Any]:
-        """For the standard library's objects: a logger, say, leads to every other and to their files."""
+        """Follow only the attributes that the code names: a logger, say, leads to all others."""
         table = _compat.attributes_of(value)
         self._tables.append(Table(table, None, getattr(value, "__name__", type(value).__name__)))
         return [table[key] for key in self._names.intersection(table)]
@@ -287,7 +287,7 @@ class Watch:
             own = {
                 str(namespace.get("__name__")) for _, namespace in self.codes.values() if is_users(namespace)
             }
-            return self._watch_keys(table, (self._names | own).intersection(table), "sys.modules")
+            return self._guard_keys(table, (self._names | own).intersection(table), "sys.modules")
         self._tables.append(Table(table, None, None))
         if not dict.__len__(table):
             return ()

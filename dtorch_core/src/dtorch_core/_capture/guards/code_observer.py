@@ -13,8 +13,8 @@ from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any
 
 from dtorch_core import _compat
-from dtorch_core._capture.builtin_calls import is_getter, objection_to
-from dtorch_core._capture.bytecode import is_users
+from dtorch_core._capture.guards.builtin_calls import is_getter, objection_to
+from dtorch_core._capture.guards.bytecode import is_users
 from dtorch_core._tensor.tensor import Tensor
 
 _CORE = os.path.dirname(_compat.__path__[0]) + os.sep
@@ -57,7 +57,7 @@ def unobserved(function: Callable[..., Any], *args: object) -> Any:
         sys.setprofile(observer)
 
 
-class Usage:
+class CodeObserver:
     """What ran, other than in the core and in whatever the core called.
 
     `codes` pairs each piece of code with its globals. The core's `wrappers` only pass a call on, so what

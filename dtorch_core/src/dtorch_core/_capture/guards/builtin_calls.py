@@ -8,7 +8,7 @@ from types import BuiltinFunctionType, ModuleType
 
 import torch
 
-# What these do depends only on their arguments, which a Watch looks into.
+# What these do depends only on their arguments, which a Guard looks into.
 PURE_MODULES = frozenset(
     """
     abc bisect builtins cmath codecs collections contextvars functools hashlib heapq itertools json math numpy

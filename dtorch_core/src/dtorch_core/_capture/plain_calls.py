@@ -72,20 +72,23 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Prelude:
-    """`held` are the tensors from outside that are not arguments, by slot. `fixed` ones never change."""
+class PlainProgram:
+    """The calls on plain tensors that a replay makes on the client.
+
+    `held` are the tensors from outside that are not arguments, by slot. `fixed` slots never change.
+    """
 
     steps: list[Step]
     held: dict[int, torch.Tensor]
     fixed: set[int]
 
-    def fold(self) -> Prelude:
-        """Make the `fixed` tensors now, and return the prelude that holds them instead of their steps."""
+    def fold(self) -> PlainProgram:
+        """Make the `fixed` tensors now, and return a program that holds them in place of their steps."""
         once = [step for step in self.steps if step.makes and self.fixed.issuperset(step.makes)]
         rest = [step for step in self.steps if not (step.makes and self.fixed.issuperset(step.makes))]
-        made = Prelude(once, {}, set()).run([], {}, None)
+        made = PlainProgram(once, {}, set()).run([], {}, None)
         read = {slot for step in rest for slot in step.reads}
-        return Prelude(rest, self.held | {slot: x for slot, x in made.items() if slot in read}, set())
+        return PlainProgram(rest, self.held | {slot: x for slot, x in made.items() if slot in read}, set())
 
     @cached_property
     def _calls(self) -> list[Any]:
@@ -133,7 +136,9 @@ class Prelude:
 
 
 class PlainRecorder(_compat.DispatchMode):
-    """A tensor varies if it comes from outside, from a random or custom operator, or from one that varies.
+    """Records the calls on plain tensors, and tracks which results may differ at a replay.
+
+    A tensor varies if it comes from outside, from a random or custom operator, or from one that varies.
 
     Tensors that share memory are one family, named by its first slot. `internal` tells whether the core
     itself is making the call, and `refuse` takes the reason why the recording cannot be replayed.
@@ -244,7 +249,7 @@ class PlainRecorder(_compat.DispatchMode):
         known = self._scratch.union(self.held)
         return any(slot not in known and id(x) not in returned for x, slot in list(self._slots.items()))
 
-    def finish(self, results: Iterable[int], uploads: Iterable[int]) -> tuple[Prelude, dict[int, Any]]:
+    def finish(self, results: Iterable[int], uploads: Iterable[int]) -> tuple[PlainProgram, dict[int, Any]]:
         """Keep the steps that these slots and the uploads with these labels need, and those with effects.
 
         Also return the new number of each slot, which does not depend on the steps that are left out.
@@ -282,4 +287,4 @@ class PlainRecorder(_compat.DispatchMode):
         for step in steps:  # one that reads a changing tensor is made again, and so is all that follows it
             if not fixed.issuperset([*step.reads, *step.makes]):
                 fixed.difference_update(step.makes)
-        return Prelude(steps, {numbers[slot]: x for slot, x in self.held.items()}, fixed), numbers
+        return PlainProgram(steps, {numbers[slot]: x for slot, x in self.held.items()}, fixed), numbers

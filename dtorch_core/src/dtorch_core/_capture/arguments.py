@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._capture.prelude import plain_key
+from dtorch_core._capture.plain_calls import plain_key
 from dtorch_core._runtime.strategy import freeze
 from dtorch_core._tensor.tensor import Tensor, rebind
 from dtorch_core._tracing.trace import strictness

@@ -17,10 +17,10 @@ import numpy as np
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._capture.builtin_calls import objection_to
-from dtorch_core._capture.snapshot import ABSENT, Table, same
-from dtorch_core._capture.usage import Usage
-from dtorch_core._capture.watch import Codes, Enter, Watch, or_absent
+from dtorch_core._capture.guards.builtin_calls import objection_to
+from dtorch_core._capture.guards.code_observer import CodeObserver
+from dtorch_core._capture.guards.guard import Codes, Enter, Guard, or_absent
+from dtorch_core._capture.guards.snapshot import ABSENT, Table, same
 from dtorch_core._errors import CaptureError
 from dtorch_core._tensor.tensor import Tensor
 
@@ -34,8 +34,8 @@ class _Irreversible(BaseException):
     """Stops a dry run before an effect that cannot be undone. `except Exception` does not catch it."""
 
 
-class _OutsideDTorch(Watch):
-    """DTorch's own hooks change their state at each call, and only move data."""
+class _OutsideDTorch(Guard):
+    """A Guard that skips DTorch's own hooks, which change their state at each call and only move data."""
 
     def _ways_into(self, kind: type) -> list[Enter]:
         if str(kind.__module__).startswith(("dtorch_", "logging")) and not issubclass(kind, Tensor):
@@ -118,7 +118,7 @@ class _Restorable(_OutsideDTorch):
                     undo(partial(_reset_tensor, value, value.detach().clone()))
         return ()
 
-    def seal(self) -> None:
+    def copy_containers(self) -> None:
         """Copy the contents of the containers that the walk found."""
         classes = {id(_compat.attributes_of(x)) for x in self.objects.values() if issubclass(type(x), type)}
         for table in self._tables:
@@ -198,7 +198,7 @@ class PythonState:
         return package not in self._libraries and not package.startswith(("dtorch_", "namedtuple_"))
 
     def _add(self, roots: Collection[object]) -> None:
-        """Each walk may find more functions, which name more globals and attributes."""
+        """Snapshot what `roots` reach. Each walk may find functions that name more, so it is repeated."""
         codes: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         while True:
             snapshot, known = _Restorable(roots, dict(codes), self._is_users), len(codes)
@@ -206,7 +206,7 @@ class PythonState:
                 codes.update(_codes_of(function))
             if len(codes) == known:
                 break
-        snapshot.seal()
+        snapshot.copy_containers()
         self._snapshots.append(snapshot)
         self._covered.update(codes)
 
@@ -224,15 +224,15 @@ class PythonState:
         Raises:
             CaptureError: The user's code is about to do something that `undo` could not take back.
         """
-        usage = Usage((), hidden, self._check)
+        observer = CodeObserver((), hidden, self._check)
         try:
             self._check_reversible()
-            result: _Result = usage.run(function, (), {})
+            result: _Result = observer.run(function, (), {})
         except _Irreversible as error:
             raise CaptureError(str(error)) from None
         finally:
-            self._codes.update(usage.codes)
-            self._getters += usage.conclude()[1]
+            self._codes.update(observer.codes)
+            self._getters += observer.conclude()[1]
         return result
 
     def _check_reversible(self) -> None:
@@ -261,5 +261,5 @@ class PythonState:
 
     def guard(self, roots: Collection[object]) -> Callable[[], str | None]:
         """A function that names a change to anything that a `run` could have read, or else returns None."""
-        watch = _OutsideDTorch(roots, self._codes, self._getters)
-        return (lambda: watch.refusal) if watch.refusal else watch.change
+        guard = _OutsideDTorch(roots, self._codes, self._getters)
+        return (lambda: guard.refusal) if guard.refusal else guard.change

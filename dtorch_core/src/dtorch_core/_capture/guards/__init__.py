@@ -1,0 +1,1 @@
+"""Finding the Python state that some code can reach, and telling when it has changed."""
