@@ -62,13 +62,23 @@ class DeviceWorker:
     def run(self, number: int, entries: Sequence[Node | int], spans: list[Span] | None = None) -> None:
         """Run the batch that all devices know by `number`. A kernel's error goes to the communicator.
 
-        In `entries`, integers stand for handles. An upload's payload needs only this device's item, and a
-        future's only the method `deliver`. With `spans`, the batch is timed into that list.
+        In `entries`, integers stand for handles. An upload's payload is what `upload` gives, and a
+        future's needs only the method `deliver`. With `spans`, the batch is timed into that list.
         """
         if not streams.on_worker():
             streams.own_streams(self.context.torch_device)
         with torch.inference_mode():
             self.context.run_batch(number, invocations(entries), spans)
+
+    @staticmethod
+    def pieces(payload: Sequence[streams.Message]) -> list[torch.Tensor]:
+        """On the controller: the tensor for each device of the mesh, from the payload of an upload."""
+        return [streams.unpack(message) for message in payload]
+
+    @staticmethod
+    def upload(index: int, tensor: torch.Tensor) -> object:
+        """On a worker: the payload of an upload, from the tensor for the mesh's device number `index`."""
+        return {index: streams.pack(tensor)}
 
     def share_cores(self, position: int, count: int) -> None:
         """Keep a CPU device to part `position` of `count` parts of the process's cores and threads."""

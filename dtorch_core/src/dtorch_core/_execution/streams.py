@@ -16,10 +16,6 @@ class Message(NamedTuple):
     tensor: torch.Tensor
     ready: torch.cuda.Event | None
 
-    def __reduce__(self) -> tuple[type[Message], tuple[torch.Tensor, None]]:
-        """An event cannot leave its process, so pickling waits for it."""
-        return Message, (unpack(self), None)
-
 
 def own_streams(device: torch.device) -> None:
     """Give the calling worker a CUDA stream of its own on `device`, and on each GPU that it later reads."""

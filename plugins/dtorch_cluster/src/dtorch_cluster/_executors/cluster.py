@@ -73,10 +73,7 @@ class ClusterExecutor(RemoteExecutor):
         host, port = _parse_address(
             os.environ.get("DTORCH_ADDRESS") or LOOPBACK if address is None else address
         )
-        limit, self._secret = (
-            seconds("connect_timeout", connect_timeout, 60.0),
-            find_secret(secret_file),
-        )
+        limit, self._secret = seconds("connect_timeout", connect_timeout, 60.0), find_secret(secret_file)
         super().__init__(seconds("timeout", timeout, 10.0))
         self._session = secrets.token_hex(16)
         try:
@@ -119,7 +116,7 @@ class ClusterExecutor(RemoteExecutor):
                 name, asked = f"rank {number} at {join_address(address, own_port)}", time.perf_counter_ns()
                 answer = self._request(session, name, ["open", self._session, directory])
                 offset = _clock_offset(asked, answer["clock"], time.perf_counter_ns())
-                check_versions(f"{answer['host']} ({name})", answer["versions"])
+                check_versions(f"{answer['host']} ({name})", answer["software"])
                 if answer["rank"] != number:  # the entry is that of a process before a restart
                     raise _NotReady(f"{name} is rank {answer['rank']}")
                 ranks.append(

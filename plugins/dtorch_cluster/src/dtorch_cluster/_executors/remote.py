@@ -175,9 +175,9 @@ class RemoteExecutor(extend.Executor):
         uploads: dict[dt.Device, dict[int, bytes]] = {}
         for payload_id, node in encoded.payloads.items():
             if not isinstance(node.payload, dt.Future):
-                for index, piece in enumerate(node.payload):
+                for index, piece in enumerate(extend.DeviceWorker.pieces(node.payload)):
                     own = uploads.setdefault(node.inferred.mesh.devices[index], {})
-                    own[payload_id] = dump_value({index: piece}, self.bulk)
+                    own[payload_id] = dump_value((index, piece), self.bulk)
         return uploads
 
     def _send(self, worker: RemoteWorker, number: int, message: object) -> None:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from operator import attrgetter
 from types import FunctionType, ModuleType
+from typing import Any
 
 import cloudpickle  # type: ignore[import-untyped]
 import torch
@@ -124,7 +125,7 @@ def dump_value(value: object, bulk: BulkBuffer | None) -> bytes:
     return _ValuePickler(bulk).dumps(value)
 
 
-def load_value(data: bytes, bulk: BulkBuffer | None) -> object:
+def load_value(data: bytes, bulk: BulkBuffer | None) -> Any:
     """Load what `dump_value` made. Its tensors are on the CPU."""
     unpickler = _ValueUnpickler(io.BytesIO(data))
     unpickler.bulk = bulk

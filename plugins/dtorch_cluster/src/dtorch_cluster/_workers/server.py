@@ -120,7 +120,7 @@ class _Server:
     def _run(self, worker: extend.DeviceWorker, batch: BatchMessage) -> None:
         def payload(payload_id: int) -> object:
             if payload_id in batch.uploads:
-                return load_value(batch.uploads.pop(payload_id), self._config.bulk)
+                return worker.upload(*load_value(batch.uploads.pop(payload_id), self._config.bulk))
             return SimpleNamespace(deliver=partial(self._answer, payload_id))
 
         if batch.settings is not None:

@@ -150,7 +150,7 @@ class Supervisor:
             "rank": self._rank,
             "host": socket.gethostname(),
             "pid": os.getpid(),
-            "versions": self._pool.versions,
+            "software": self._pool.versions,
             "has_gpu": self._local_rank < torch.cuda.device_count(),
             "clock": time.perf_counter_ns(),
         }
