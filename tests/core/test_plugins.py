@@ -199,7 +199,7 @@ def test_intercepts_that_are_malformed_or_clash_are_refused(site, monkeypatch):
     monkeypatch.setattr(intercepts, "plugins", _plugins.Plugins)
     clash = pytest.raises(dt.PluginError, match=r"aten.relu.default is offered by both one .* and two")
     with pytest.warns(match="by the core itself|must map overloads") as warned, clash:
-        intercepts.install.__wrapped__()
+        intercepts.install.__wrapped__(print)
     assert len(warned) == 2
 
 

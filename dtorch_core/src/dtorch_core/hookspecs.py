@@ -10,11 +10,13 @@ import pluggy
 
 if TYPE_CHECKING:
     from dtorch_core._compat import OpOverload
+    from dtorch_core._execution.collective import Launch
     from dtorch_core._execution.device import DeviceContext
     from dtorch_core._execution.executor import Batch, Executor
     from dtorch_core._graph.graph import LogicalGraph, Node
     from dtorch_core._graph.program import Program
     from dtorch_core._layout.spec import ShardInfo
+    from dtorch_core._operators.inferred import InferredOp
     from dtorch_core._operators.operator import Operator, Stream
 
 __all__ = ["hookimpl"]
@@ -55,6 +57,9 @@ def dtorch_intercepts() -> Mapping[OpOverload, Callable[..., Any]]:
     This is for an overload that goes wrong for a tensor subclass before any operator hears of it. Its
     function is called as `function(proceed, *args, **kwargs)`. It may compute the result by other torch
     calls, which autograd then sees, or pass the call on with `proceed(*args, **kwargs)`.
+
+    If an operator lists the overload too, and it is a composite, the function gets only the calls that the
+    operator declines or that a layer such as autograd must see.
     """
 
 
@@ -74,6 +79,17 @@ def dtorch_runner(program: Program, device: DeviceContext) -> Callable[[list[Any
     The function gets a list of the inputs, which it empties, and returns the results, with None for those
     that lie elsewhere. It hands any step that it cannot run to `device.run_step`. If it runs collectives
     itself, it must do so on all their devices. Both are called on the device's worker.
+    """
+
+
+@_hookspec(firstresult=True)
+def dtorch_collective(inferred: InferredOp, device: DeviceContext) -> Launch | None:
+    """Return what does one device's part of `inferred.transfer`, or None to leave it to the executor.
+
+    It is asked once on each device, and must answer on all of them or on none. The function is called on the
+    compute thread, as `launch(node, shard, build)`. `shard` may be an error, and is None on a device that
+    only receives. `build({sender: piece})` makes the new shard from the source regions of the device's
+    routes. It returns a list with the new shard, an error or an `extend.Pending`, or `[]` if it only sends.
     """
 
 

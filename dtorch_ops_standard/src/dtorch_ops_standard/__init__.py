@@ -9,7 +9,7 @@ from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._elementwise.copies import Constant, Copy
 from dtorch_ops_standard._elementwise.counter_rng import CounterDraw
 from dtorch_ops_standard._elementwise.pointwise import Frexp, LogSigmoid, Pointwise
-from dtorch_ops_standard._elementwise.sampling import Sample
+from dtorch_ops_standard._elementwise.sampling import DropoutMask, Sample
 from dtorch_ops_standard._fallback.fallback import fallback_for
 from dtorch_ops_standard._fallback.intercepts import intercepts
 from dtorch_ops_standard._fallback.nn_functions import nn_function
@@ -21,7 +21,8 @@ from dtorch_ops_standard._linalg.batched import Fourier, Linalg, Structured
 from dtorch_ops_standard._linalg.einsum import Einsum, Outer
 from dtorch_ops_standard._linalg.grouped_matmul import GroupedMatmul
 from dtorch_ops_standard._linalg.matmul import Linear, Matmul
-from dtorch_ops_standard._nn.attention import Attention, AttentionBackward
+from dtorch_ops_standard._nn.attention.inference import Attention
+from dtorch_ops_standard._nn.attention.training import AttentionBackward, FusedAttention
 from dtorch_ops_standard._nn.batch_norm import BatchNorm, BatchNormBackward
 from dtorch_ops_standard._nn.convolution import Convolution, ConvolutionBackward
 from dtorch_ops_standard._nn.group_norm import GroupNorm, GroupNormBackward
@@ -64,6 +65,7 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         ConvolutionBackward,
         Copy,
         CounterDraw,
+        DropoutMask,
         Einsum,
         Embedding,
         EmbeddingBackward,
@@ -74,6 +76,7 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         Fold,
         Fourier,
         Frexp,
+        FusedAttention,
         FusedStep,
         Gather,
         GroupNorm,

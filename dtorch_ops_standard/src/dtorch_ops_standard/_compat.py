@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch._ops import OpOverload as OpOverload
+from torch.nn.attention import SDPBackend
 
 _C: Any = torch._C
 
@@ -16,6 +17,48 @@ VALUES_ONLY: dict[OpOverload, Callable[..., Any]] = {
     torch.ops.aten.linalg_eigvalsh.default: lambda x, UPLO="L": torch._linalg_eigh(x, UPLO, False)[0],
     torch.ops.aten.linalg_eigvals.default: torch.ops.aten._linalg_eigvals.default,
 }
+
+AttentionKernel = Literal["flash", "efficient", "cudnn"]
+_SDPA_BACKENDS: dict[int, AttentionKernel] = {
+    int(SDPBackend.FLASH_ATTENTION): "flash",
+    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
+    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
+}
+ATTENTION_KERNELS, ATTENTION_BACKWARDS = (
+    {
+        name: getattr(torch.ops.aten, f"_scaled_dot_product_{name}_attention{suffix}").default
+        for name in _SDPA_BACKENDS.values()
+    }
+    for suffix in ("", "_backward")
+)
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+class _Shell(torch.Tensor):
+    __torch_function__ = _C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def shell(
+    shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """A tensor with no memory, for torch's functions that only look at a tensor's meta."""
+    return torch.Tensor._make_wrapper_subclass(_Shell, shape, stride, dtype=dtype, device=device)
+
+
+def cuda_attention_kernel(*shells: torch.Tensor, **options: Any) -> AttentionKernel | None:
+    """The fused kernel that `scaled_dot_product_attention` would choose for CUDA tensors like these."""
+    choice = torch.ops.aten._fused_sdp_choice.default._op_dk(_C.DispatchKey.CUDA, *shells, **options)
+    return _SDPA_BACKENDS.get(choice)
+
+
+def acts_before_autograd(device: torch.device) -> bool:
+    """Whether autocast, or a transform such as vmap, has yet to see a call on tensors of this device."""
+    return bool(torch.is_autocast_enabled(device.type) or _C._are_functorch_transforms_active())
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device, _python_dispatch
 
-from dtorch_core._compat.overloads import OpOverload
+from dtorch_core._compat.overloads import OpOverload, run_composite
 from dtorch_core._interrupts import uninterrupted
 
 _C: Any = torch._C
@@ -24,7 +24,8 @@ RULES_FILE = simple_registry.__file__  # torch looks there before each call of a
 # it, so a kernel there sees `linear` before torch takes it apart, and costs plain tensors nothing.
 _SPARE = "DeferredInit"
 SPARE_KEYS = _C.DispatchKeySet(_C._dispatch_key_parse(_SPARE))
-_kept_whole: set[OpOverload] = set()
+_kept_whole: dict[OpOverload, Callable[..., Any]] = {}
+_intercepts: dict[OpOverload, Callable[..., Any]] = {}
 
 
 @cache
@@ -103,29 +104,56 @@ def autocast_state() -> Any:
     return tuple([torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda")])
 
 
-def keep_whole(op: OpOverload, serve: Callable[..., Any]) -> None:
-    """Send calls of a composite `op` to `serve` in one piece, unless a layer of torch must see them first."""
-    if op in _kept_whole:
-        return
-    _kept_whole.add(op)
-
-    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if not bypassable(args, kwargs):
-            return op.redispatch(keys - SPARE_KEYS, *args, **kwargs)
-        return serve(None, op, (), args, kwargs)
-
-    _library(op.namespace).impl(op, kernel, _SPARE, with_keyset=True)
-
-
-def intercept(op: OpOverload, function: Callable[..., Any]) -> None:
-    """Send calls of `op` on dt.Tensors to `function(proceed, *args, **kwargs)` before autograd sees them."""
+def _serve_on_spare_key(op: OpOverload) -> None:
+    """Register the kernel for what `keep_whole` and `intercept` have been told of `op`."""
+    serve, function = _kept_whole.get(op), _intercepts.get(op)
 
     def proceed(*args: Any, **kwargs: Any) -> Any:
         with _C._ExcludeDispatchKeyGuard(SPARE_KEYS):
             return op(*args, **kwargs)
 
-    _kept_whole.add(op)
-    _library(op.namespace).impl(op, lambda *args, **kwargs: function(proceed, *args, **kwargs), _SPARE)
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if serve and bypassable(args, kwargs):
+            return serve(None, op, (), args, kwargs)
+        if function is None:
+            return op.redispatch(keys - SPARE_KEYS, *args, **kwargs)
+        # A whole composite must come by again once autocast has cast its inputs.
+        return function(partial(op.redispatch, keys - SPARE_KEYS) if serve else proceed, *args, **kwargs)
+
+    _library(op.namespace).impl(op, kernel, _SPARE, with_keyset=True)
+
+
+def keep_whole(op: OpOverload, serve: Callable[..., Any]) -> None:
+    """Send calls of a composite `op` to `serve` in one piece, unless a layer of torch must see them first."""
+    if op not in _kept_whole and op not in _intercepts:
+        _kept_whole[op] = serve
+        _serve_on_spare_key(op)
+
+
+def intercept(op: OpOverload, function: Callable[..., Any], serve: Callable[..., Any] | None = None) -> None:
+    """Send calls of `op` on dt.Tensors to `function(proceed, *args, **kwargs)` before autograd sees them.
+
+    With `serve`, that gets the calls that `keep_whole` would give it.
+    """
+    _intercepts[op] = function
+    if serve:
+        _kept_whole[op] = serve
+    _serve_on_spare_key(op)
+
+
+def taking_apart(op: OpOverload) -> Callable[..., Any]:
+    """What serves a call of a composite that no operator takes: its intercept, or torch's definition."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return run_composite(op, args, kwargs)
+
+    return partial(_intercepts[op], run) if op in _intercepts and op in _kept_whole else run
+
+
+def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replace the function through which `backward` and `torch.autograd.grad` start autograd's engine."""
+    names = vars(torch.autograd)
+    names["_engine_run_backward"] = wrap(names["_engine_run_backward"])
 
 
 _DEFAULT_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect) | _C.DispatchKeySet(

@@ -21,6 +21,7 @@ from dtorch_core._plugins import plugins
 from dtorch_core._runtime.runtime import Runtime, runtime
 from dtorch_core._runtime.strategy import CallStrategy, strategy_for
 from dtorch_core._tensor import overlap
+from dtorch_core._tensor.plain_gradients import check_gradient_devices
 from dtorch_core._tensor.tensor import Tensor, gather, wrap_view
 
 _aten = torch.ops.aten
@@ -82,13 +83,15 @@ def bind(
         binding.function = partial(_write_plain, op)
     if binding.function is not None:
         return binding
+    if op is not _aten.copy_.default:  # whose derivative moves the gradient to the source's device
+        check_gradient_devices(str(op), tensors, mesh)
 
     remaining = iter(operands)
     shown = map_tensors(lambda _: next(remaining), args, kwargs)
     cls: Any = OperatorFactory.default().for_torch(op)
     call = cls and cls.from_torch(op, *shown)
     if call is None and _compat.is_composite(op):
-        binding.function = lambda *args, **kwargs: _compat.run_composite(op, args, kwargs)
+        binding.function = _compat.taking_apart(op)
         return binding
     if call is None:
         cls = _fallback(op)
@@ -112,9 +115,9 @@ def bind(
         )
     binding.strategy = strategy = strategy_for(rt, cls, param, [x and x.spec for x in inputs], mesh)
     binding.positions = [x and operands.index(x) for x in inputs]
-    binding.package = _packager(op)
+    binding.package = package = _packager(op, strategy.inferred is not None)
     if cls.to_results is not Operator.to_results:
-        binding.package = lambda outputs: _packager(op)(list(strategy.operator.to_results(outputs)))
+        binding.package = lambda outputs: package(list(strategy.operator.to_results(outputs)))
     if unsharded_call.needs_controller(
         strategy, [None if k is None else tensors[k] for k in binding.positions]
     ):
@@ -162,15 +165,15 @@ def _single(results: list[Any]) -> Any:
     return results[0]
 
 
-def _packager(op: OpOverload) -> Callable[[list[Any]], Any]:
+def _packager(op: OpOverload, inferred: bool) -> Callable[[list[Any]], Any]:
     """How to give a list of outputs the form that the overload's schema returns."""
     lists = [isinstance(result.type, torch.ListType) for result in _compat.schema(op).returns]
     if not lists:
         return lambda results: None
     if len(lists) == 1:
         return list if lists[0] else _single
-    if any(lists):
-        raise PluginError(f"{op} returns a list among several results, which an Operator cannot serve")
+    if any(lists) and inferred:
+        raise PluginError(f"{op} returns a list among several results, which an Operator cannot infer")
     return tuple
 
 

@@ -21,7 +21,7 @@ from dtorch_core._operators.operator import Operator, OpParam
 from dtorch_core._runtime import runtime as _runtime
 from dtorch_core._runtime.strategy import strategy_for
 from dtorch_core._tensor.aliasing import current
-from dtorch_core._tensor.plain_gradients import keep_plain
+from dtorch_core._tensor.plain_gradients import check_gradient_devices, keep_plain
 from dtorch_core._tensor.tensor import Tensor
 
 _OperatorType = TypeVar("_OperatorType", bound=type[Operator])
@@ -54,9 +54,11 @@ def call(param: OpParam, *inputs: torch.Tensor | None, device_mesh: DeviceMesh |
     if any(isinstance(x, torch.Tensor) and _compat.has_tangent(x) for x in inputs):
         raise InputError(f"dt.call has no forward-mode derivative, and {param} got an input with a tangent")
     if torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in inputs):
-        for x in inputs if common_mesh(inputs, device_mesh) else ():
-            if x is not None and not isinstance(x, Tensor) and x.requires_grad:
-                keep_plain(x)
+        if mesh := common_mesh(inputs, device_mesh):
+            check_gradient_devices(type(param).__name__, inputs, mesh)
+            for x in inputs:
+                if x is not None and not isinstance(x, Tensor) and x.requires_grad:
+                    keep_plain(x)
         result = _Differentiable.apply(param, device_mesh, *inputs)  # type: ignore[no-untyped-call]
     else:
         result, _ = _call(param, device_mesh, inputs)

@@ -50,6 +50,7 @@ def add_keys(rt: Runtime, values: Iterable[Any], key: list[Any], tensors: list[A
             tensors.append(value)
             if value.requires_grad and torch.is_grad_enabled():
                 keep_plain(value)
+                key.append(value.device)
             key.append(dense_meta(value))
 
 

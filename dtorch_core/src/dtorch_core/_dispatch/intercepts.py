@@ -12,6 +12,7 @@ from dtorch_core import _compat
 from dtorch_core._compat import OpOverload
 from dtorch_core._dispatch import storage_calls
 from dtorch_core._errors import PluginError
+from dtorch_core._operators.factory import OperatorFactory
 from dtorch_core._plugins import plugins
 from dtorch_core._tensor.tensor import Tensor
 
@@ -52,7 +53,11 @@ def _checked(table: Mapping[OpOverload, _Function]) -> dict[OpOverload, _Functio
 
 
 @cache
-def install() -> None:
-    """Register the intercepts with torch's dispatcher, once for the process."""
+def install(dispatch: _Function) -> None:
+    """Register the intercepts with torch's dispatcher, once for the process.
+
+    An operator that lists an intercepted composite still gets it whole, through `dispatch`, where it can.
+    """
     for op, function in (_OWN | plugins().merge("dtorch_intercepts", "the intercept of", _checked)).items():
-        _compat.intercept(op, function)
+        whole = _compat.is_composite(op) and OperatorFactory.default().for_torch(op)
+        _compat.intercept(op, function, dispatch if whole else None)

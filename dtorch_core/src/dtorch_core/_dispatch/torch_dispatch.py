@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site
-from dtorch_core._dispatch import backend_switches, intercepts, method_shortcuts, view_chains
+from dtorch_core._dispatch import backend_switches, backward_thread, intercepts, method_shortcuts, view_chains
 from dtorch_core._dispatch.binding import Binding, bind
 from dtorch_core._dispatch.fast_path import add_keys, record
 from dtorch_core._dispatch.general_path import apply
@@ -65,7 +66,8 @@ def keep_composites_whole() -> None:
 
 Tensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
 _runtime.start_hooks += [
-    intercepts.install,
+    partial(intercepts.install, dispatch),
+    backward_thread.install,
     view_chains.install,
     backend_switches.install,
     method_shortcuts.install,

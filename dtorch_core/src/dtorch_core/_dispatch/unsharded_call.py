@@ -84,7 +84,7 @@ def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any
             aliasing.current(rt, tensors[index]._ref, site)
             aliasing.check_writable(tensors[index]._ref, name)
         overlap.check(strategy, tensors)
-    device = rt.executor.controller_device(mesh) if rt.executor.holds_values else torch.device("meta")
+    device = mesh.controller_device if rt.executor.holds_values else torch.device("meta")
     inputs = _whole_inputs(rt, operator, tensors, device, site)
     results = compute_unsharded(operator, inputs, device)
 
@@ -94,6 +94,14 @@ def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any
         data_movement.note_shards("scatter", spec, name, site)
         return data_movement.upload(rt, value, spec, site)
 
+    def distributed(result: Any) -> Any:
+        """A tensor that a CUDA kernel leaves on the host is read there by later kernels, so it stays."""
+        if isinstance(result, list | tuple):
+            return [distributed(item) for item in result]
+        if not isinstance(result, torch.Tensor) or (result.is_cpu and device.type == "cuda"):
+            return result
+        return wrap(rt, aliasing.Ref(scatter(result, first)))
+
     first = next(filter(None, strategy.given), None)
     with rt.lock:
         for index in written:
@@ -102,11 +110,7 @@ def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any
             value = aliasing.assign(rt, target, scatter(inputs[index], target.spec), site, name)
             aliasing.commit(rt, ref, value, site, name)
         return [
-            tensors[operator.aliases[k]]
-            if k in operator.aliases
-            else value
-            if value is None
-            else wrap(rt, aliasing.Ref(scatter(value, first)))
+            tensors[operator.aliases[k]] if k in operator.aliases else distributed(value)
             for k, value in enumerate(results)
         ]
 

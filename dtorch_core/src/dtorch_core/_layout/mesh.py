@@ -79,6 +79,7 @@ class DeviceMesh:
     # Only of a mesh made by `stages`: a token that all those stages share, and its position among them.
     pipeline: object = None
     stage = 0
+    _whole: DeviceMesh | None = None  # the mesh that the stages were cut from
 
     def __init__(
         self,
@@ -130,8 +131,11 @@ class DeviceMesh:
 
     @property
     def controller_device(self) -> torch.device:
-        """What `tensor.device` is on this mesh: a device that this process can allocate on."""
-        return DeviceMesh._executor().controller_device(self)
+        """What `tensor.device` is on this mesh: a device that this process can allocate on.
+
+        All stages of a pipeline report one, so their tensors mix, and draw from one generator.
+        """
+        return DeviceMesh._executor().controller_device(self._whole or self)
 
     def size(self, mesh_dim: int | str | None = None) -> int:
         """The number of devices, in all or along one dim."""
@@ -159,6 +163,7 @@ class DeviceMesh:
         for index, mesh in enumerate(meshes):
             mesh.pipeline, mesh.stage = (self._key, self._dim(mesh_dim)), index
             mesh._key += (mesh.pipeline,)
+            mesh._whole = self._whole or self
         return meshes
 
     def __getitem__(self, names: str | tuple[str, ...]) -> DeviceMesh:

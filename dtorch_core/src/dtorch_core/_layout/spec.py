@@ -107,9 +107,14 @@ class Spec:
         return tuple([math.prod(self.local_shape(index)) for index in range(self.mesh.size())])
 
     def local_meta(self, index: int) -> TensorMeta:
-        """The meta of a new shard. It keeps the global order of dims, so every global view is legal on it."""
-        shape = self.local_shape(index)
-        return TensorMeta(shape, dense_stride(shape, self.meta.dim_order), self.meta.dtype)
+        """The meta of a new shard. It keeps the global order of dims, so every global view is legal on it.
+
+        Broadcast dims go outermost, since kernels are chosen by whether a dim's stride is 1.
+        """
+        shape, order = self.local_shape(index), self.meta.dim_order
+        if self.meta.overlaps:
+            order.sort(key=lambda dim: bool(self.meta.stride[dim]))
+        return TensorMeta(shape, dense_stride(shape, order), self.meta.dtype)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spec.of, (self.meta, self.mesh, self.layout)

@@ -118,7 +118,7 @@ def read(rt: Runtime, operand: Operand, site: Site, cause: str | None = None) ->
     operand.spec.check_live()
     operand = reduce(rt, operand, site, cause)
     spec = operand.spec
-    device = rt.executor.controller_device(spec.mesh)
+    device = spec.mesh.controller_device
 
     def assemble(shards: list[torch.Tensor | None]) -> torch.Tensor:
         with _compat.plain_torch():

@@ -188,11 +188,14 @@ def ones(
     return _fill(_shape(size), 1, device_mesh, placements, dtype, requires_grad)
 
 
-def _scattered(make: partial[torch.Tensor], mesh: DeviceMesh, placements: _Placements) -> Tensor:
+def _scattered(
+    make: partial[torch.Tensor], mesh: DeviceMesh, placements: _Placements, device: torch.device | str = "cpu"
+) -> Tensor:
     if "device" in make.keywords:
         raise TypeError("a distributed factory takes device_mesh=, not device=")
-    device = "cpu" if runtime().executor.holds_values else "meta"
-    return distribute_tensor(make(device=device), mesh, placements)
+    return distribute_tensor(
+        make(device=device if runtime().executor.holds_values else "meta"), mesh, placements
+    )
 
 
 def linspace(*args: Any, device_mesh: DeviceMesh, placements: _Placements = None, **kwargs: Any) -> Tensor:
@@ -211,9 +214,9 @@ def _random(
     """Call `torch.<name>` on the controller, or with `rng="sharded"` the method `fill` on each shard."""
     generator = kwargs.pop("generator", None)
     if runtime().rng != "sharded":
-        return _scattered(
-            partial(getattr(torch, name), *args, generator=generator, **kwargs), mesh, placements
-        )
+        draw = partial(getattr(torch, name), *args, generator=generator, **kwargs)
+        device = generator.device if generator else getattr(mesh, "controller_device", "cpu")
+        return _scattered(draw, mesh, placements, device)
     bounds: Sequence[int] = ()
     if name == "randint":
         args += tuple(kwargs.pop(key) for key in ("low", "high", "size") if key in kwargs)

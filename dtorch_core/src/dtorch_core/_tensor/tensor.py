@@ -353,7 +353,7 @@ def wrap(rt: Runtime, ref: Ref) -> Tensor:
     spec = ref.operand.spec
     arguments = spec.wrapper_args
     if arguments is None:
-        meta, device = spec.meta, rt.executor.controller_device(spec.mesh)
+        meta, device = spec.meta, spec.mesh.controller_device
         arguments = spec.wrapper_args = (
             Tensor,
             *_compat.wrapper_args(meta.shape, meta.stride, meta.dtype, device),

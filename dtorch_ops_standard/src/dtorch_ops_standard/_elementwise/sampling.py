@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, MaybeInPlace, aten, named, overloads
-from dtorch_ops_standard._common.shapes import broadcast_shapes
+from dtorch_ops_standard._common.base import Example, MaybeInPlace, Shards, aten, named, overloads
+from dtorch_ops_standard._common.shapes import broadcast_shapes, formatted_meta
 from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._elementwise.counter_rng import CounterDrawParam, digits
 
@@ -74,6 +75,39 @@ class Sample(MaybeInPlace):
         yield cls.example(aten.random_.to, torch.zeros(4, 6, dtype=torch.int64), 9)
 
 
+@dataclass(frozen=True)
+class DropoutMaskParam(dt.OpParam):
+    p: float
+
+
+class DropoutMask(dt.Operator):
+    """The elements that `native_dropout` keeps. CUDA's fused kernel draws others than `bernoulli_` does."""
+
+    op_type = "standard::dropout_mask"
+    param_type = DropoutMaskParam
+    random = True
+    ignores = (0,)
+
+    def check_input(self) -> None:
+        if not (self.inputs[0].dtype.is_floating_point and 0 <= self.param.p <= 1):
+            raise dt.InputError(
+                f"dropout takes floats and a probability, not {self.inputs[0].dtype} and {self.param.p}"
+            )
+
+    def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
+        return [formatted_meta(self.inputs[0], torch.bool, None)]
+
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
+        return [aten.native_dropout.default(inputs[0], self.param.p, True)[1].bool()]
+
+    def draw_sharded(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.empty_like(inputs[0], dtype=torch.bool).bernoulli_(1 - self.param.p)
+
+    @classmethod
+    def examples(cls) -> Iterator[Example]:
+        yield DropoutMaskParam(0.3), [torch.zeros(4, 6)]
+
+
 def _like(op: OpOverload, /, *args: Any, **kwargs: Any) -> torch.Tensor:
     given = named(op, args, kwargs)
     options = {key: given[key] for key in ("dtype", "layout", "device", "pin_memory", "memory_format")}
@@ -109,7 +143,10 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tenso
         return x.clone(), torch.empty_like(x)
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
+    if x.is_cuda and 0 < p < 1:
+        mask = dt.call(DropoutMaskParam(p), x)
+    else:
+        mask = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - p)
     return x.mul(mask).mul_(0.0 if p == 1 else 1 / (1 - p)), mask
 
 

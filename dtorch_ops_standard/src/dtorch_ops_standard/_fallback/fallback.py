@@ -30,6 +30,12 @@ def _slots(value: object) -> list[int]:
     return [item.index for item in items if isinstance(item, Slot)]
 
 
+def _has_mixed_results(op: OpOverload) -> bool:
+    """Whether it returns numbers or lists among several results, so that they are no row of tensors."""
+    kinds = [str(result.type) for result in _compat.schema(op).returns]
+    return len(kinds) > 1 and any("Tensor" not in kind or "List" in kind for kind in kinds)
+
+
 class Fallback(TorchOperator):
     """Runs any overload whole on every device, or on the controller if torch cannot infer its results."""
 
@@ -38,7 +44,7 @@ class Fallback(TorchOperator):
 
     @cached_property
     def _metas(self) -> list[dt.TensorMeta] | None:
-        if self.op_name in _UNINFERRED:
+        if self.op_name in _UNINFERRED or _has_mixed_results(self.op):
             return None
         try:
             metas = self.on_meta(**self._on(torch.device("meta")))
@@ -120,9 +126,18 @@ def _on_values(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
             return [whole(item) for item in value]
         return value.full_tensor_async().result() if isinstance(value, dt.Tensor) else value
 
+    given = next(iter(args), None)
     args, kwargs = whole(args), {name: whole(value) for name, value in kwargs.items()}
     with as_input_errors():
-        return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+    if isinstance(result, torch.Tensor) and not _moves_to_other_type(given, result):
+        dt.note_fallback(str(op), "its result cannot lie on the mesh, so it is a plain tensor")
+    return result
+
+
+def _moves_to_other_type(x: object, result: torch.Tensor) -> bool:
+    """Whether the call is such as `x.cpu()` on a GPU mesh, which is a read, as `full_tensor` is."""
+    return isinstance(x, torch.Tensor) and x.device.type != result.device.type
 
 
 def _off_mesh(op: OpOverload) -> Callable[..., Any]:
@@ -138,10 +153,7 @@ def fallback_for(op: OpOverload) -> Callable[..., Any]:
         return function
     if op.__name__.startswith(_NOT_DENSE):
         return _off_mesh(op)
-    kinds = [str(result.type) for result in returns]
-    if any("Tensor" not in kind for kind in kinds) or (
-        len(kinds) > 1 and any("List" in kind for kind in kinds)
-    ):
+    if returns and not any("Tensor" in str(result.type) for result in returns):
         return _off_mesh(op)
     if op in dt.OperatorFactory.default().torch_ops() and "device" in named(op, (), {}):
         return _off_mesh(op)  # its family declined it because of `stays_on_mesh`

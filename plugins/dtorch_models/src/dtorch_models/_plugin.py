@@ -23,6 +23,7 @@ def dtorch_operators() -> list[type[dt.Operator]]:
 def dtorch_decompositions() -> dict[str, Callable[..., object]]:
     return {
         "standard::attention": decompose_attention,
+        "standard::fused_attention": decompose_attention,
         "standard::attention_backward": decompose_attention_backward,
     }
 

@@ -31,7 +31,7 @@ def decompose_attention(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
     if (copies := _copies_needed(*operator.inputs[:2])) > 1:
         q, k, v, *masks = inputs
         return dt.call(operator.param, q, *(dt.call(RepeatHeadsParam(copies), x) for x in (k, v)), *masks)
-    if set(names).isdisjoint(CONTEXT_DIMS):
+    if set(names).isdisjoint(CONTEXT_DIMS) or getattr(operator.param, "dropout_p", 0):
         return None
     return _Attention(operator, inputs, names).decompose()
 
@@ -42,13 +42,13 @@ def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[Any]) -
     if not all(x.numel() for x in inputs) or (copies := _copies_needed(*operator.inputs[1:3])) == 1:
         return None
     k, v = (dt.call(RepeatHeadsParam(copies), x) for x in (k, v))
-    of_queries, *of_copies = dt.call(operator.param, grad, q, k, v, *rest)
+    of_queries, of_keys, of_values, *of_mask = dt.call(operator.param, grad, q, k, v, *rest)
 
     def summed(x: Any) -> Any:
         x = x.redistribute(placements=[dt.Replicate() if p.is_shard(1) else p for p in x.placements])
         return x.transpose(1, 2).unflatten(2, (-1, copies)).sum(3).contiguous().transpose(1, 2)
 
-    return of_queries, *map(summed, of_copies)
+    return of_queries, summed(of_keys), summed(of_values), *of_mask
 
 
 def _copies_needed(q: dt.Operand, k: dt.Operand) -> int:
@@ -60,6 +60,14 @@ def _copies_needed(q: dt.Operand, k: dt.Operand) -> int:
     return group // math.gcd(group, *bounds)
 
 
+def _causal_and_scale(operator: dt.Operator, inputs: Sequence[Any]) -> tuple[bool, float | None]:
+    if operator.op_type == "standard::fused_attention":
+        return operator.param.is_causal, operator.param.scale
+    _, args, kwargs = operator.to_torch(operator.param, inputs) or (None, (), {})
+    causal = any(value is True for value in (*args, kwargs.get("is_causal")))  # the only flag in args
+    return causal, kwargs.get("scale")
+
+
 class _Attention:
     """One attention call on a mesh with `ulysses` or `ring`."""
 
@@ -69,11 +77,8 @@ class _Attention:
         self.queries, self.keys = map(Sharding.of, operator.inputs[:2])
         self.heads, self.length, width = self.q.shape[_HEADS:]
         self.group = self.heads // self.k.shape[_HEADS]
-        _, args, kwargs = operator.to_torch(operator.param, inputs) or (None, (), {})
-        self.causal = any(
-            value is True for value in (*args, kwargs.get("is_causal"))
-        )  # the only flag in args
-        self.scale = 1 / math.sqrt(width) if kwargs.get("scale") is None else kwargs["scale"]
+        self.causal, scale = _causal_and_scale(operator, inputs)
+        self.scale = 1 / math.sqrt(width) if scale is None else scale
 
     def decompose(self) -> Any:
         """Choose the next step from how queries and keys are sharded. None leaves it to the core."""

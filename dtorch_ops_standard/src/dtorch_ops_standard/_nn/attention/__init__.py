@@ -1,0 +1,1 @@
+"""Scaled dot-product attention: as one call in inference, and with a backward operator in training."""
