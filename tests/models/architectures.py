@@ -17,6 +17,7 @@ import transformers
 import diffusion
 import dtorch_core as dt
 import dtorch_models as dm
+from pipelined import named_mesh
 
 WIDTH, MLP, HEADS, LAYERS, VOCABULARY = 64, 160, 4, 2, 96
 TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
@@ -90,10 +91,6 @@ CONFIGS = {
 MESHES = ({"tp": 2}, {"dp": 2, "tp": 2, "pp": 2})
 IDS = torch.tensor([[5, 9, 30, 7, 2], [4, 36, 7, 2, 0], [6, 6, 2, 0, 0]])
 TABLE = Path(__file__).parents[2] / "docs" / "running" / "architectures.md"
-
-
-def named_mesh(**sizes):
-    return dt.init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 def build(name, **options):

@@ -9,7 +9,8 @@ import torch
 
 import dtorch_core as dt
 import dtorch_models as dm
-from models.architectures import CONFIGS, MESHES, TABLE, build, check, named_mesh
+from models.architectures import CONFIGS, MESHES, TABLE, build, check
+from pipelined import named_mesh
 
 # Its code copies keys into a new tensor, which is replicated.
 GATHERS_UNASKED = {"DeepseekV3ForCausalLM"}

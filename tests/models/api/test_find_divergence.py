@@ -6,7 +6,8 @@ from torch import nn
 
 import dtorch_core as dt
 import dtorch_models as dm
-from models.architectures import build, named_mesh
+from models.architectures import build
+from pipelined import named_mesh
 
 
 class Faulty(nn.Module):

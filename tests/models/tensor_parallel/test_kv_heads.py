@@ -9,7 +9,8 @@ from torch import nn
 
 import dtorch_core as dt
 import dtorch_models as dm
-from models.architectures import build, named_mesh
+from models.architectures import build
+from pipelined import named_mesh
 
 
 def pair(heads, kv_heads, devices, name="LlamaForCausalLM", plan=None, **options):

@@ -10,7 +10,8 @@ from torch import nn
 
 import dtorch_core as dt
 import dtorch_models as dm
-from models.architectures import build, named_mesh
+from models.architectures import build
+from pipelined import named_mesh
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The PyTorch API of nested tensors")
 PAIR = {"up.weight": dm.ColumnParallel(), "down.weight": dm.RowParallel()}

@@ -138,16 +138,16 @@ class Rotary(Rowwise):
     def placement_signature(self) -> dt.PlacementSignature:
         return _rules("b h s _, s _, s _ -> b h s _", [0])
 
-    def composite(self, inputs: Sequence[Any]) -> Any:
+    def composite(self, inputs: Sequence[Any]) -> torch.Tensor:
         x, cos, sin = inputs
         return composites.rotary(x, cos, sin, self.param.interleaved)
 
     @staticmethod
-    def formula(param: Any) -> tuple[str, Sequence[float]]:
+    def formula(param: RotaryParam) -> tuple[str, Sequence[float]]:
         return "rotary_pairs" if param.interleaved else "rotary_halves", ()
 
     @staticmethod
-    def arguments(param: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    def arguments(param: RotaryParam, inputs: Sequence[Any]) -> Sequence[Any]:
         x, cos, sin = inputs
         return inputs if sin is not None else [x, *composites.tables(cos, param.interleaved)]
 
@@ -171,11 +171,11 @@ class RmsNorm(Rowwise):
     def placement_signature(self) -> dt.PlacementSignature:
         return _rules("... _, _ -> ... _")
 
-    def composite(self, inputs: Sequence[Any]) -> Any:
+    def composite(self, inputs: Sequence[Any]) -> torch.Tensor:
         return composites.rms_norm(inputs[0], inputs[1], self.param.eps)
 
     @staticmethod
-    def formula(param: Any) -> tuple[str, Sequence[float]]:
+    def formula(param: RmsNormParam) -> tuple[str, Sequence[float]]:
         return "rms_norm", (param.eps,)
 
     @classmethod
@@ -196,16 +196,16 @@ class LayerNormMulAdd(Rowwise):
     def placement_signature(self) -> dt.PlacementSignature:
         return _rules("b s _, b _, b _, _, _ -> b s _")
 
-    def composite(self, inputs: Sequence[Any]) -> Any:
+    def composite(self, inputs: Sequence[Any]) -> torch.Tensor:
         x, scale, shift, weight, bias = inputs
         return composites.layer_norm_mul_add(x, scale, shift, weight, bias, self.param.eps)
 
     @staticmethod
-    def formula(param: Any) -> tuple[str, Sequence[float]]:
+    def formula(param: LayerNormMulAddParam) -> tuple[str, Sequence[float]]:
         return "layer_norm_mul_add", (param.eps,)
 
     @staticmethod
-    def arguments(param: Any, inputs: Sequence[Any]) -> Sequence[Any]:
+    def arguments(param: LayerNormMulAddParam, inputs: Sequence[Any]) -> Sequence[Any]:
         x, scale, shift, weight, bias = inputs
         return x, composites.gain(scale), shift.unsqueeze(1), weight, bias
 
@@ -227,11 +227,11 @@ class SiluMul(Rowwise):
     def placement_signature(self) -> dt.PlacementSignature:
         return _rules("..., ... -> ...", [1])
 
-    def composite(self, inputs: Sequence[Any]) -> Any:
+    def composite(self, inputs: Sequence[Any]) -> torch.Tensor:
         return composites.silu_mul(*inputs)
 
     @staticmethod
-    def formula(param: Any) -> tuple[str, Sequence[float]]:
+    def formula(param: SiluMulParam) -> tuple[str, Sequence[float]]:
         return "silu_mul", ()
 
     @classmethod
@@ -284,7 +284,7 @@ class SiluLinearChunk(_Fused):
             rules.add([whole, dt.Shard(0), bias], [dt.Shard(-1)] * count, any_split=True, derive=derive)
         return rules.finish()
 
-    def composite(self, inputs: Sequence[Any]) -> Any:
+    def composite(self, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         return composites.silu_linear(*inputs).chunk(self.param.chunks, -1)
 
     def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> list[torch.Tensor]:

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
 import dtorch_core as dt
 from dtorch_models._common.meshes import CONTEXT_DIMS
@@ -21,22 +22,24 @@ from dtorch_models._context_parallel.operators import (
 from dtorch_models._context_parallel.sharding import Sharding
 
 _HEADS, _SEQUENCE = -3, -2
+_Outputs = Tensor | tuple[Tensor, ...]  # the attention alone, or with its log-sum-exp
 
 
-def decompose_attention(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
+def decompose_attention(operator: dt.Operator, inputs: Sequence[dt.Tensor]) -> _Outputs | None:
     """Attention as calls that each device can run on its shards, or None if it needs no help."""
     names = operator.device_mesh.mesh_dim_names or ()
     if not all(x.numel() for x in inputs):
         return None
     if (copies := _copies_needed(*operator.inputs[:2])) > 1:
         q, k, v, *masks = inputs
-        return dt.call(operator.param, q, *(dt.call(RepeatHeadsParam(copies), x) for x in (k, v)), *masks)
+        k, v = (dt.call(RepeatHeadsParam(copies), x) for x in (k, v))
+        return cast(_Outputs, dt.call(operator.param, q, k, v, *masks))
     if set(names).isdisjoint(CONTEXT_DIMS):
         return None
     return _Attention(operator, inputs, names).decompose()
 
 
-def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[Any]) -> Any:
+def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[dt.Tensor]) -> _Outputs | None:
     """The backward inside KV groups: a KV head that several devices read gets the sum of their gradients."""
     grad, q, k, v, *rest = inputs
     if not all(x.numel() for x in inputs) or (copies := _copies_needed(*operator.inputs[1:3])) == 1:
@@ -44,9 +47,9 @@ def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[Any]) -
     k, v = (dt.call(RepeatHeadsParam(copies), x) for x in (k, v))
     of_queries, *of_copies = dt.call(operator.param, grad, q, k, v, *rest)
 
-    def summed(x: Any) -> Any:
+    def summed(x: dt.Tensor) -> Tensor:
         x = x.redistribute(placements=[dt.Replicate() if p.is_shard(1) else p for p in x.placements])
-        return x.transpose(1, 2).unflatten(2, (-1, copies)).sum(3).contiguous().transpose(1, 2)
+        return torch.unflatten(x.transpose(1, 2), 2, (-1, copies)).sum(3).contiguous().transpose(1, 2)
 
     return of_queries, *map(summed, of_copies)
 
@@ -63,7 +66,7 @@ def _copies_needed(q: dt.Operand, k: dt.Operand) -> int:
 class _Attention:
     """One attention call on a mesh with `ulysses` or `ring`."""
 
-    def __init__(self, operator: dt.Operator, inputs: Sequence[Any], names: Sequence[str]) -> None:
+    def __init__(self, operator: dt.Operator, inputs: Sequence[dt.Tensor], names: Sequence[str]) -> None:
         self.operator, self.names = operator, names
         self.q, self.k, self.v, *self.masks = inputs
         self.queries, self.keys = map(Sharding.of, operator.inputs[:2])
@@ -75,7 +78,7 @@ class _Attention:
         )  # the only flag in args
         self.scale = 1 / math.sqrt(width) if kwargs.get("scale") is None else kwargs["scale"]
 
-    def decompose(self) -> Any:
+    def decompose(self) -> _Outputs | None:
         """Choose the next step from how queries and keys are sharded. None leaves it to the core."""
         of_queries, of_keys = self.queries.mesh_dims(_SEQUENCE), self.keys.mesh_dims(_SEQUENCE)
         dims = sorted({*of_queries, *of_keys})
@@ -109,8 +112,8 @@ class _Attention:
             for mesh_dim, (query, key) in pairs
         )
 
-    def _attention(self, *inputs: Any) -> Any:
-        return dt.call(self.operator.param, *inputs)
+    def _attention(self, *inputs: Tensor) -> _Outputs:
+        return cast(_Outputs, dt.call(self.operator.param, *inputs))
 
     def _keys_for(self, queries: Sharding, keys: Sharding) -> Sharding:
         """The batches and heads that `queries` need, of the sequence as `keys` cut it."""
@@ -118,17 +121,17 @@ class _Attention:
         needed = queries.with_cut(_HEADS, cut, queries.mesh_dims(_HEADS))
         return needed.with_cut(_SEQUENCE, keys.cuts.get(_SEQUENCE, ()), keys.mesh_dims(_SEQUENCE))
 
-    def _placed(self, queries: Sharding, keys: Sharding) -> list[Any]:
+    def _placed(self, queries: Sharding, keys: Sharding) -> list[Tensor]:
         """All inputs, with the queries and any mask lying as `queries`."""
         keys = self._keys_for(queries, keys)
         masks = [_mask_sharding(queries, mask).move(mask) for mask in self.masks]
         return [queries.move(self.q), keys.move(self.k), keys.move(self.v), *masks]
 
-    def _with_more_kv_heads(self, repeats: int) -> Any:
+    def _with_more_kv_heads(self, repeats: int) -> _Outputs:
         k, v = (dt.call(RepeatHeadsParam(repeats), x) for x in (self.k, self.v))
         return self._attention(self.q, k, v, *self.masks)
 
-    def _ulysses(self, mesh_dim: int) -> Any:
+    def _ulysses(self, mesh_dim: int) -> _Outputs:
         """Shard the heads in place of the sequence. KV heads are repeated until each device has one."""
         heads = max(held.size for held in self.queries.cut(_HEADS, self.heads))
         wanted = min(heads, self.queries.mesh.shape[mesh_dim])
@@ -139,15 +142,16 @@ class _Attention:
             return self._with_more_kv_heads(repeats)
         queries = self.queries.whole_along(mesh_dim).split_along(mesh_dim, _HEADS, self.heads, self.group)
         result = self._attention(*self._placed(queries, self.keys.whole_along(mesh_dim)))
-        if isinstance(result, torch.Tensor):
-            return self.queries.move(result)  # type: ignore[arg-type]
+        if isinstance(result, Tensor):
+            return self.queries.move(result)
         output, sums = result
         return self.queries.move(output), self.queries.move(sums.unsqueeze(-1)).squeeze(-1)
 
-    def _ring(self, mesh_dim: int | None = None) -> Any:
+    def _ring(self, mesh_dim: int | None = None) -> _Outputs:
         """Pass the keys around `mesh_dim`. With None each device has all keys, and one step is enough."""
         q, k, v, *masks = self._placed(self.queries, self.keys)
-        keys, sums = self._keys_for(self.queries, self.keys), ()
+        keys = self._keys_for(self.queries, self.keys)
+        sums: Sequence[Tensor] = ()
         for _ in range(0 if mesh_dim is None else keys.mesh.shape[mesh_dim] - 1):
             assert mesh_dim is not None
             # Asked for first, so that the next block travels while this one is attended to.
@@ -157,15 +161,15 @@ class _Attention:
             keys, (k, v) = following, blocks
         return self._finished(*self._attend(self.queries, keys, q, k, v, masks, sums))
 
-    def _split_kv(self, mesh_dims: Sequence[int]) -> Any:
+    def _split_kv(self, mesh_dims: Sequence[int]) -> _Outputs:
         """For few queries, as in decoding: each device attends to its own keys, and all are merged."""
         q, k, v, *masks = self._placed(self.queries, self.keys)
         count, copies = math.prod(self.keys.mesh.shape[mesh_dim] for mesh_dim in mesh_dims), self.queries
         for mesh_dim in mesh_dims:
             copies = copies.split_along(mesh_dim, _SEQUENCE, count * self.length, self.length)
 
-        def copied(x: Any, sharding: Sharding) -> Any:
-            return sharding.move(torch.cat([x] * count, _SEQUENCE))  # type: ignore[arg-type]
+        def copied(x: Tensor, sharding: Sharding) -> Tensor:
+            return sharding.move(torch.cat([x] * count, _SEQUENCE))
 
         masks = [
             copied(mask, _mask_sharding(copies, mask)) if mask.shape[_SEQUENCE] > 1 else mask
@@ -175,13 +179,20 @@ class _Attention:
         return self._finished(*dt.call(MergeAttentionParam(count), *map(self.queries.move, parts)))
 
     def _attend(
-        self, queries: Sharding, keys: Sharding, q: Any, k: Any, v: Any, masks: list[Any], sums: Sequence[Any]
-    ) -> Any:
+        self,
+        queries: Sharding,
+        keys: Sharding,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        masks: list[Tensor],
+        sums: Sequence[Tensor],
+    ) -> tuple[Tensor, ...]:
         pairs = zip(queries.cut(_SEQUENCE, q.shape[-2]), keys.cut(_SEQUENCE, k.shape[-2]), strict=True)
         param = BlockAttentionParam(tuple(dict.fromkeys(pairs)), self.causal, self.scale)
-        return dt.call(param, q, k, v, *masks or [None], *sums)
+        return tuple(dt.call(param, q, k, v, masks[0] if masks else None, *sums))
 
-    def _finished(self, output: Any, top: Any, total: Any) -> Any:
+    def _finished(self, output: Tensor, top: Tensor, total: Tensor) -> _Outputs:
         """The operator's outputs, from a PartialAttention over all keys."""
         output = output.to(self.q.dtype)
         if len(self.operator.output_metas) == 1:
@@ -189,6 +200,6 @@ class _Attention:
         return output, (top + total.log()).masked_fill(total == 0, 0).squeeze(-1)  # the 0 is torch's own
 
 
-def _mask_sharding(queries: Sharding, mask: Any) -> Sharding:
+def _mask_sharding(queries: Sharding, mask: Tensor) -> Sharding:
     """How a mask lies beside these queries: whole on the dims along which it is broadcast."""
     return queries.keeping(lambda dim: mask.ndim >= -dim and mask.shape[dim] > 1)

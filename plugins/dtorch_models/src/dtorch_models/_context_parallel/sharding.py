@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
+
+import torch
 
 import dtorch_core as dt
 
@@ -81,9 +84,9 @@ class Sharding:
         first = device - self.mesh.coordinates[device][mesh_dim] * step
         return range(first, first + self.mesh.shape[mesh_dim] * step, step)
 
-    def move(self, tensor: dt.Tensor) -> dt.Tensor:
-        """Redistribute a tensor to this sharding."""
-        return tensor.redistribute(placements=self.placements(tensor.shape))
+    def move(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Redistribute a distributed tensor to this sharding."""
+        return cast(dt.Tensor, tensor).redistribute(placements=self.placements(tensor.shape))
 
     def placements(self, shape: Sequence[int]) -> list[dt.Placement]:
         placements: list[dt.Placement] = [dt.Replicate()] * self.mesh.ndim

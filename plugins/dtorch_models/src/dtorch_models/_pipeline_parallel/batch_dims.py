@@ -110,7 +110,7 @@ class BatchDims:
             return False
         operator.infer()
         inputs, outputs = [x and dims[x] for x in operator.inputs], made[: len(operator.outputs)]
-        metas = [x and x.meta for x in (*operator.inputs, *operator.outputs)]
+        metas = [x.meta if x else None for x in (*operator.inputs, *operator.outputs)]
         if len(outputs) != len(operator.outputs):
             return False
         # What the shards that hold the first row and the last would hold.

@@ -257,7 +257,8 @@ class Tracer(extend.DispatchMode):
             try:
                 self._metas[key] = meta_result(op, args, kwargs)
             except RuntimeError:
-                if torch.Tag.dynamic_output_shape in op.tags:
+                gives_flag = [str(each.type) for each in _compat.schema(op).returns] == ["bool"]
+                if gives_flag or torch.Tag.dynamic_output_shape in op.tags:
                     raise UnsplittableError(_READS) from None
                 raise
         device = kwargs.get("device") or max(
