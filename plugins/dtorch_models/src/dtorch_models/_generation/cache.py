@@ -84,7 +84,7 @@ class GrowingCache:
     def windows(self) -> list[int | None]:
         return [getattr(layer, "sliding_window", None) for layer in self.layers]
 
-    def hollow(self, length: int) -> None:
+    def drop_states(self, length: int) -> None:
         """Drop the keys and values, and report this length."""
         empty = torch.empty(1, 1, length, 1, device="meta")
         for layer in self.layers:
@@ -94,7 +94,7 @@ class GrowingCache:
 
     def refill(self, states: list[dt.Tensor], length: int) -> None:
         """Take copies of the first `length` tokens of a fixed cache's `states`."""
-        self.hollow(length)
+        self.drop_states(length)
         for k, (layer, window) in enumerate(zip(self.layers, self.windows, strict=True)):
             kept = min(length, window - 1) if window else length
             layer.keys, layer.values = (

@@ -95,7 +95,7 @@ class CapturedSteps:
         self._signature = Signature.of(self._padded, states, cross, logits, window, compile)
         capacity = capacity_for(inputs.length + 1, self._longest, growing=False)
         self._decoder = self._take(max(capacity, power_of_two(reserve)))
-        self._cache.hollow(inputs.length)
+        self._cache.drop_states(inputs.length)
         self._decoder.load(self._padded, states, cross)
 
     @property
@@ -115,7 +115,7 @@ class CapturedSteps:
         """A model that prepares its own inputs may change course, as Phi-3 does when its text gets long."""
         if self._checks_inputs:
             if self._length > self._first.length:
-                self._cache.hollow(self._length)
+                self._cache.drop_states(self._length)
             given = StepInputs.of(self._model, self._steps.prepare(self._text.ids))
             if not given.equals(self._now(self._first)):
                 raise Uncapturable(

@@ -154,12 +154,12 @@ class _Proof:
                 _check_result(ours, theirs.value, rows, trains)
 
     def _arguments(self, size: int) -> Call:
-        """The call's first rows, as hollow tensors."""
+        """The call's first rows, as tensors without values."""
         cached = {id(x) for _, leaf in leaves(self._call) if is_cache(leaf) for x in tensors_in(leaf)}
         made: dict[int, TracedTensor] = {}
         numbers = count()
 
-        def hollow(x: torch.Tensor) -> TracedTensor:
+        def traced(x: torch.Tensor) -> TracedTensor:
             if id(x) not in made:
                 made[id(x)] = TracedTensor.like(
                     x, ("given", next(numbers)), "cache" if id(x) in cached else "argument"
@@ -168,7 +168,7 @@ class _Proof:
                     vars(made[id(x)])["device_mesh"] = x.device_mesh
             return made[id(x)]
 
-        call = replace_tensors(self._call, hollow, caches=True)
+        call = replace_tensors(self._call, traced, caches=True)
         if size == self._batch:
             return call  # type: ignore[no-any-return]
         with Tracer(self._metas, self._mesh):
