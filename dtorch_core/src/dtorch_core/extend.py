@@ -4,7 +4,7 @@ from dtorch_core._capture.guards.python_state import PythonState
 from dtorch_core._compat import DispatchMode, bypassable
 from dtorch_core._errors import worker_error
 from dtorch_core._execution.communicator import Communicator
-from dtorch_core._execution.device import DeviceContext
+from dtorch_core._execution.device import DeviceContext, Pending
 from dtorch_core._execution.device_worker import DeviceWorker
 from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.executor import MAX_HOST_DEVICES, Batch, Executor
@@ -14,6 +14,8 @@ from dtorch_core._graph.program import Program
 from dtorch_core._graph.subgraph_op import SubGraphOp
 from dtorch_core._interrupts import Monitor, uninterrupted
 from dtorch_core._layout.cost import CostModel
+from dtorch_core._layout.ranges import take
+from dtorch_core._layout.transfer import Transfer
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._plugins import loaded_packs
 from dtorch_core._runtime.runtime import one_batch, scratch_runtime, used_meshes
@@ -36,15 +38,18 @@ __all__ = [
     "LogicalGraph",
     "Monitor",
     "Node",
+    "Pending",
     "Program",
     "PythonState",
     "SubGraphOp",
+    "Transfer",
     "bypassable",
     "loaded_packs",
     "note_span",
     "one_batch",
     "placements_like",
     "scratch_runtime",
+    "take",
     "uninterrupted",
     "used_meshes",
     "worker_error",

@@ -26,6 +26,8 @@ from dtorch_core._tensor.aliasing import Ref
 from dtorch_core._tensor.tensor import Tensor, wrap, wrap_view
 from dtorch_core._tracing.trace import note_fusions, open_traces
 
+_MOST_REPLAYS_BETWEEN_PAUSES = 256
+
 
 class Output(NamedTuple):
     """Where a tensor of the result comes from.
@@ -77,10 +79,13 @@ class Recording:
     frozen: list[torch.Tensor]
     readings: Readings
     _epoch: object = None  # in which the `held_specs` last held
+    _pauses: bool = False
+    _replays: int = 0  # counted only if it `_pauses`
 
     def __post_init__(self) -> None:
         if self.inferred is not None:
             self.rt.executor.adopt(self.inferred)
+            self._pauses = self.rt.executor.needs_pauses and self.inferred.mesh.device_type == "cuda"
 
     def holds(self) -> bool:
         """Whether all that it took from outside, other than values, is as it was."""
@@ -101,6 +106,17 @@ class Recording:
         return not shares_written(arguments, self.held, list(self.inferred.written))
 
     def replay(self, tensors: Sequence[Any], site: Site) -> Any:
+        if self._pauses:
+            self._replays = count = self._replays + 1
+            if count > 1 and (count.bit_count() == 1 or not count % _MOST_REPLAYS_BETWEEN_PAUSES):
+                # CUDA refuses some calls, from any thread, while a device captures a graph.
+                with self.rt.executor.pause():
+                    result = self._replay(tensors, site)
+                    self.rt.eager.catch_up()
+                return result
+        return self._replay(tensors, site)
+
+    def _replay(self, tensors: Sequence[Any], site: Site) -> Any:
         rt, inferred = self.rt, self.inferred
         arguments = [x for x in tensors if type(x) is Tensor]
         uploaded: dict[int, Operand] = {}

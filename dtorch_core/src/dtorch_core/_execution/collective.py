@@ -8,6 +8,7 @@ import torch
 
 from dtorch_core._errors import WorkerError
 from dtorch_core._execution import streams
+from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device
 from dtorch_core._layout.ranges import Region, put, region_shape, take
 from dtorch_core._layout.spec import allocate
@@ -24,15 +25,24 @@ Outcome = Sequence[torch.Tensor] | WorkerError
 _Cut = Callable[[Sequence[Region | None]], Outcome]
 _Build = Callable[[Mapping[Device, torch.Tensor]], Outcome]
 Exchange = Callable[[_Cut, _Build], Outcome]  # see `Communicator.prepare_collective`
+Launch = Callable[  # see the hook `dtorch_collective`
+    [Node, torch.Tensor | WorkerError | None, Callable[[Mapping[Device, torch.Tensor]], torch.Tensor]],
+    Sequence[object],
+]
 
 
 class Collective:
     """One device's part in a Transfer. It sends its shard to `receivers`, and reads those of `senders`."""
 
     def __init__(
-        self, transfer: Transfer, device: Device, torch_device: torch.device, exchange: Exchange | None
+        self,
+        transfer: Transfer,
+        device: Device,
+        torch_device: torch.device,
+        exchange: Exchange | None,
+        launch: Launch | None = None,
     ) -> None:
-        self.exchange = exchange  # with one, the peers are in other processes, and senders cut the pieces
+        self.exchange, self.launch = exchange, launch  # with either, it is the senders that cut the pieces
         sources, targets = transfer.source.mesh.devices, transfer.target.mesh.devices
         self.dtype = transfer.source.meta.dtype  # a weight may be held in a narrower one
         self.shifts = transfer.kind == "shift"
@@ -74,7 +84,7 @@ class Collective:
             and self._routes == [(self.senders[:2], None, None)]
             and len(self.senders) == 2
         )
-        if exchange:
+        if exchange or launch:
             self._routes = [(senders, None, target) for senders, _, target in self._routes]
 
     def cut(self, message: streams.Message, regions: Sequence[Region | None]) -> list[torch.Tensor]:

@@ -7,7 +7,7 @@ import re
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import count
 from queue import SimpleQueue
@@ -64,7 +64,8 @@ class Communicator:
     """What the devices of one process share: the way to their peers, their errors, and the cores.
 
     An executor whose devices are other processes gives each `DeviceWorker` an instance of a subclass, which
-    overrides `prepare_collective`, `mailbox`, `pack_error`, `unpack_error` and `keep`.
+    overrides `prepare_collective`, `mailbox`, `pack_error`, `unpack_error` and `keep`. For NCCL it also
+    overrides `owns_gpu`, `connect_store`, `prepare_vote` and `abandon`.
     `stopped` is one byte, so that a native runner can watch it. It is set when work is abandoned.
     """
 
@@ -74,7 +75,13 @@ class Communicator:
     error_bytes = 256 * 1024
     """The most that `pack_error` may return."""
 
+    @property
+    def exclusive(self) -> bool:
+        """Whether the user's program makes no CUDA calls in this process now, so a graph may be captured."""
+        return bool(self.paused_clients)
+
     def __init__(self) -> None:
+        self.paused_clients: list[None] = []
         self.stopped = bytearray(1)
         self.cores = Cores()
         self.abandoned = WorkerError("the runtime was shut down before this value was computed")
@@ -100,6 +107,22 @@ class Communicator:
         routes. `exchange` returns what `build` did, or an error, or `[]` if the device gets no shard.
         """
         return None
+
+    def owns_gpu(self, device: Device) -> bool:
+        """Whether a device has a process and a GPU to itself, as NCCL needs."""
+        return False
+
+    def connect_store(self) -> torch.distributed.Store:
+        """A new connection to a c10d store that all devices share. Only for a device that `owns_gpu`."""
+        raise NotImplementedError
+
+    def prepare_vote(self, members: Sequence[Device]) -> Callable[[bytes | None], bytes | None]:
+        """A vote among the hosts of devices that each own a GPU. It waits for all of them, but for no GPU.
+
+        Each member calls the result on its compute thread, with None, or with an objection of at most
+        `error_bytes`. It returns None if all agreed, and otherwise one of the objections.
+        """
+        raise NotImplementedError
 
     def mailbox(self, sender: Device, receiver: Device) -> memoryview | None:
         """Memory that both devices see, at first all zero, for a runner's own collectives. Or else None."""

@@ -7,7 +7,8 @@ can be circular. A slot holds a shard, the WorkerError that took its place, or a
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -15,9 +16,9 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._errors import WorkerError
+from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
-from dtorch_core._execution.collective import Collective, Exchange, Outcome
+from dtorch_core._execution.collective import Collective, Exchange, Launch, Outcome
 from dtorch_core._execution.communicator import Communicator, Signal
 from dtorch_core._execution.invocation import Invocation
 from dtorch_core._execution.memory import CpuMemory, CudaMemory
@@ -35,12 +36,21 @@ _MAX_SHIFTS = 2  # or a device far ahead of its neighbour would keep every block
 
 
 class Pending:
-    """An output that the communicate stream is still making. `value` is set once it has been waited for."""
+    """An output that the communicate stream is still making.
+
+    `wait` orders the compute stream after it, and returns the shard or its error. It is called at most once.
+    """
 
     value: torch.Tensor | WorkerError | None = None
 
-    def __init__(self, job: Signal, position: int) -> None:
-        self.job, self.position = job, position
+    def __init__(self, wait: Callable[[], torch.Tensor | WorkerError]) -> None:
+        self._wait: Callable[[], torch.Tensor | WorkerError] | None = wait
+
+    def get(self) -> torch.Tensor | WorkerError | None:
+        """The shard or its error."""
+        if self._wait is not None:
+            self.value, self._wait = self._wait(), None
+        return self.value
 
 
 class DeviceContext:
@@ -57,6 +67,9 @@ class DeviceContext:
             `wait_for_readers` before a write.
         counter: The memory counter of a CPU device. Otherwise None.
         cores_shared: Whether the current batch has more CPU devices than there are cores.
+        other_streams: The CUDA streams on which packs launch work for this device. `drain` waits for them.
+        extras: What packs keep for as long as the device lives, under keys of their own.
+        capturing: Whether `capture` is under way.
     """
 
     def __init__(
@@ -74,6 +87,9 @@ class DeviceContext:
         self.readers: deque[tuple[int, Signal]] = deque()
         self.counter = CpuMemory(self._shards) if torch_device.type == "cpu" else None
         self.cores_shared = False
+        self.other_streams: list[torch.cuda.Stream] = []
+        self.extras: dict[object, Any] = {}
+        self.capturing = False
         self._side = side
         self._values: dict[Hashable, Any] = {}
         self._pending: list[Hashable] = []  # handles whose values may be Pending
@@ -151,6 +167,7 @@ class DeviceContext:
     def clear(self) -> None:
         """Drop all shards."""
         self._values.clear()
+        self.extras.clear()
 
     # For runners.
 
@@ -163,14 +180,7 @@ class DeviceContext:
         """The shard or the WorkerError in a slot. It waits for one that is still being made."""
         if self.communicator.stopped[0]:
             return self.communicator.abandoned
-        if type(value) is not Pending:
-            return value
-        if value.value is None:
-            outcome = self._await(value.job)
-            value.value = (
-                outcome if isinstance(outcome, WorkerError) else streams.unpack(outcome[value.position])
-            )
-        return value.value
+        return value.get() if type(value) is Pending else value
 
     def wait_for_readers(self, tensor: torch.Tensor) -> None:
         """Wait for the earlier readers, on every stream, of a storage that is about to be written."""
@@ -184,15 +194,32 @@ class DeviceContext:
         """Record a kernel's exception, and return the error that takes the place of its outputs."""
         return self.communicator.fail(node, self.device, cause, self._scope)
 
+    @contextmanager
+    def capture(self) -> Iterator[None]:
+        """Take steps for a CUDA graph to record. They are not timed, and their errors do not reach the user.
+
+        Readers are put aside, so call `wait_for_readers` before each launch of the graph.
+        """
+        before = self.spans, self.readers
+        self.capturing, self.spans, self.readers = True, None, deque()
+        try:
+            yield
+        finally:
+            self.capturing, (self.spans, self.readers) = False, before
+
+    def timed(self, work: Node | str, function: Callable[[], Any]) -> Any:
+        """Call `function`. In a traced batch, time it on the current stream, as a node or under a name."""
+        return function() if self.spans is None else self._stopwatch.time(self.spans, work, function)
+
     # The two halves of a step. A thread that runs several devices does all the first halves first.
 
     def send(self, node: Node, inputs: list[Any]) -> None:
         """The first half of a step. A collective offers this device's shard, or its error, to its peers."""
         task = self._task(node.inferred) if node.inferred.transfer else None
-        if type(task) is not Collective or task.exchange or not task.receivers:
+        if type(task) is not Collective or task.exchange or task.launch or not task.receivers:
             return
         shards = self._fetch(inputs)
-        message: Any = shards if isinstance(shards, WorkerError) else self._guard(node)(task.pack, shards[0])
+        message: Any = shards if isinstance(shards, WorkerError) else self.guard(node)(task.pack, shards[0])
         shared = task.zero_copy and not isinstance(message, WorkerError)
         for receiver in task.receivers:
             read = self._add_reader(message.tensor, Signal()) if shared else None
@@ -207,10 +234,13 @@ class DeviceContext:
         task = self._task(node.inferred)
         if type(task) is Kernel:
             return self._compute(node, task, inputs, lowering)
+        if type(task) is Collective and task.launch:
+            shards = self._fetch(inputs) if task.is_source else [None]
+            return task.launch(node, shards if isinstance(shards, WorkerError) else shards[0], task.build)
         if type(task) is Collective and task.exchange:
             return self._exchange(node, task, task.exchange, inputs)
         if type(task) is Collective and task.is_target:
-            return self._on_stream(node, partial(self._receive, node, task, self._observed(node)))
+            return self._on_stream(node, partial(self._receive, node, task, self.observed(node)))
         return ()
 
     def _task(self, inferred: InferredOp) -> Kernel | Collective | None:
@@ -222,8 +252,9 @@ class DeviceContext:
 
     def _new_task(self, inferred: InferredOp) -> Kernel | Collective:
         if inferred.transfer:
-            exchange = self.communicator.prepare_collective(inferred, self.device)
-            return Collective(inferred.transfer, self.device, self.torch_device, exchange)
+            launch: Launch | None = plugins().manager.hook.dtorch_collective(inferred=inferred, device=self)
+            exchange = None if launch else self.communicator.prepare_collective(inferred, self.device)
+            return Collective(inferred.transfer, self.device, self.torch_device, exchange, launch)
         return Kernel(inferred, inferred.mesh.devices.index(self.device), self.torch_device, self._memory)
 
     def _shards(self) -> list[torch.Tensor]:
@@ -243,6 +274,12 @@ class DeviceContext:
     def _await_side_jobs(self) -> None:
         while self._side_jobs:
             self._await(self._side_jobs.popleft())
+        for stream in self.other_streams:
+            streams.wait(stream.record_event(), self.torch_device)
+
+    def _side_output(self, job: Signal, position: int) -> torch.Tensor | WorkerError:
+        outcome = self._await(job)
+        return outcome if isinstance(outcome, WorkerError) else streams.unpack(outcome[position])
 
     def _fetch(self, inputs: list[Any]) -> list[Any] | WorkerError:
         """The shards in these slots, or the error that one of them carries."""
@@ -283,7 +320,7 @@ class DeviceContext:
         for source in inferred.written:
             self.wait_for_readers(inputs[source])
         messages: list[Any] = [node.payload[kernel.index]] if returns and node.payload is not None else []
-        read, observed = None, self._observed(node, self.spans)
+        read, observed = None, self.observed(node, self.spans)
         if inferred.stream_kind != "compute":
             messages, read, lowering = [x if x is None else streams.pack(x) for x in inputs], Signal(), None
             for message in filter(None, messages):
@@ -331,7 +368,7 @@ class DeviceContext:
         """Both halves of a collective between processes, where a send may have to wait for a receive."""
         shards = self._fetch(inputs) if task.is_source else []
         message = streams.pack(shards[0]) if shards and not isinstance(shards, WorkerError) else None
-        read, guard, observed = Signal(), self._guard(node), self._observed(node)
+        read, guard, observed = Signal(), self.guard(node), self.observed(node)
         if message and node.inferred.stream_kind != "compute":
             self._add_reader(message.tensor, read)
 
@@ -354,7 +391,7 @@ class DeviceContext:
         if self._side is None or node.inferred.stream_kind == "compute":
             outcome = self._counted(work())
             return [outcome] * len(node.outputs) if isinstance(outcome, WorkerError) else outcome
-        job, ended, guard = Signal(), Signal(), self._guard(node)
+        job, ended, guard = Signal(), Signal(), self.guard(node)
         flush = _compat.flushes_denormals()
 
         def run() -> None:
@@ -369,11 +406,11 @@ class DeviceContext:
         self._side(run)
         if len(self._side_jobs) > _MAX_SIDE_JOBS:
             self._await(self._side_jobs.popleft())
-        return [Pending(job, position) for position in range(len(node.outputs))]
+        return [Pending(partial(self._side_output, job, position)) for position in range(len(node.outputs))]
 
-    def _observed(self, node: Node, spans: list[Span] | None = None) -> Callable[[Callable[[], Any]], Any]:
-        """Like `_guard`, and shows the call to the observers and to `spans`."""
-        inferred, communicator, guard = node.inferred, self.communicator, self._guard(node)
+    def observed(self, node: Node, spans: list[Span] | None = None) -> Callable[[Callable[[], Any]], Any]:
+        """Like `guard`, and shows the call to the observers and to `spans`."""
+        inferred, communicator, guard = node.inferred, self.communicator, self.guard(node)
         if spans is None and not communicator.observed:
             return guard
 
@@ -386,14 +423,16 @@ class DeviceContext:
 
         return call
 
-    def _guard(self, node: Node) -> Callable[..., Any]:
+    def guard(self, node: Node) -> Callable[..., Any]:
         """A wrapper that turns a call's exception into a WorkerError. It may be used on the other stream."""
-        scope = self._scope
+        scope, capturing = self._scope, self.capturing
 
         def call(function: Callable[..., Any], *arguments: Any) -> Any:
             try:
                 return function(*arguments)
             except BaseException as error:
+                if capturing:
+                    return worker_error(f"{node.operator.describe()} raised {error!r}", None)
                 return self.communicator.fail(node, self.device, error, scope)
 
         return call

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -47,6 +48,12 @@ class Executor(ABC):
     holds_values = True
     """If false, plain tensors are not copied for upload."""
 
+    needs_pauses = False
+    """Whether CUDA devices run in the program's own process, where they may capture graphs only in `pause`.
+
+    The client then waits there for a few of the replays of each capture.
+    """
+
     failure: WorkerError | None = None
     """The error that broke it for good, if any. Once that is `reported`, `dt.shutdown()` does not raise it.
     """
@@ -60,6 +67,10 @@ class Executor(ABC):
 
     def adopt(self, inferred: InferredOp) -> None:  # noqa: B027
         """Hear of the InferredOp of a torch call, a `dt.call` or a capture before it is first recorded."""
+
+    def pause(self) -> AbstractContextManager[None]:
+        """A block in which this thread makes no CUDA calls of its own. See `needs_pauses`."""
+        return nullcontext()
 
     def wait_for_room(self) -> None:  # noqa: B027
         """Block while the queue is full. `submit` should not block, since Ctrl-C waits for it."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -55,6 +56,7 @@ class ThreadsExecutor(InProcessExecutor):
     # On CPU devices the client and the workers compete for cores, caches and the GIL. Taking long turns is
     # faster than overlapping, so a batch can hold a small model's whole step.
     batch_weight = 8192
+    needs_pauses = True
 
     def __init__(self, *, fold: bool | None = None) -> None:
         super().__init__(fold=fold)
@@ -83,6 +85,14 @@ class ThreadsExecutor(InProcessExecutor):
         super().check_mesh(mesh)
         if mesh.device_type == "cuda":  # a GPU does work while the client records, so feed it early
             self.batch_weight = InProcessExecutor.batch_weight
+
+    @contextmanager
+    def pause(self) -> Iterator[None]:
+        self._communicator.paused_clients.append(None)
+        try:
+            yield
+        finally:
+            self._communicator.paused_clients.pop()
 
     def _has_room(self) -> bool:
         return all(

@@ -27,12 +27,13 @@ class Program:
 
     A runner starts with the `inputs` filled, takes the `steps` in turn, and returns the `results`. A slot is
     a number, or in a batch's Program an operand's handle. A step is a Node whose operands are slots, or a
-    slot to free.
+    slot to free. A batch's Program runs only `once`.
     """
 
     steps: tuple[Step, ...]
     inputs: tuple[Slot, ...]
     results: tuple[Slot, ...]
+    once: bool = False
 
     @classmethod
     def of(cls, nodes: Sequence[Node], inputs: Sequence[Hashable], results: Iterable[Hashable]) -> Program:
@@ -61,7 +62,7 @@ class Program:
         freed = {entry for entry in entries if type(entry) is not Node}
         made = set(chain.from_iterable(map(itemgetter(2), nodes)))
         used = freed.union(chain.from_iterable(map(itemgetter(1), nodes)))
-        return cls(tuple(entries), tuple(used.difference(made, [None])), tuple(made - freed))
+        return cls(tuple(entries), tuple(used.difference(made, [None])), tuple(made - freed), once=True)
 
     @cached_property
     def calls(self) -> tuple[Step, ...]:

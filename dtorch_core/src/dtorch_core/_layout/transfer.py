@@ -7,6 +7,8 @@ from functools import cached_property, lru_cache
 from itertools import product
 from typing import NamedTuple
 
+import torch
+
 from dtorch_core._layout.cost import CostModel
 from dtorch_core._layout.layout import Layout
 from dtorch_core._layout.placement import Shard
@@ -14,6 +16,8 @@ from dtorch_core._layout.ranges import Ranges, Region, region_shape
 from dtorch_core._layout.spec import Spec
 
 _COST = CostModel()
+_NCCL_SUMS = {torch.float64, torch.float32, torch.float16, torch.bfloat16}
+_NCCL_SUMS |= {torch.int64, torch.int32, torch.int8, torch.uint8}
 
 
 class Route(NamedTuple):
@@ -94,8 +98,15 @@ class Transfer:
         return elements * self.source.meta.dtype.itemsize, tuple(sorted(crossed))
 
     @cached_property
+    def sums_in_transit(self) -> bool:
+        """Whether it is a sum that NCCL can do. Its maximum would drop a NaN, and it lacks some dtypes."""
+        source = self.source
+        summed = bool(self.reduced) and source.layout.reduce_op == "sum" and source.meta.dtype in _NCCL_SUMS
+        return summed and self.same_mesh and not self.spread and source.mesh.device_type == "cuda"
+
+    @cached_property
     def bytes(self) -> int:
-        """The bytes that pass between devices, over all devices."""
+        """The bytes that pass between devices, over all devices. GPUs all-reduce as a ring does."""
         apart = not self.same_mesh and set(self.source.mesh.devices).isdisjoint(self.target.mesh.devices)
         if apart and not (self.spread or self.reduced):
             return sum(self.target.local_counts) * self.source.meta.dtype.itemsize
@@ -103,7 +114,12 @@ class Transfer:
             return self._traffic[0]
         # Matching asks this of many transfers that never run, so it is counted without finding routes.
         parts, elements = math.prod([self.source.mesh.shape[dim] for dim in self.reduced]), 0
-        for index in range(self.source.mesh.size()):
+        indices = range(self.source.mesh.size())
+        if self.sums_in_transit and all(self.source.region(k) == self.target.region(k) for k in indices):
+            return (
+                2 * (parts - 1) * (sum(self.source.local_counts) // parts) * self.source.meta.dtype.itemsize
+            )
+        for index in indices:
             wanted = own = 1
             for held, needed in zip(self.source.region(index), self.target.region(index), strict=True):
                 size = needed.size

@@ -66,15 +66,21 @@ class Stopwatch:
         self._torch_device = torch_device
         self._launched: deque[tuple[list[Span], Span, Any, Any]] = deque()
 
-    def time(self, spans: list[Span], node: Node, function: Callable[..., Any], *arguments: Any) -> Any:
-        operator, on_gpu = node.operator, self._torch_device.type == "cuda"
+    def time(self, spans: list[Span], work: Node | str, function: Callable[..., Any], *arguments: Any) -> Any:
+        on_gpu = self._torch_device.type == "cuda"
         now: Callable[[], Any] = self._event if on_gpu else time.perf_counter_ns
         start = now()
         try:
             return function(*arguments)
         finally:
-            end, stream = now(), Stream(self._device, node.inferred.stream_kind)
-            span = Span(operator.describe(), stream, start, end, operator.op_type, describe_site(node.site))
+            end = now()
+            if isinstance(work, str):
+                span = Span(work, Stream(self._device, "compute"), start, end)
+            else:
+                operator, stream = work.operator, Stream(self._device, work.inferred.stream_kind)
+                span = Span(
+                    operator.describe(), stream, start, end, operator.op_type, describe_site(work.site)
+                )
             if on_gpu:
                 self._launched.append((spans, span, start, end))
             else:

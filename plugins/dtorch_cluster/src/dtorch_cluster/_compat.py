@@ -26,15 +26,6 @@ def gloo_group(store: Store, rank: int, size: int, timeout: timedelta, host: str
     return group
 
 
-def nccl_group(store: Store, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
-    """An NCCL group, made without `init_process_group`, which allows one world for each process."""
-    nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
-    options._timeout = timeout
-    group: ProcessGroup = nccl(store, rank, size, options)
-    return group
-
-
 class CustomOp(NamedTuple):
     """What `torch.library.custom_op` and `register_kernel` were given."""
 

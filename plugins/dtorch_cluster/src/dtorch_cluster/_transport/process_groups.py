@@ -1,14 +1,13 @@
-"""Collectives on torch.distributed: gloo between hosts, and NCCL between GPUs.
+"""Collectives between hosts, on torch.distributed's gloo.
 
 Pieces are only moved here. Their receivers reduce them, in the order of every other executor.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from itertools import accumulate
 
 import torch
 
@@ -21,7 +20,6 @@ from dtorch_core import extend
 # A peer may be busy for any time. It is the controller that notices a dead one.
 NO_TIMEOUT = timedelta(days=20)
 _HEADER_BYTES = 16  # the widest dtype's alignment
-_TOKEN = dt.TensorMeta.contiguous((1,), torch.uint8)
 
 
 class ProcessGroups:
@@ -104,68 +102,3 @@ class GlooTransport(Transport):
         return use(
             reports[0] if reports else [_tensors.view(each, _HEADER_BYTES, meta) for each, meta, _ in inbox]
         )
-
-
-class NcclTransport(Transport):
-    """Runs an exchange as one all-to-all on the caller's stream, if each member has a GPU of its own.
-
-    `host` carries the other exchanges. It also carries error reports, so that no worker need synchronize its
-    GPU to learn of one.
-    """
-
-    def __init__(
-        self,
-        host: Transport,
-        groups: ProcessGroups,
-        device: torch.device,
-        owns_gpu: Callable[[dt.Device], bool],
-    ) -> None:
-        self._host = host
-        self._groups = groups
-        self._device = device
-        self._owns_gpu = owns_gpu
-
-    def prepare(self, exchange: Exchange) -> SendReceive:
-        if not all(map(self._owns_gpu, exchange.members)):
-            return self._host.prepare(exchange)
-        tokens = [torch.zeros(1, dtype=torch.uint8, device="cpu")] * len(exchange.sends)
-        share_errors = self._host.prepare(
-            exchange._replace(
-                sends=[(_TOKEN, receivers) for _, receivers in exchange.sends],
-                receives=[(_TOKEN, sender) for _, sender in exchange.receives],
-            )
-        )
-        outgoing = {to: meta for meta, receivers in exchange.sends for to in receivers}
-        send_sizes, send_offsets = _splits(exchange.members, outgoing)
-        receive_sizes, receive_offsets = _splits(
-            exchange.members, {sender: meta for meta, sender in exchange.receives}
-        )
-
-        def send_receive(pieces: Pieces, use: Callable[[Pieces], T]) -> T:
-            report = share_errors(pieces if isinstance(pieces, bytes) else tokens, _only_report)
-            outbox, inbox = (
-                torch.empty(sum(n), dtype=torch.uint8, device=self._device)
-                for n in (send_sizes, receive_sizes)
-            )
-            if not isinstance(pieces, bytes):
-                for piece, (meta, receivers) in zip(pieces, exchange.sends, strict=True):
-                    for to in receivers:
-                        _tensors.view(outbox, send_offsets[to], meta).copy_(piece)
-            self._groups.get(exchange).alltoall_base(inbox, outbox, receive_sizes, send_sizes).wait()
-            return use(
-                report or [_tensors.view(inbox, receive_offsets[by], meta) for meta, by in exchange.receives]
-            )
-
-        return send_receive
-
-
-def _only_report(received: Pieces) -> bytes | None:
-    return received if isinstance(received, bytes) else None
-
-
-def _splits(
-    members: Sequence[dt.Device], metas: dict[dt.Device, dt.TensorMeta]
-) -> tuple[list[int], dict[dt.Device, int]]:
-    """The bytes of each member's part of a buffer, and where that starts."""
-    sizes = [metas[member].nbytes if member in metas else 0 for member in members]
-    return sizes, dict(zip(members, accumulate(sizes, initial=0), strict=False))

@@ -18,14 +18,12 @@ import zmq
 
 import dtorch_core as dt
 from dtorch_cluster import _compat
-from dtorch_cluster._compat import dist
 from dtorch_cluster._protocol import settings
 from dtorch_cluster._protocol.batches import MAX_QUEUED_BATCHES, BatchMessage, Decoder
 from dtorch_cluster._protocol.error_reports import report_of
 from dtorch_cluster._protocol.pickling import dump_value, load_value
 from dtorch_cluster._protocol.sockets import FrameJoiner, Socket, Sockets, send
 from dtorch_cluster._transport.base import Transport
-from dtorch_cluster._transport.process_groups import NO_TIMEOUT, NcclTransport, ProcessGroups
 from dtorch_cluster._transport.shared_memory import BulkBuffer
 from dtorch_cluster._workers.communicator import ProcessCommunicator
 from dtorch_core import extend
@@ -77,19 +75,16 @@ class _Server:
         self._traced: dict[int, list[dt.Span]] = {}
 
     def _start(self) -> extend.DeviceWorker:
-        config, transport = self._config, self._config.host
+        config = self._config
         threading.current_thread().name = f"dtorch-{config.device}-compute"
         os.environ.pop("DTORCH_EXECUTOR", None)  # a module that a kernel imports must start no workers
         torch.set_num_threads(config.threads)
         torch_device = (
             torch.device("cuda", config.gpu) if config.device.type == "cuda" else torch.device("cpu")
         )
-        if torch_device.type == "cuda" and dist.is_available() and dist.is_nccl_available():
-            groups = ProcessGroups(
-                config.device, config.store, partial(_compat.nccl_group, timeout=NO_TIMEOUT)
-            )
-            transport = NcclTransport(transport, groups, torch_device, config.owns_gpu)
-        self._communicator = ProcessCommunicator(transport, partial(self._send, "error"))
+        self._communicator = ProcessCommunicator(
+            config.device, config.host, config.store, config.owns_gpu, partial(self._send, "error"), self.die
+        )
         return extend.DeviceWorker(config.device, torch_device, self._communicator, self.die)
 
     def loop(self) -> None:
