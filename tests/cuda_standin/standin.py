@@ -166,10 +166,9 @@ class _Kernel:
             # The values come first, since the host code may copy over an input.
             values = None if capturing else self.values(inputs, seed)
             result = self.real(keys, args, kwargs)
-            targets = [
-                [_on_host(x) if isinstance(x, torch.Tensor) and x.is_cuda else None for x in tensors]
-                for tensors in (tree_leaves(result), self.written(args, kwargs))
-            ]
+            made = [x if isinstance(x, torch.Tensor) and x.is_cuda else None for x in tree_leaves(result)]
+            # A written tensor on the host too, since a copy to it may pass through a kernel.
+            targets = tree_map_only(torch.Tensor, _on_host, [made, self.written(args, kwargs)])
             if capturing:
                 seeds = itertools.count(seed) if self.random else itertools.repeat(seed)
                 _record(stream, lambda: self.write(targets, self.values(inputs, next(seeds))))
@@ -188,6 +187,9 @@ class _Kernel:
     def real(self, keys, args, kwargs):
         """Go on to torch's own kernel. A wrapped number arrives as a number, and must be wrapped again."""
         keys = keys - _OWN_KEY
+        if self.op is _aten.pow.Scalar:  # it wraps its base on the device, which Python cannot be handed
+            base = torch.full((), args[0], dtype=torch.result_type(*args), device=args[1].device)
+            return base.pow(args[1])
         numbers = [k for k in self.tensors if not (args[k] is None or isinstance(args[k], torch.Tensor))]
         if numbers and self.name != "copy_" and torch._C._should_allow_numbers_as_tensors(self.name):
             key = keys.highestPriorityTypeId()

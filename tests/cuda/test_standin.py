@@ -1,0 +1,16 @@
+"""The stand-in itself: calls that it once gave wrong values for. They hold on a GPU too."""
+
+import torch
+
+from on_cuda import NEEDS_GPU
+
+pytestmark = NEEDS_GPU
+
+
+def test_a_copy_to_the_host_from_a_tensor_with_gaps():
+    x = torch.arange(30.0)
+    assert torch.equal(x.cuda().as_strided((3, 4), (1, 6), 7).cpu(), x.as_strided((3, 4), (1, 6), 7))
+
+
+def test_a_number_to_the_power_of_a_tensor():
+    assert (2.0 ** torch.arange(3, device="cuda")).tolist() == [1, 2, 4]
