@@ -135,3 +135,11 @@ def test_modes_switches_and_containers_can_be_asked_for():
     assert _compat.direct(aten.neg.default)(torch.ones(())) == -1
     assert "_state_dict_hooks" in _compat.IDLE_MODULE_FIELDS
     assert torch.nn.Module._call_impl.__qualname__ in _compat.MODULE_CALL
+
+
+def test_both_ways_to_start_autograd_can_be_wrapped(monkeypatch):
+    monkeypatch.setitem(vars(torch.autograd), "_engine_run_backward", torch.autograd._engine_run_backward)
+    started, x = [], torch.ones((), requires_grad=True)
+    _compat.wrap_backward(lambda run: lambda *args, **kwargs: started.append(1) or run(*args, **kwargs))
+    (x * 2).backward()
+    assert torch.autograd.grad(x * 3, x) == (3,) and x.grad == 2 and len(started) == 2

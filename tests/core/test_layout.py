@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import dtorch_core as dt
 import layouts
 from dtorch_core import Partial, Replicate, Shard, extend
+from dtorch_core._layout.spec import Spec
 from dtorch_core._layout.transfer import transfers
 
 
@@ -148,3 +149,8 @@ def test_a_transfers_figures_are_those_of_its_routes():
             ends = dt.Operand.of(meta, first, before).spec, dt.Operand.of(meta, mesh, after).spec
             for step in transfers(*ends):
                 assert (step.bytes, step.mesh_dims) == step._traffic
+
+
+def test_the_shard_of_a_broadcast_tensor_keeps_its_innermost_dim():
+    mask = dt.TensorMeta((2, 1, 16, 16), (0, 256, 16, 1), torch.bool)
+    assert Spec.of(mask, dt.DeviceMesh("cpu", [0])).local_meta(0).stride == (256, 256, 16, 1)

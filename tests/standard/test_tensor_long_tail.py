@@ -123,10 +123,25 @@ def test_a_mask_of_the_wrong_shape_is_refused():
 
 def test_tensors_that_are_not_dense_stay_plain():
     x = placer((2,), [S(0)])(ar(4, 3))
-    assert type(x.to_sparse()) is torch.Tensor
+    with dt.trace() as trace:
+        assert type(x.to_sparse()) is torch.Tensor
+    assert "plain tensor" in trace.fallbacks[0].reason
     assert torch.equal(torch.quantize_per_tensor(x, 1.0, 0, torch.quint8).dequantize(), ar(4, 3))
     with pytest.raises(dt.InputError, match="only dense tensors"):
         x + ar(4, 3).to_sparse()
+
+
+def test_tensors_among_mixed_results_return_to_the_mesh_and_are_reported():
+    x = placer((2,), [S(0)])(ar(4, 2))
+    with torch.library._scoped_library("mixed", "DEF") as library:
+        library.define("parts(Tensor x) -> (Tensor, int, Tensor[])")
+        library.impl("parts", lambda x: (x + 1, len(x), [x * 2]), "CPU")
+        with dt.trace() as trace:
+            first, count, (second,) = torch.ops.mixed.parts(x)
+        with dt.strict(), pytest.raises(dt.PlacementError):
+            torch.ops.mixed.parts(x)
+    assert count == 4 and [each.name for each in trace.fallbacks] == ["mixed.parts.default"]
+    assert_close([first.full_tensor(), second.full_tensor()], [ar(4, 2) + 1, ar(4, 2) * 2])
 
 
 def test_calls_whose_meta_kernel_or_decomposition_does_not_serve():

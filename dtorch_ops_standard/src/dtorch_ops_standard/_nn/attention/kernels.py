@@ -263,7 +263,7 @@ def _dropped(call: Call, weights: torch.Tensor) -> torch.Tensor:
     heads = call.batches.indices(device)[:, None] * call.head_count + call.heads.indices(device)
     positions = heads[..., None] * count + torch.arange(count, device=device) + call.offset
     bits = splitmix(torch.tensor(call.seed, device=device), positions).view(weights.shape)
-    kept = bits.double() / 2**64 + 0.5 >= call.dropout_p
+    kept = bits.double() / 2.0**64 + 0.5 >= call.dropout_p
     return weights * kept / (1 - call.dropout_p)
 
 

@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -62,11 +61,17 @@ class _Training(dt.Operator):
             return None
         make: Any = cls.param_type
         inputs = [given[name] for name in cls.names]
-        return make(given["is_causal"], given["scale"]), inputs if mask is None else [*inputs, mask]
+        # A controller with no GPU shows a CUDA mesh's tensors to torch as the CPU's.
+        mesh = getattr(q, "device_mesh", None)
+        kernel = "flash" if mesh and mesh.device_type != mesh.controller_device.type else None
+        return make(given["is_causal"], given["scale"], 0.0, kernel), [
+            *inputs,
+            mask,
+        ] if mask is not None else inputs
 
     @classmethod
     def to_torch(cls, param: _Options, inputs: Sequence[Any]) -> Any:
-        if param.kernel or param.dropout_p or getattr(inputs[0], "is_cuda", False):
+        if param.kernel or param.dropout_p:
             return None
         count = len(cls.names)
         options = {"attn_mask": inputs[count] if inputs[count:] else None, "scale": param.scale}
@@ -77,10 +82,6 @@ class _Training(dt.Operator):
         first, end = self.names.index("query"), len(inputs) - bool(self.param.dropout_p)
         q, k, v = inputs[first : first + 3]
         return q, k, v, list(inputs[len(self.names) : end]), list(inputs[end:])
-
-    @cached_property
-    def _is_cpu_overload(self) -> bool:
-        return self.param.kernel is None and self.device_mesh.device_type == "cpu"
 
     @property
     def traceable(self) -> bool:
@@ -103,10 +104,12 @@ class _Training(dt.Operator):
             raise dt.InputError(f"attention takes one float type, not {q.dtype}, {k.dtype} and {v.dtype}")
         if mask and mask.dtype not in (q.dtype, torch.float32, torch.bool):
             raise dt.InputError(f"a mask must be of bool, float32 or {q.dtype}, not {mask.dtype}")
-        if self._is_cpu_overload:
+        if self.param.kernel is None:
             self._check_as_torch(q, v)
 
     def _check_as_torch(self, q: dt.Operand, v: dt.Operand) -> None:
+        if self.device_mesh.device_type != "cpu":
+            raise dt.InputError(f"{self.torch_ops[0]} has no CUDA kernel")
         if q.shape[-1] != v.shape[-1]:
             raise dt.InputError(f"the CPU's flash kernel takes one head size, not {q.shape} and {v.shape}")
         try:
@@ -168,7 +171,7 @@ class FusedAttention(_Training):
         shape, output = (*q.shape[:-1], v.shape[-1]), formatted_meta(q, q.dtype, None)
         if self.param.kernel == "efficient" or shape != q.shape:
             output = dt.TensorMeta.dense(shape, q.dtype, _BY_POSITION)
-        order = (0, 2, 1) if self._is_cpu_overload else (0, 1, 2)
+        order = (0, 2, 1) if self.param.kernel is None else (0, 1, 2)
         return [output, dt.TensorMeta.dense(shape[:-1], _sums_dtype(q.dtype), order)]
 
     def placement_signature(self) -> dt.PlacementSignature:
@@ -178,7 +181,7 @@ class FusedAttention(_Training):
         return builder.finish()
 
     def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
-        if self._is_cpu_overload:
+        if self.param.kernel is None:
             return self._on_cpu(inputs)
         q, k, v, masks, _ = self._split(inputs)
         return self._as_declared(kernels.forward(self._call(inputs, shard), q, k, v, *masks or [None]))
@@ -192,9 +195,12 @@ class FusedAttention(_Training):
             return [torch.randn(2, 6, 5, 8), *[torch.randn(2, kv_heads, keys, 8) for _ in range(2)]]
 
         state = torch.tensor([1234567, 8])
-        yield FusedAttentionParam(), [*qkv(3), torch.randn(2, 1, 5, 7)]
-        yield FusedAttentionParam(is_causal=True), qkv(3)
-        yield FusedAttentionParam(scale=0.5), qkv(1)
+        if not torch.cuda.is_available():  # the CPU's overload has no CUDA kernel
+            yield FusedAttentionParam(), [*qkv(3), torch.randn(2, 1, 5, 7)]
+            yield FusedAttentionParam(is_causal=True), qkv(3)
+            yield FusedAttentionParam(scale=0.5), qkv(1)
+        yield FusedAttentionParam(kernel="flash"), qkv(1)
+        yield FusedAttentionParam(scale=0.5, kernel="efficient"), [*qkv(3), torch.rand(2, 1, 5, 7) > 0.3]
         yield FusedAttentionParam(True, None, 0.25, "flash"), [*qkv(3, keys=5), state]
         yield FusedAttentionParam(False, None, 0.25, "efficient"), [*qkv(6), torch.randn(6, 1, 7), state]
 
@@ -249,7 +255,7 @@ class AttentionBackward(_Training):
         if not inputs[0].numel():  # it holds no query, but its terms of the sums must be there
             pairs = zip(shard.output_shapes, self.output_metas, strict=True)
             return [torch.zeros(shape, dtype=meta.dtype, device=shard.device) for shape, meta in pairs]
-        if self._is_cpu_overload:
+        if self.param.kernel is None:
             return self._on_cpu(inputs)
         mask = next(iter(self._split(inputs)[3]), None)
         return self._as_declared(
@@ -267,6 +273,6 @@ class AttentionBackward(_Training):
             heads = dt.Ranges.span(0, 2), dt.Ranges.span(0, 6), 6
             call = kernels.Call(None, forward.is_causal, forward.scale or 8**-0.5, 0.0, 0, 0, *heads)
             output, sums = kernels.forward(call, q, k, v, mask)
-            param = AttentionBackwardParam(**vars(forward))
-            param = replace(param, of_mask=forward.kernel == "efficient")
+            of_mask = forward.kernel == "efficient" and mask is not None and mask.is_floating_point()
+            param = AttentionBackwardParam(**vars(forward), of_mask=of_mask)
             yield param, [torch.randn_like(q), q, k, v, output, sums, *rest]
