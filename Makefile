@@ -7,11 +7,13 @@ PARTS := $(PROJECTS:%/pyproject.toml=./%)
 DEVICE ?= cuda
 # A GPU machine may have no network, so test-cuda takes the Python that is there and creates no environment.
 CUDA_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
-NATIVE_SOURCES = $(shell find benchmarks $(PARTS) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
+STANDIN_VENV ?= build/cuda-standin/venv
+ON_STANDIN = $(STANDIN_VENV)/bin/python tests/cuda_standin/run.py
+NATIVE_SOURCES = $(shell find benchmarks tests/cuda_standin $(PARTS) -name '*.c' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp')
 # llama-cpp-python builds llama.cpp when it is installed: for this CPU, and only the library.
 LLAMA_BUILD := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 
-.PHONY: setup demo test test-reference test-native test-cluster test-deep test-programs test-user-programs test-models test-install cuda-bundle test-cuda test-bundle lint format docs conformance bench dist
+.PHONY: setup demo test test-reference test-native test-cluster test-deep test-programs test-user-programs test-models test-install cuda-bundle test-cuda cuda-report test-cuda-standin test-cuda-standin-slice test-bundle lint format docs conformance bench dist
 
 setup: $(READY)
 
@@ -55,6 +57,19 @@ cuda-bundle: $(READY)
 
 test-cuda:
 	$(CUDA_PYTHON) scripts/cuda_bundle.py test --device $(DEVICE) $(ARGS)
+
+cuda-report:
+	$(CUDA_PYTHON) scripts/cuda_bundle.py test --benchmarks $(ARGS)
+
+test-cuda-standin: $(STANDIN_VENV)/.ready
+	status=0; for gpus in 1 4; do \
+		$(ON_STANDIN) $$gpus scripts/cuda_checks.py --seconds 3600 --examples 10 --output build/cuda-standin/on-$$gpus $(ARGS) || status=1; \
+	done; exit $$status
+
+test-cuda-standin-slice: $(STANDIN_VENV)/.ready
+	$(ON_STANDIN) 4 scripts/cuda_checks.py --seconds 900 --examples 10 --output build/cuda-standin/slice \
+		--tests $(addprefix tests/cuda/test_,attention.py devices.py graphs.py llama.py) \
+		--operators $(addprefix standard::,attention attention_backward fused_attention linear norm) $(ARGS)
 
 test-bundle: cuda-bundle
 	$(BIN)/python scripts/cuda_bundle.py rehearse --examples 5
@@ -102,4 +117,9 @@ $(BIN)/pip:
 # One pip call for all the parts: given a pack alone, pip would look for the core on the index.
 $(READY): pyproject.toml $(PROJECTS) constraints.txt requirements-dev.txt | $(BIN)/pip
 	$(BIN)/python -m pip install -c constraints.txt -r requirements-dev.txt $(addprefix -e ,$(PARTS))
+	touch $@
+
+$(STANDIN_VENV)/.ready: $(PROJECTS) tests/cuda_standin/requirements.txt
+	$(PYTHON) -m venv $(STANDIN_VENV)
+	$(STANDIN_VENV)/bin/python -m pip install --quiet --no-compile -r tests/cuda_standin/requirements.txt $(addprefix -e ,$(PARTS))
 	touch $@

@@ -35,6 +35,7 @@ nav:
       - repository/CONTRIBUTING.md
       - architecture.md
       - development.md
+      - gpu-checks.md
   - Reference:
       - reference/glossary.md
       - reference/environment.md

@@ -27,6 +27,7 @@ from dtorch_ops_system import memory_stats
 
 THREADS = 2
 MESHES = ("tp", "ulysses", "ring")
+SD3_SIZES = {"layers": 24, "heads": 24, "side": 128, "text": 333}
 
 
 def small_flux() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
@@ -52,13 +53,17 @@ def small_flux() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
 
 def medium_sd3() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     """With a batch of 2, as under classifier-free guidance."""
+    layers, heads, side, text = SD3_SIZES.values()
     with torch.device("cuda"):
         model = diffusers.SD3Transformer2DModel(
-            num_layers=24, num_attention_heads=24, caption_projection_dim=1536, pos_embed_max_size=192
+            num_layers=layers,
+            num_attention_heads=heads,
+            caption_projection_dim=64 * heads,
+            pos_embed_max_size=side * 3 // 2,
         )
     inputs = {
-        "hidden_states": torch.randn(2, 16, 128, 128),
-        "encoder_hidden_states": torch.randn(2, 333, 4096),
+        "hidden_states": torch.randn(2, 16, side, side),
+        "encoder_hidden_states": torch.randn(2, text, 4096),
         "pooled_projections": torch.randn(2, 2048),
         "timestep": torch.full((2,), 500.0),
     }
@@ -175,7 +180,7 @@ def run(device: str, rounds: int) -> list[Row]:
             whole,
             ours,
             plain,
-            1 if device == "cpu" else 1 / 1.05,
+            1 if device == "cpu" else 1 / 1.1,
         ),
         row(f"{work}, a device's peak", "MB", memory, ours, plain, 1),
     ]

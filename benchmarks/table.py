@@ -20,6 +20,7 @@ NEEDS = {
     "command": ["transformers"],
     "startup": ["transformers"],
     "decode": ["transformers"],
+    "large_decode": ["transformers"],
     "prefill": ["transformers"],
     "contention": ["transformers"],
     "peers": ["transformers"],
@@ -34,7 +35,16 @@ NEEDS = {
 """Each group is the module of that name, and needs these packages."""
 
 TABLES = {
-    "Language models": ["command", "startup", "decode", "prefill", "contention", "peers", "training"],
+    "Language models": [
+        "command",
+        "startup",
+        "decode",
+        "large_decode",
+        "prefill",
+        "contention",
+        "peers",
+        "training",
+    ],
     "Calls, other models and scaling": ["calls", "flux", "pipeline", "scaling", "processes"],
     "Fused operators": ["fused"],
 }
