@@ -3,6 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from dtorch_core import _released
+
+_released.install_importer()
+
 if TYPE_CHECKING:
     from dtorch_core._api import *  # noqa: F403
 else:

@@ -7,6 +7,8 @@ sequence.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+import dtorch_core  # noqa: F401  # its importer resolves the names in old pickles, by `_released.py`
+
 __all__ = [
     "CapturedGenerate",
     "ColumnParallel",

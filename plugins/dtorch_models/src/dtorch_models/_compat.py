@@ -53,17 +53,23 @@ def has_foreign_hooks(module: nn.Module) -> bool:
     return not all(str(getattr(hook, "__module__", "")).startswith(_OWN_HOOKS) for hook in hooks)
 
 
+# The attributes of a module that hold a kind of hook that this package adds, and then those hooks' options.
+HOOK_TABLES = (
+    ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
+    ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
+    ("_load_state_dict_pre_hooks",),
+)
+
+
+def is_own_hook(hook: object) -> bool:
+    """Whether a hook is this package's."""
+    hook = hook.hook if isinstance(hook, nn.modules.module._WrappedHook) else hook
+    return str(getattr(hook, "__module__", "")).startswith("dtorch_models")
+
+
 def own_hooks(module: nn.Module) -> list[Any]:
     """The forward hooks and pre-hooks that this package has put on a module."""
-    hooks = [hook for table in forward_hook_tables(module) for hook in table.values()]
-    return [hook for hook in hooks if str(getattr(hook, "__module__", "")).startswith("dtorch_models")]
-
-
-def remove_own_hooks(module: nn.Module) -> None:
-    own = set(map(id, own_hooks(module)))
-    for table in forward_hook_tables(module):
-        for key in [key for key, hook in table.items() if id(hook) in own]:
-            del table[key]
+    return [hook for table in forward_hook_tables(module) for hook in table.values() if is_own_hook(hook)]
 
 
 def copy_hook(hook: Any, source: nn.Module, target: nn.Module) -> None:

@@ -25,7 +25,7 @@ from dtorch_models._pipeline_parallel.install import (
 from dtorch_models._tensor_parallel.install import install_tensor_parallel
 from dtorch_models._tensor_parallel.planner import make_plan
 from dtorch_models._tensor_parallel.styles import Style
-from dtorch_models._weights.additions import check_plain, drop_old_hooks, install_additions
+from dtorch_models._weights.additions import check_plain, install_additions
 from dtorch_models._weights.distribute import (
     Place,
     Target,
@@ -34,6 +34,7 @@ from dtorch_models._weights.distribute import (
     distribute_all,
     refreshing_views,
 )
+from dtorch_models._weights.pickling import install_pickling
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -106,7 +107,6 @@ def distribute_model(
             targets.setdefault(id(tensor), Target(tensor, meshes[module], None))
     with refreshing_views(model):
         distribute_all(list(targets.values()), place)
-    drop_old_hooks(model)
 
     install_tensor_parallel(model, mesh, tp_plan)
     install_data_parallel(model, mesh, meshes)
@@ -116,4 +116,5 @@ def distribute_model(
     install_saving(model)
     install_generation(model)
     install_additions(model, meshes)
+    install_pickling()
     return model

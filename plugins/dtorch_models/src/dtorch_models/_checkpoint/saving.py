@@ -18,6 +18,7 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_models._checkpoint.deferred import Deferred
 from dtorch_models._checkpoint.sources import Memo, Source, window
+from dtorch_models._common.modules import StandIn
 
 _STREAMED_OPTIONS = {"is_main_process", "max_shard_size", "save_original_format", "state_dict", "variant"}
 
@@ -105,14 +106,16 @@ def _byte_count(size: int | str) -> int:
         ) from None
 
 
-class SavePretrained:
+class SavePretrained(StandIn):
     """Stands in for a model's `save_pretrained`. The weights pass through the controller in small parts."""
+
+    method = "save_pretrained"
 
     def __init__(self, model: nn.Module) -> None:
         self._model = weakref.ref(model)  # a cycle would keep a deleted model's memory until a collection
 
-    def __reduce__(self) -> Any:
-        return SavePretrained, (self._model(),)
+    def arguments(self) -> tuple[object, ...]:
+        return (self._model(),)
 
     def _method(self) -> Any:
         model: Any = self._model()

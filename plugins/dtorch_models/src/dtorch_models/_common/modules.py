@@ -1,9 +1,11 @@
-"""Telling kinds of module apart, and rewriting what a module returns."""
+"""Telling kinds of module apart, replacing a module's method, and rewriting what a module returns."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -17,6 +19,25 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 """The positional and keyword arguments of a call of a module."""
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class StandIn:
+    """The base of what replaces the `method` of one module. A pickle holds what it replaced instead."""
+
+    method = "forward"
+    inner: Callable[..., Any] | None = None  # what the module had set in that place, if anything
+
+    def arguments(self) -> tuple[object, ...]:
+        """The arguments that it was made with, the module first."""
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return type(self)(*copy.deepcopy(self.arguments(), memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.inner is not None:
+            return partial, (self.inner,)
+        return getattr, (self.arguments()[0], self.method)  # as any bound method is pickled
 
 
 def is_transposed(module: nn.Module) -> bool:

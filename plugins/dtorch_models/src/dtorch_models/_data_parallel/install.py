@@ -14,7 +14,7 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._common.meshes import moved, named_placements, only
-from dtorch_models._common.modules import Arguments, ModuleMeshes
+from dtorch_models._common.modules import Arguments, ModuleMeshes, StandIn
 from dtorch_models._generation.install import generating_parts
 
 _BATCHED_INPUTS: tuple[str, ...] = ("input_ids", "inputs_embeds", "pixel_values", "input_features")
@@ -60,13 +60,6 @@ def _is_batch(value: object) -> bool:
     )
 
 
-class _NoHook:
-    """What a SplitBatch is unpickled as."""
-
-    def __call__(self, module: nn.Module, args: object, kwargs: object) -> None:
-        return None
-
-
 @dataclass(frozen=True)
 class SplitBatch:
     """A pre-forward hook that shards the main inputs over `dp`. Masks are sliced where they meet them.
@@ -80,10 +73,6 @@ class SplitBatch:
 
     def __deepcopy__(self, memo: dict[int, object]) -> SplitBatch:
         return self
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        """The pickle of a distributed model is a plain model."""
-        return _NoHook, ()
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         frame = inspect.currentframe()
@@ -135,11 +124,14 @@ def finish_call(module: nn.Module, args: object, output: object) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class _Forward:
+class _Forward(StandIn):
     """Stands in for the `forward` of a model with weights of its own, which no inner module would serve."""
 
     module: nn.Module
     split: SplitBatch
+
+    def arguments(self) -> tuple[object, ...]:
+        return self.module, self.split
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ import dtorch_core as dt
 from dtorch_models import _compat
 from dtorch_models._generation.pool import Pool, PoolOwner
 
-_POOL_ATTRIBUTE = "_dtorch_decoders"
+POOL_ATTRIBUTE = "_dtorch_decoders"
 
 
 def generating_parts(model: nn.Module) -> list[Any]:
@@ -28,13 +28,13 @@ def generating_parts(model: nn.Module) -> list[Any]:
 
 def install_generation(model: nn.Module) -> None:
     for part in generating_parts(model):
-        vars(part)[_POOL_ATTRIBUTE] = PoolOwner()
+        vars(part)[POOL_ATTRIBUTE] = PoolOwner()
         _wrap_loops()
 
 
 def _pool_of(model: nn.Module) -> Pool | None:
-    """A model's pool of Decoders. None for a plain model, as the pickle of a distributed one is."""
-    owner: PoolOwner | None = vars(model).get(_POOL_ATTRIBUTE)
+    """A model's pool of Decoders. None for a plain model."""
+    owner: PoolOwner | None = vars(model).get(POOL_ATTRIBUTE)
     return owner.pool() if owner and isinstance(next(model.parameters(), None), dt.Tensor) else None
 
 

@@ -61,7 +61,7 @@ class Pool:
 
 
 class PoolOwner:
-    """What a model holds. A copy or a pickle of it has an empty Pool.
+    """What a model holds. A copy of it has an empty Pool.
 
     A capture guards all the state that its step can reach. Only `pool()` reaches the Pool, so other requests
     come and go without outdating a recording.

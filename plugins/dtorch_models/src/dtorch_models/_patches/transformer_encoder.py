@@ -9,13 +9,17 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_models._common.modules import StandIn
 
 
 @dataclass(eq=False)
-class _PaddedForward:
+class _PaddedForward(StandIn):
     """Gives the nested path's result from dense tensors: padded tokens are unread, and leave as zeros."""
 
     encoder: nn.TransformerEncoder
+
+    def arguments(self) -> tuple[object, ...]:
+        return (self.encoder,)
 
     def __call__(
         self,

@@ -20,6 +20,7 @@ import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_models import _compat
 from dtorch_models._common.meshes import dim_size, moved, named_placements
+from dtorch_models._common.modules import StandIn
 from dtorch_models._pipeline_parallel.micro_batches import (
     Call,
     MicroBatches,
@@ -35,24 +36,24 @@ from dtorch_models._pipeline_parallel.sends import send
 _MOST_KINDS = 64
 
 
-class MicroBatched:
+class MicroBatched(StandIn):
     """Stands in for a stack's `forward`. It uses micro-batches only where they are proved to be right."""
 
     def __init__(self, module: nn.Module, first: dt.DeviceMesh, count: int, inner: Any = None) -> None:
         self._module = weakref.ref(module)  # a cycle would keep a deleted model's memory until a collection
-        self._first, self._count, self._inner = first, count, inner
+        self._first, self._count, self.inner = first, count, inner
         self._verdicts: dict[Any, Verdict] = {}  # by kind of call
         self._stateful: dict[Any, UnsplittableError] = {}
         self._warned: set[str] = set()
 
-    def __reduce__(self) -> Any:
-        return MicroBatched, (self._module(), self._first, self._count, self._inner)
+    def arguments(self) -> tuple[object, ...]:
+        return self._module(), self._first, self._count, self.inner
 
     def _forward(self) -> Callable[..., Any]:
         module = self._module()
         if module is None:
             raise dt.InputError("the model was deleted before its forward was called")
-        return self._inner or type(module).forward.__get__(module)  # type: ignore[no-any-return]
+        return self.inner or type(module).forward.__get__(module)  # type: ignore[no-any-return]
 
     @cached_property
     def __signature__(self) -> inspect.Signature:
@@ -86,7 +87,7 @@ class MicroBatched:
             check_hooks(modules[1:])
         except UnsplittableError as error:
             return UnsplittableError(error.args[0])
-        stack, inner = modules[0], self._inner
+        stack, inner = modules[0], self.inner
         loose, exact = (_kind(call, sum(sizes), exact) for exact in (False, True))
         earlier = self._verdicts.get(exact) or self._verdicts.get(loose)
         was_stateful = earlier is not None and isinstance(earlier.obstacle, StatefulError)

@@ -36,7 +36,7 @@ from dtorch_models._weights.distribute import (
     refreshing_views,
 )
 
-_LOCATION = "_dtorch_location"
+LOCATION_ATTRIBUTE = "_dtorch_location"
 _HOST_STATE = ("step", "mu_product", "eta", "mu")  # what torch's optimizers keep as plain scalars
 
 
@@ -58,13 +58,9 @@ class Location:
     def __deepcopy__(self, memo: dict[int, object]) -> Location:
         return self
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        """The pickle of a distributed model is a plain model."""
-        return tuple, ()
-
 
 def _location(module: nn.Module | None) -> Location | None:
-    return None if module is None else vars(module).get(_LOCATION) or None
+    return None if module is None else vars(module).get(LOCATION_ATTRIBUTE)
 
 
 def _feature_split(layer: nn.Module | None) -> FeatureSplit | None:
@@ -269,20 +265,10 @@ def check_plain(model: nn.Module, mesh: dt.DeviceMesh) -> None:
             )
 
 
-def drop_old_hooks(model: nn.Module) -> None:
-    """Remove DTorch's hooks from a model that was unpickled from a distributed one."""
-    for module in model.modules():
-        if _LOCATION in vars(module) and not _location(module):
-            _compat.remove_own_hooks(module)
-            while type(vars(module).get("forward")).__module__.startswith("dtorch_models"):
-                if (inner := getattr(vars(module).pop("forward"), "_inner", None)) is not None:
-                    vars(module)["forward"] = inner
-
-
 def _set_location(module: nn.Module, location: Location) -> None:
-    if _LOCATION not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
+    if LOCATION_ATTRIBUTE not in vars(module) and not isinstance(module, torch.jit.ScriptModule):
         module.register_load_state_dict_pre_hook(_before_loading)
-    vars(module)[_LOCATION] = location
+    vars(module)[LOCATION_ATTRIBUTE] = location
 
 
 def install_additions(model: nn.Module, meshes: ModuleMeshes) -> None:

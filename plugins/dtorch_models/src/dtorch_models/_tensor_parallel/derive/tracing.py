@@ -122,7 +122,9 @@ def weightless_copy(model: nn.Module) -> nn.Module:
         memo[id(parameter)] = DataflowTensor.shaped_like(parameter)
         memo[id(parameter)].weight_name = name
     for module in model.modules():
-        memo |= {id(table): OrderedDict() for table in _compat.forward_hook_tables(module)}
+        for table in _compat.forward_hook_tables(module):
+            needed = [(key, hook) for key, hook in table.items() if hasattr(type(hook), "changes_shape")]
+            memo[id(table)] = OrderedDict(needed)
         for value in (*module.buffers(False), *vars(module).values()):
             if isinstance(value, torch.Tensor) and id(value) not in memo:
                 memo[id(value)] = fake_if_float(value)
