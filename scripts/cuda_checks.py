@@ -15,7 +15,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,15 @@ class Run:
         self.results.touch()
         self.seconds, self.start = seconds, time.monotonic()
         self.problems: list[str] = []
+        self._children: set[subprocess.Popen[bytes]] = set()
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, self._stop)
+
+    def _stop(self, *_: object) -> None:
+        """End the time limit now, so that the report has what has run."""
+        self.seconds = 0
+        for child in list(self._children):
+            child.kill()
 
     def python(
         self, name: str, args: Sequence[str], share: float = 1, variables: Mapping[str, str] | None = None
@@ -74,6 +83,7 @@ class Run:
             child = subprocess.Popen(
                 command, cwd=ROOT, env=environment, stdout=stdout, stderr=stderr, start_new_session=True
             )
+            self._children.add(child)
             try:
                 problem = f"exit status {child.returncode}" if child.wait(limit) else None
             except subprocess.TimeoutExpired:
@@ -82,12 +92,20 @@ class Run:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL)  # with any workers that it started
                 child.wait()
+                self._children.remove(child)
             printed = output.read_text(errors="replace")
             stderr.write(printed)
         output.unlink()
         if problem:
             self.problems.append(f"{name}: {problem}. See {self.log}")
         return None if problem else printed
+
+    def has_time(self) -> bool:
+        return time.monotonic() < self.start + self.seconds
+
+    def read_results(self) -> list[Result]:
+        lines = self.results.read_text(encoding="utf-8").split("\n")
+        return [json.loads(line) for line in lines[:-1]]  # the last is empty, or still being written
 
     def say(self, text: str) -> None:
         """Print a part of the report, and keep it."""
@@ -121,15 +139,24 @@ def marked_files() -> list[str]:
 
 def run_checks(run: Run, tests: Sequence[str], kit: Sequence[str], options: Sequence[str], jobs: int) -> None:
     """Both wait for Python more than for the GPU, so several processes can share one."""
-    count = max(1, jobs // 2)
-    work = {}
-    for k in range(count):
-        if files := tests[k::count]:
-            work[f"tests {k + 1}"] = ["pytest", *files]
-        if operators := kit[k::count]:
-            work[f"kit {k + 1}"] = ["kit", options[0], ",".join(operators), *options[1:]]
+
+    def run_kit(name: str, operators: Sequence[str]) -> None:
+        """An operator that ends its process, as a bad address on a GPU does, is left out of the next."""
+        while operators and run.has_time():
+            run.python(name, [JOB, str(run.results), "kit", options[0], ",".join(operators), *options[1:]])
+            done = {result.get("op_type") for result in run.read_results()}
+            operators = [operator for operator in operators if operator not in done][1:]
+
+    count, work = max(1, jobs // 2), list[Future[Any]]()
     with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(lambda name: run.python(name, [JOB, str(run.results), *work[name]]), work))
+        for k in range(count):
+            if files := tests[k::count]:
+                work.append(
+                    pool.submit(run.python, f"tests {k + 1}", [JOB, str(run.results), "pytest", *files])
+                )
+            work.append(pool.submit(run_kit, f"kit {k + 1}", kit[k::count]))
+    for each in work:
+        each.result()
 
 
 def kit_table(reports: Sequence[Result]) -> str:
@@ -146,7 +173,7 @@ def kit_table(reports: Sequence[Result]) -> str:
 
 
 def report_checks(run: Run, operators: Sequence[str]) -> None:
-    results = [json.loads(line) for line in run.results.read_text(encoding="utf-8").splitlines()]
+    results = run.read_results()
     reports, tests = ([each for each in results if key in each] for key in ("op_type", "test"))
     for failure in (failure for report in reports for failure in report.get("failures", ())):
         head = f"[{failure['check']}] {failure['call']}: {failure['problem']}"

@@ -14,3 +14,8 @@ def test_a_copy_to_the_host_from_a_tensor_with_gaps():
 
 def test_a_number_to_the_power_of_a_tensor():
     assert (2.0 ** torch.arange(3, device="cuda")).tolist() == [1, 2, 4]
+
+
+def test_a_kernel_that_torch_compiles_when_it_is_first_called():
+    x = torch.tensor([0.25, 0.5])
+    torch.testing.assert_close(torch.special.ndtri(x.cuda()).cpu(), torch.special.ndtri(x))

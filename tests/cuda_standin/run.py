@@ -67,6 +67,7 @@ def main() -> None:
     library = build()
     with tempfile.TemporaryDirectory(prefix="cuda-standin-", ignore_cleanup_errors=True) as messages:
         environment = os.environ | {"STANDIN_GPUS": sys.argv[1], "STANDIN_MESSAGES": messages}
+        environment |= {"CUDA_CACHE_DISABLE": "1", "PYTORCH_KERNEL_CACHE_PATH": str(library.parent)}
         for name, first in ("PYTHONPATH", HERE), ("LD_LIBRARY_PATH", library.parent), ("LD_PRELOAD", library):
             environment[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
         with subprocess.Popen([sys.executable, *sys.argv[2:]], env=environment) as child:

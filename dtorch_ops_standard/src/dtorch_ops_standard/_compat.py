@@ -20,9 +20,9 @@ VALUES_ONLY: dict[OpOverload, Callable[..., Any]] = {
 
 AttentionKernel = Literal["flash", "efficient", "cudnn"]
 _SDPA_BACKENDS: dict[int, AttentionKernel] = {
-    int(SDPBackend.FLASH_ATTENTION): "flash",
-    int(SDPBackend.EFFICIENT_ATTENTION): "efficient",
-    int(SDPBackend.CUDNN_ATTENTION): "cudnn",
+    SDPBackend.FLASH_ATTENTION.value: "flash",
+    SDPBackend.EFFICIENT_ATTENTION.value: "efficient",
+    SDPBackend.CUDNN_ATTENTION.value: "cudnn",
 }
 ATTENTION_KERNELS, ATTENTION_BACKWARDS = (
     {

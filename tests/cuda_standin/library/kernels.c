@@ -52,6 +52,9 @@ int cuFuncGetAttribute(int* value, int which, void* kernel) {
     return 0;
 }
 
+// NVRTC, which torch compiles some kernels with, asks the driver for private tables, and works without them.
+int cuGetExportTable(const void** table, const void* id) { return cudaErrorNotSupported; }
+
 static void* handle; // stands for every module, function and library handle
 void** __cudaRegisterFatBinary(void* binary) { return &handle; }
 int __cudaGetKernel(void** kernel, void* function) {

@@ -12,7 +12,7 @@ import torch
 import dtorch_core as dt
 from dtorch_ops_standard._common.base import Example, Results, Shards, TorchCall, aten, named, overloads
 from dtorch_ops_standard._common.layers import Gradients, Layer, is_split, resized, widened
-from dtorch_ops_standard._common.shapes import is_half, reduced
+from dtorch_ops_standard._common.shapes import formatted_meta, is_half, reduced
 from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._nn.group_norm import per_channel
 
@@ -67,7 +67,8 @@ class BatchNorm(Layer):
         x, (y, mean, _) = self.inputs[0], self.dry_run()
         self._saves = self._training or self.on_cuda
         dtype = torch.float32 if self.on_cuda and is_half(x.dtype) else mean.dtype
-        return [resized(y, x.shape), *[dt.TensorMeta.contiguous([x.shape[1] * self._saves], dtype)] * 2]
+        y = formatted_meta(x, y.dtype, None) if self.on_cuda else resized(y, x.shape)
+        return [y, *[dt.TensorMeta.contiguous([x.shape[1] * self._saves], dtype)] * 2]
 
     def placement_signature(self) -> dt.PlacementSignature:
         rules, whole = dt.PlacementSignature.builder(), dt.Replicate()
@@ -160,6 +161,7 @@ class BatchNormBackward(Gradients):
         self.expect("grad_out", shape)
         if training:
             self.expect("save_mean save_invstd", shape[1:2])
+        self.expect_statistics_of(self.inputs[1], "save_mean save_invstd")
         if 0 in shape or (training and None in self.given("save_mean save_invstd")):
             raise dt.InputError(f"{self.op_name} needs elements, and in training the saved statistics")
         return self.full_size_metas(self.dry_run(), [shape, shape[1:2], shape[1:2]])

@@ -12,6 +12,7 @@ import torch
 import dtorch_core as dt
 from dtorch_ops_standard._common.base import Example, Shards, TorchCall, named, overload, overloads
 from dtorch_ops_standard._common.layers import Gradients, Layer, is_split, resized
+from dtorch_ops_standard._common.shapes import looks_channels_last
 from dtorch_ops_standard._common.sliding import Sliding, for_each_dim
 from dtorch_ops_standard._compat import OpOverload
 
@@ -68,7 +69,16 @@ class _ConvolutionBase(Layer):
         ]
         small = (batch, x.shape[1], *lengths)
         shapes = {"input": small, "weight": weight.shape, "bias": bias and bias.shape}
-        return self.dry_run(shapes | {"grad_output": _result_shape(self.arguments(self.inputs), small)})
+        metas = self.dry_run(shapes | {"grad_output": _result_shape(self.arguments(self.inputs), small)})
+        if not self.on_cuda:
+            return metas
+        # On CUDA only cuDNN keeps a channels-last layout.
+        last = torch.backends.cudnn.enabled and x.dtype != torch.float64
+        last = last and (looks_channels_last(x) or looks_channels_last(weight))
+        order = [0, *range(2, x.ndim), 1] if last else range(x.ndim)
+        return [
+            y if y is None or y.ndim == 1 else dt.TensorMeta.dense(y.shape, y.dtype, order) for y in metas
+        ]
 
     def channel_splits(self) -> Iterator[tuple[dt.Placement, dt.Placement, dt.Placement, dt.Placement]]:
         """The placements of the input, weight, bias and result when channels are split."""

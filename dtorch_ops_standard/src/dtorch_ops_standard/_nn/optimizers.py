@@ -58,6 +58,12 @@ class FusedStep(TorchOperator):
 
     def check_input(self) -> None:
         self.probe()
+        alike = self._positions([*_STATE, "grads"])
+        numbers = {x.dtype for index, x in enumerate(self.inputs) if index not in alike}
+        if self.device_mesh.device_type == "cuda" and numbers - {torch.float32}:
+            raise dt.InputError(
+                f"{self.op_name}: CUDA takes steps, rates and scales of float32, not {numbers}"
+            )
 
     @property
     def answers(self) -> bool:

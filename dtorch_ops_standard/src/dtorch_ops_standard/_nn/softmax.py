@@ -83,6 +83,15 @@ class SoftmaxBackward(TorchOperator):
         self._dim = wrap_dim(self.options["dim"], grad.ndim)
         # Only CUDA has the backward of `half_to_float`.
         narrows = self.device_mesh.device_type == "cuda" and self.options["input_dtype"] == torch.float16
+        given = grad.dtype, self.options["input_dtype"]
+        if (
+            self.device_mesh.device_type == "cuda"
+            and given[0] != given[1]
+            and given != (torch.float32, torch.float16)
+        ):
+            raise dt.InputError(
+                f"{self.op_name}: CUDA takes no gradient of {given[0]} for an input of {given[1]}"
+            )
         dtype = self.probe(input_dtype=grad.dtype).dtype if narrows else self.probe().dtype
         return [dt.TensorMeta.contiguous(grad.shape, torch.float16 if narrows else dtype)]
 

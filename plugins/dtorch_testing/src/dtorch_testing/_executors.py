@@ -212,6 +212,7 @@ def _dropped_tensors_are_freed(check: ExecutorCheck) -> None:
     mesh = check.mesh(2)
 
     def held() -> int:
+        dt.synchronize()  # devices that are folded onto one GPU count each other's tensors
         return int(max(allocated for _, allocated in probe("ask", mesh=mesh).result()))
 
     start, x = held(), dt.zeros(_LARGE, device_mesh=mesh)

@@ -76,8 +76,8 @@ def _dropout_state(device: torch.device, kernel: AttentionKernel, q: torch.Tenso
 
 def attend(proceed: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Serve `scaled_dot_product_attention` where it needs a gradient or drops weights."""
-    mesh = next(x.device_mesh for x in (*args, *kwargs.values()) if isinstance(x, dt.Tensor))
-    if mesh.device_type != "cuda" or _compat.acts_before_autograd(mesh.controller_device):
+    mesh = next((x.device_mesh for x in (*args, *kwargs.values()) if isinstance(x, dt.Tensor)), None)
+    if mesh is None or mesh.device_type != "cuda" or _compat.acts_before_autograd(mesh.controller_device):
         return proceed(*args, **kwargs)
     given = named(aten.scaled_dot_product_attention.default, args, kwargs)
     q, k, v, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))

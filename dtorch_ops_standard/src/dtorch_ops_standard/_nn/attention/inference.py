@@ -38,6 +38,8 @@ class Attention(TorchOperator):
         q, k, v, mask = (arguments[name] for name in ("query", "key", "value", "attn_mask"))
         if arguments["dropout_p"] or not rules.is_regular(q, k, v, mask, arguments["enable_gqa"]):
             return False
+        if mask is not None and arguments["is_causal"] and 0 in (*q.shape, *k.shape, *v.shape):
+            return False  # torch refuses the two masks together only if there are elements
         # CUDA's flash kernel pads other head sizes, and its result then has gaps.
         return not (is_half(q.dtype) and q.shape[-1] % 8 and _is_on_gpu(q))
 

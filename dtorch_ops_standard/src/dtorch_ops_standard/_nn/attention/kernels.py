@@ -84,7 +84,7 @@ def backward(call: Call, inputs: Tensors, mask: torch.Tensor | None, of_mask: bo
     `inputs` are the output's gradient, the query, key and value, and the two results of `forward`.
     """
     grad, q, k, v, output, sums = inputs
-    given = q, *_for_each_query_head(call, q, k, v), _additive(mask, q.dtype), grad, output, sums
+    given: Tensors = q, *_for_each_query_head(call, q, k, v), _additive(mask, q.dtype), grad, output, sums
     if call.kernel:
         found = _by_runs(lambda *args: _fused_backward(*args, of_mask), call, given)
     else:

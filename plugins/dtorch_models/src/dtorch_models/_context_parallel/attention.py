@@ -34,7 +34,7 @@ def decompose_attention(operator: dt.Operator, inputs: Sequence[dt.Tensor]) -> _
         q, k, v, *masks = inputs
         k, v = (dt.call(RepeatHeadsParam(copies), x) for x in (k, v))
         return cast(_Outputs, dt.call(operator.param, q, k, v, *masks))
-    if set(names).isdisjoint(CONTEXT_DIMS) or getattr(operator.param, "dropout_p", 0):
+    if set(names).isdisjoint(CONTEXT_DIMS) or vars(operator.param).get("dropout_p"):
         return None
     return _Attention(operator, inputs, names).decompose()
 
