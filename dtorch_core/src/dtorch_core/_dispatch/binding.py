@@ -35,7 +35,7 @@ def _detach(tensor: Tensor) -> Tensor:
 BUILT_IN: dict[OpOverload, Callable[..., Any]] = {
     _aten.detach.default: _detach,
     _aten.alias.default: _detach,
-    _compat.LOCAL_SCALAR_DENSE: lambda tensor: tensor._read().item(),
+    _compat.LOCAL_SCALAR_DENSE: lambda tensor: tensor._read(on_cpu=True).item(),
     **storage_calls.CALLS,
     **conjugate_views.FLIPS,
 }

@@ -32,8 +32,8 @@ class FlaggedTensor(Tensor):
     def _copy_to(self, spec: Spec) -> Tensor:
         return self._resolved()._copy_to(spec)
 
-    def full_tensor_async(self) -> Future[torch.Tensor]:
-        return self._resolved().full_tensor_async()
+    def full_tensor_async(self, *, on_cpu: bool = False) -> Future[torch.Tensor]:
+        return self._resolved().full_tensor_async(on_cpu=on_cpu)
 
     def local_tensors(self) -> list[torch.Tensor]:
         return self._resolved().local_tensors()

@@ -20,6 +20,8 @@ from dtorch_core._operators.operand import Operand
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._tracing.trace import note_collective
 
+_CPU = torch.device("cpu")
+
 
 def copy_to(rt: Runtime, operand: Operand, spec: Spec, site: Site, cause: str | None = None) -> Operand:
     """A new operand, with memory of its own, that has the same value and the given spec."""
@@ -113,12 +115,14 @@ def query(
     return future, outputs
 
 
-def read(rt: Runtime, operand: Operand, site: Site, cause: str | None = None) -> Future[torch.Tensor]:
-    """Start reading the global value as a plain tensor."""
+def read(
+    rt: Runtime, operand: Operand, site: Site, cause: str | None = None, on_cpu: bool = False
+) -> Future[torch.Tensor]:
+    """Start reading the global value as a plain tensor, on the mesh's `controller_device` or the CPU."""
     operand.spec.check_live()
     operand = reduce(rt, operand, site, cause)
     spec = operand.spec
-    device = spec.mesh.controller_device
+    device = _CPU if on_cpu else spec.mesh.controller_device
 
     def assemble(shards: list[torch.Tensor | None]) -> torch.Tensor:
         with _compat.plain_torch():

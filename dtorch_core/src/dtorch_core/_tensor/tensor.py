@@ -131,14 +131,17 @@ class Tensor(torch.Tensor):
             return _Gather.apply(self)  # type: ignore[no-any-return,no-untyped-call]
         return self._read()
 
-    def full_tensor_async(self) -> Future[torch.Tensor]:
-        """Start reading the value that the tensor has now. The result is detached."""
+    def full_tensor_async(self, *, on_cpu: bool = False) -> Future[torch.Tensor]:
+        """Start reading the value that the tensor has now. The result is detached.
+
+        With `on_cpu` it arrives in the host's memory, without passing through a GPU of this process.
+        """
         rt, site = runtime(), current_site()
         with rt.lock:
-            return data_movement.read(rt, current(rt, self._ref, site), site)
+            return data_movement.read(rt, current(rt, self._ref, site), site, None, on_cpu)
 
-    def _read(self) -> torch.Tensor:
-        return self.full_tensor_async().result()
+    def _read(self, on_cpu: bool = False) -> torch.Tensor:
+        return self.full_tensor_async(on_cpu=on_cpu).result()
 
     def _resolved(self) -> Tensor:
         """The same value with no conjugate or negative flag."""
@@ -246,12 +249,12 @@ class Tensor(torch.Tensor):
     def _single(self) -> torch.Tensor:
         """The value if it is one element. Otherwise a dummy of its shape, for which torch raises."""
         if self.numel() == 1:
-            return self._read()
+            return self._read(on_cpu=True)
         return torch.zeros((), dtype=self.dtype, device="cpu").expand(self.shape)
 
     def tolist(self) -> Any:
         """Wait for the global value, and return it as nested lists."""
-        return self._read().tolist()
+        return self._read(on_cpu=True).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         """A copy of the global value. It is read-only where a plain tensor's array would share its memory."""
@@ -270,7 +273,7 @@ class Tensor(torch.Tensor):
         return self._read().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
 
     def __format__(self, format_spec: str) -> str:
-        return format(self._read(), format_spec) if format_spec or not self.ndim else repr(self)
+        return format(self._read(on_cpu=True), format_spec) if format_spec or not self.ndim else repr(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
         spec = self._spec

@@ -120,11 +120,12 @@ class Decomposed(Fallback):
 
 def _on_values(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Run a call on gathered tensors, since its result is a Python value or a tensor off the mesh."""
+    on_cpu = op is torch.ops.aten._to_copy.default and kwargs.get("device") == torch.device("cpu")
 
     def whole(value: object) -> Any:
         if isinstance(value, list | tuple):
             return [whole(item) for item in value]
-        return value.full_tensor_async().result() if isinstance(value, dt.Tensor) else value
+        return value.full_tensor_async(on_cpu=on_cpu).result() if isinstance(value, dt.Tensor) else value
 
     given = next(iter(args), None)
     args, kwargs = whole(args), {name: whole(value) for name, value in kwargs.items()}

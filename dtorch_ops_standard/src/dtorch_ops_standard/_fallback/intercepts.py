@@ -24,7 +24,7 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def _on_host(sizes: torch.Tensor) -> torch.Tensor:
-    return sizes.full_tensor_async().result().cpu() if isinstance(sizes, dt.Tensor) else sizes
+    return sizes.full_tensor_async(on_cpu=True).result() if isinstance(sizes, dt.Tensor) else sizes
 
 
 def _read_sizes(proceed: _Function, x: torch.Tensor, sizes: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -175,7 +175,9 @@ class RemoteExecutor(extend.Executor):
         uploads: dict[dt.Device, dict[int, bytes]] = {}
         for payload_id, node in encoded.payloads.items():
             if not isinstance(node.payload, dt.Future):
-                for index, piece in enumerate(extend.DeviceWorker.pieces(node.payload)):
+                pieces = extend.DeviceWorker.pieces(node.payload)
+                on_cpu = {piece: piece.cpu() for piece in set(pieces)}  # replicas share one
+                for index, piece in enumerate(map(on_cpu.__getitem__, pieces)):
                     own = uploads.setdefault(node.inferred.mesh.devices[index], {})
                     own[payload_id] = dump_value((index, piece), self.bulk)
         return uploads

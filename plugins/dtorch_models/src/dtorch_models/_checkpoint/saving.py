@@ -62,7 +62,7 @@ def full_state_dict(source: nn.Module | Mapping[str, Any]) -> dict[str, Any]:
     state = dict(source.state_dict() if isinstance(source, nn.Module) else source)
     for names in _tied(state):
         if isinstance(value := state[names[0]], dt.Tensor):
-            state |= dict.fromkeys(names, value.full_tensor_async().result().cpu())
+            state |= dict.fromkeys(names, value.full_tensor_async(on_cpu=True).result())
     return state
 
 

@@ -20,6 +20,13 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, dt.Tensor) else tensor
 
 
+def read(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """The plain value on `device`. One for the CPU passes through no GPU of this process."""
+    if isinstance(tensor, dt.Tensor):
+        tensor = tensor.full_tensor_async(on_cpu=device.type == "cpu").result()
+    return tensor.to(device)
+
+
 @dataclass(frozen=True)
 class Names:
     """What a model's forward calls the arguments that change at each step."""

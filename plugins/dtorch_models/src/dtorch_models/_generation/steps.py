@@ -17,7 +17,7 @@ from dtorch_models import _compat
 from dtorch_models._generation.cache import Form, GrowingCache, states_of
 from dtorch_models._generation.decoder import Decoder, Signature
 from dtorch_models._generation.greedy import Rules
-from dtorch_models._generation.inputs import StepInputs, plain
+from dtorch_models._generation.inputs import StepInputs, read
 from dtorch_models._generation.pool import Pool, capacity_for, power_of_two
 from dtorch_models._generation.refusal import Uncapturable
 from dtorch_models._generation.source import pad_source
@@ -158,6 +158,16 @@ class CapturedSteps:
 
     def run_greedy(self, rules: Rules) -> None:
         """Finish the text, with the devices choosing the tokens of several steps for each read."""
+        text, device = self._text, self._text.ids.device
+        # With the text on a GPU, this process takes turns with a worker. The user's code may need it there.
+        if text.may_run_ahead and not self._checks_inputs:
+            text.move(torch.device("cpu"))
+        try:
+            self._run_greedy(rules)
+        finally:
+            text.move(device)
+
+    def _run_greedy(self, rules: Rules) -> None:
         text, seconds = self._text, _MOST_SECONDS_AHEAD
         self._decoder.step.chooser.load(rules, text.ids)
         loaded = self._length
@@ -169,7 +179,7 @@ class CapturedSteps:
             decoder, started, first = self._decoder, time.perf_counter(), self._length - loaded
             with self._trying():
                 count = decoder.greedy_steps(rules, self._steps_ahead(seconds) if text.may_run_ahead else 1)
-            chosen = plain(decoder.step.chooser.history)[:, first : first + count].to(text.ids.device)
+            chosen = read(decoder.step.chooser.history, text.ids.device)[:, first : first + count]
             seconds = (time.perf_counter() - started) / count
             for k, tokens in enumerate(chosen.split(1, 1)):
                 if k:

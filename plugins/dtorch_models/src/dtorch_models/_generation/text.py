@@ -8,7 +8,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from dtorch_models import _compat
 from dtorch_models._dry_run.libraries import is_library
-from dtorch_models._generation.inputs import plain
+from dtorch_models._generation.inputs import plain, read
 
 
 class Text:
@@ -33,9 +33,14 @@ class Text:
         self.may_run_ahead = all(map(is_library, filter(None, [*criteria, streamer])))
         self._ended: torch.Tensor | None = None  # by row, once any has
 
+    def move(self, device: torch.device) -> None:
+        """Go on with the text on another device."""
+        self.ids = self.ids.to(device)
+        self._ended, self._pad = (x if x is None else x.to(device) for x in (self._ended, self._pad))
+
     def choose(self, logits: torch.Tensor) -> None:
         """Add the token that these logits, of shape [rows, vocabulary], give."""
-        logits = plain(logits).to(self.ids.device, torch.float32)
+        logits = read(logits, self.ids.device).float()
         scores = self._processors(self.ids, logits)  # type: ignore[arg-type]
         if self.scores is not None:
             self.scores += (scores,)
