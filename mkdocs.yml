@@ -18,6 +18,7 @@ nav:
       - running/context.md
       - running/training.md
       - running/capture.md
+      - running/gpus.md
       - running/cluster.md
       - running/planning.md
       - running/observing.md

@@ -1,4 +1,4 @@
-"""The code that feeds NCCL, with gloo and CPU tensors in its place."""
+"""Pieces, error reports and votes over gloo."""
 
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -10,7 +10,8 @@ import torch.distributed as dist
 import dtorch_core as dt
 from dtorch_cluster import _compat
 from dtorch_cluster._transport.base import Exchange
-from dtorch_cluster._transport.process_groups import GlooTransport, NcclTransport, ProcessGroups
+from dtorch_cluster._transport.process_groups import GlooTransport, ProcessGroups
+from dtorch_cluster._workers.communicator import ProcessCommunicator
 
 MEMBERS = [dt.Device("cpu", number) for number in range(4)]
 WIDE, NARROW = dt.TensorMeta((3, 2), (1, 3), torch.float64), dt.TensorMeta((1, 2), (2, 1), torch.float64)
@@ -27,16 +28,15 @@ def test_pieces_and_reports_reach_their_receivers():
     gloo = partial(_compat.gloo_group, timeout=timedelta(seconds=60), host="127.0.0.1")
 
     def member(rank):
-        host, direct = (
-            ProcessGroups(MEMBERS[rank], partial(dist.PrefixStore, name, store), gloo) for name in "ab"
-        )
-        transport = NcclTransport(GlooTransport(host), direct, torch.device("cpu"), lambda device: True)
+        transport = GlooTransport(ProcessGroups(MEMBERS[rank], lambda: store, gloo))
         send_receive = transport.prepare(Exchange("compute", MEMBERS, *PARTS[rank]))
         good = [[wide], [], [narrow], []][rank]
 
         def use(arrived):
             return arrived if isinstance(arrived, bytes) else [each.tolist() for each in arrived]
 
+        vote = ProcessCommunicator(MEMBERS[rank], transport, None, None, None, None).prepare_vote(MEMBERS)
+        assert [vote(None), vote(b"no" if rank == 2 else None), vote(None)] == [None, b"no", None]
         return [send_receive(pieces, use) for pieces in (good, b"it failed" if rank == 0 else good, good)]
 
     with ThreadPoolExecutor(4) as pool:
