@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 JOB = str(Path(__file__).with_name("cuda_job.py"))
 ON_STANDIN = "STANDIN_GPUS" in os.environ
 MAX_JOBS = 12
+NOT_ON_STANDIN = {"standard::fourier": "it has no cuFFT", "standard::linalg": "it has no cuSOLVER"}
 
 # The groups of benchmarks that have targets on one GPU, with an import that shows whether each can run.
 BENCHMARKS = {
@@ -217,6 +218,10 @@ def main() -> None:
     if args.benchmarks:
         run_benchmarks(run)
     operators = operators if args.operators is None else args.operators
+    for operator, reason in NOT_ON_STANDIN.items():
+        if ON_STANDIN and operator in operators:
+            operators.remove(operator)
+            run.say(f"Skipped `{operator}` on the stand-in: {reason}.")
     tests = marked_files() if args.tests is None else args.tests
     run_checks(run, tests, operators, [args.device, *options], args.jobs)
     report_checks(run, operators)

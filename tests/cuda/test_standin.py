@@ -19,3 +19,8 @@ def test_a_number_to_the_power_of_a_tensor():
 def test_a_kernel_that_torch_compiles_when_it_is_first_called():
     x = torch.tensor([0.25, 0.5])
     torch.testing.assert_close(torch.special.ndtri(x.cuda()).cpu(), torch.special.ndtri(x))
+
+
+def test_an_overload_for_tensors_that_is_given_a_number():
+    x = torch.tensor([5, 14], device="cuda")
+    assert (x % 4).tolist() == [1, 2] and x.bitwise_and_(6).tolist() == [4, 6]

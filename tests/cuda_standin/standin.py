@@ -147,8 +147,10 @@ class _Kernel:
         if getattr(_thread, "inside", False) or not keys.has(_Key.CUDA):
             return self.real(keys, args, kwargs)
         with _inside_operator():
-            calls[self.name] += 1
             leaves = tree_leaves((args, kwargs))
+            if not any(isinstance(x, torch.Tensor) and x.is_cuda for x in leaves):  # torch.compile's fakes
+                return self.real(keys, args, kwargs)
+            calls[self.name] += 1
             device = next(x.device for x in leaves if isinstance(x, torch.Tensor) and x.is_cuda)
             inputs = tree_map_only(torch.Tensor, _on_host, (args, kwargs))
             generator = kwargs.get("generator") or torch.cuda.default_generators[device.index]
@@ -180,6 +182,10 @@ class _Kernel:
     def has_mask(indices):
         return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
 
+    def numbers(self, args):
+        """The positions of the tensor arguments that came as Python numbers."""
+        return [k for k in self.tensors if not (args[k] is None or isinstance(args[k], torch.Tensor))]
+
     def written(self, args, kwargs):
         given = [args[k] if k < len(args) else kwargs.get(name) for k, name in self.writes]
         return [x for x in tree_leaves(given) if x is not None]
@@ -190,7 +196,7 @@ class _Kernel:
         if self.op is _aten.pow.Scalar:  # it wraps its base on the device, which Python cannot be handed
             base = torch.full((), args[0], dtype=torch.result_type(*args), device=args[1].device)
             return base.pow(args[1])
-        numbers = [k for k in self.tensors if not (args[k] is None or isinstance(args[k], torch.Tensor))]
+        numbers = self.numbers(args)
         if numbers and self.name != "copy_" and torch._C._should_allow_numbers_as_tensors(self.name):
             key = keys.highestPriorityTypeId()
             if not _has_kernel(self.op.name(), key):
@@ -203,7 +209,10 @@ class _Kernel:
         """The CPU's result, and copies of the written arguments with their new values."""
         written = {id(x) for x in self.written(*inputs)}
         args, kwargs = tree_map_only(torch.Tensor, lambda x: x.clone() if id(x) in written else x, inputs)
+        # A wrapped number arrives as a number, which another overload may have to take.
         function = REFERENCES.get(self.op, self.op)
+        if self.numbers(args) and not torch._C._should_allow_numbers_as_tensors(self.name):
+            function = self.op.overloadpacket
         if self.op in DROPS:
             kwargs = kwargs | {"philox": seed or (0, 0)}
         if not self.random:

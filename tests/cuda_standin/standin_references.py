@@ -138,6 +138,13 @@ def _rms_norm_backward(grad, x, shape, rstd, weight, wanted):
     return (weighted - normed * along) * rstd, (grad * normed).sum_to_size(shape)
 
 
+def _batch_norm(x, *rest):
+    """The CPU's kernel refuses to train on no elements."""
+    if x.numel():
+        return _aten.native_batch_norm.default(x, *rest)
+    return x, *torch.zeros(2, x.shape[1], device="cpu")
+
+
 def _in_own_dtype(op):
     return lambda grad, out, dim, input_dtype: op(grad, out, dim, grad.dtype)
 
@@ -151,6 +158,7 @@ REFERENCES = {
     _aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
     _aten._thnn_fused_lstm_cell.default: _lstm_cell,
     _aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,
+    _aten.native_batch_norm.default: _batch_norm,
     _aten.native_dropout.default: _fused_dropout,
     _aten._fused_rms_norm.default: _rms_norm,
     _aten._fused_rms_norm_backward.default: _rms_norm_backward,

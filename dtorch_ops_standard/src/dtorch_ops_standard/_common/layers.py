@@ -104,12 +104,16 @@ class Layer(TorchOperator):
     def on_cuda(self) -> bool:
         return self.device_mesh.device_type == "cuda"
 
-    def expect_statistics_of(self, x: dt.Operand, names: str) -> None:
-        """Raise `dt.InputError` unless these inputs have the dtype in which CUDA saves statistics of `x`."""
-        wanted = torch.float32 if is_half(x.dtype) else x.dtype
-        for name, given in zip(names.split(), self.given(names), strict=True):
-            if self.on_cuda and given is not None and given.meta.numel and given.dtype != wanted:
-                raise dt.InputError(f"{self.op_name}: CUDA takes {name} of {wanted}, not {given.dtype}")
+    def expect_cuda_dtypes(self, alike: str, statistics: str = "") -> None:
+        """Raise `dt.InputError` for a mix of dtypes that only the CPU's kernels take.
+
+        On CUDA the inputs named in `alike` have one dtype, and `statistics` widen it to at least float32.
+        """
+        dtype = self.given(alike)[0].dtype
+        for names, wanted in (alike, dtype), (statistics, torch.float32 if is_half(dtype) else dtype):
+            for name, x in zip(names.split(), self.given(names), strict=True):
+                if self.on_cuda and x is not None and x.dtype != wanted:
+                    raise dt.InputError(f"{self.op_name}: CUDA takes {name} of {wanted}, not {x.dtype}")
 
     def has_empty_shard(self, inputs: Shards) -> bool:
         """Whether this device holds none of some input, so that its term of any sum is zero."""

@@ -64,7 +64,10 @@ class BatchNorm(Layer):
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         _check_channels(self, self._training)
-        x, (y, mean, _) = self.inputs[0], self.dry_run()
+        x = self.inputs[0]
+        # Only the CPU refuses to train on no elements.
+        filled = {"input": [min(n, 2) or int(dim != 1) for dim, n in enumerate(x.shape)]}
+        y, mean, _ = self.dry_run(filled if self.on_cuda else None)
         self._saves = self._training or self.on_cuda
         dtype = torch.float32 if self.on_cuda and is_half(x.dtype) else mean.dtype
         y = formatted_meta(x, y.dtype, None) if self.on_cuda else resized(y, x.shape)
@@ -161,7 +164,7 @@ class BatchNormBackward(Gradients):
         self.expect("grad_out", shape)
         if training:
             self.expect("save_mean save_invstd", shape[1:2])
-        self.expect_statistics_of(self.inputs[1], "save_mean save_invstd")
+        self.expect_cuda_dtypes("input grad_out", "save_mean save_invstd")
         if 0 in shape or (training and None in self.given("save_mean save_invstd")):
             raise dt.InputError(f"{self.op_name} needs elements, and in training the saved statistics")
         return self.full_size_metas(self.dry_run(), [shape, shape[1:2], shape[1:2]])

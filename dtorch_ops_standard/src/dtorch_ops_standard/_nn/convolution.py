@@ -72,6 +72,7 @@ class _ConvolutionBase(Layer):
         metas = self.dry_run(shapes | {"grad_output": _result_shape(self.arguments(self.inputs), small)})
         if not self.on_cuda:
             return metas
+        self.expect_cuda_dtypes("input weight bias")
         # On CUDA only cuDNN keeps a channels-last layout.
         last = torch.backends.cudnn.enabled and x.dtype != torch.float64
         last = last and (looks_channels_last(x) or looks_channels_last(weight))
