@@ -107,5 +107,5 @@ def _set_state(module: nn.Module, state: dict[str, Any]) -> None:
 
 
 # A hook is unpickled with no reference to its module, so only the module itself can drop it.
-_torch_set_state = nn.Module.__setstate__
-nn.Module.__setstate__ = _set_state  # type: ignore[assignment,method-assign]
+_torch_set_state: Callable[..., None] = nn.Module.__setstate__
+nn.Module.__setstate__ = _set_state  # type: ignore[method-assign]

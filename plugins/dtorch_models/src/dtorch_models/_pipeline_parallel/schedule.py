@@ -53,7 +53,7 @@ class MicroBatched(StandIn):
         module = self._module()
         if module is None:
             raise dt.InputError("the model was deleted before its forward was called")
-        return self.inner or type(module).forward.__get__(module)  # type: ignore[no-any-return]
+        return self.inner or type(module).forward.__get__(module)
 
     @cached_property
     def __signature__(self) -> inspect.Signature:
