@@ -15,7 +15,7 @@ from torch.testing import assert_close
 import dtorch_core as dt
 import dtorch_native
 from dtorch_core import Partial, Replicate, Shard
-from dtorch_core._execution.device import DeviceContext
+from dtorch_core._execution.device_context import DeviceContext
 from dtorch_ops_system import memory_stats
 from toys import elementwise
 

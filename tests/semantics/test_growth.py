@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import dtorch_core as dt
-from dtorch_core._execution import eager
+from dtorch_core._execution import graph_executor
 from toys import elementwise
 
 
@@ -56,7 +56,7 @@ def test_a_long_chain_follows_a_base_that_comes_to_need_a_gradient(mesh):
 
 
 def test_plain_operands_in_flight_are_bounded_by_bytes(mesh, monkeypatch):
-    monkeypatch.setattr(eager, "_MOST_UPLOADED_BYTES", 10_000)
+    monkeypatch.setattr(graph_executor, "_MOST_UPLOADED_BYTES", 10_000)
     gate, plain, calls = threading.Event(), torch.ones(1000), []
     y = elementwise(lambda x, shard: x * gate.wait(30))(dt.zeros(1000, device_mesh=mesh))
     client = threading.Thread(target=lambda: [calls.append(y.add_(plain)) for _ in range(100)])

@@ -4,10 +4,10 @@ from dtorch_core._capture.guards.python_state import PythonState
 from dtorch_core._compat import DispatchMode, bypassable
 from dtorch_core._errors import worker_error
 from dtorch_core._execution.communicator import Communicator
-from dtorch_core._execution.device import DeviceContext
+from dtorch_core._execution.device_context import DeviceContext
 from dtorch_core._execution.device_worker import DeviceWorker
-from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.executor import MAX_HOST_DEVICES, Batch, Executor
+from dtorch_core._execution.graph_executor import EagerGraphExecutor
 from dtorch_core._graph.fuse_op import FuseOp
 from dtorch_core._graph.graph import Handle, LogicalGraph, Node
 from dtorch_core._graph.program import Program

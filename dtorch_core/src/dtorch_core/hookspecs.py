@@ -10,7 +10,7 @@ import pluggy
 
 if TYPE_CHECKING:
     from dtorch_core._compat import OpOverload
-    from dtorch_core._execution.device import DeviceContext
+    from dtorch_core._execution.device_context import DeviceContext
     from dtorch_core._execution.executor import Batch, Executor
     from dtorch_core._graph.graph import LogicalGraph, Node
     from dtorch_core._graph.program import Program

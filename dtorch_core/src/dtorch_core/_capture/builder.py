@@ -21,8 +21,8 @@ from dtorch_core._graph.graph import Node
 from dtorch_core._graph.program import Program, storages, written_storages
 from dtorch_core._graph.subgraph_op import SubGraphOp, SubGraphParam
 from dtorch_core._layout.spec import Spec
-from dtorch_core._operators.builtin import redistribution_ops
 from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.movement_ops import redistribution_ops
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator
 from dtorch_core._runtime import data_movement

@@ -12,7 +12,7 @@ import torch
 from dtorch_core._errors import WorkerError, worker_error
 from dtorch_core._execution import streams
 from dtorch_core._execution.communicator import Communicator
-from dtorch_core._execution.device import DeviceContext
+from dtorch_core._execution.device_context import DeviceContext
 from dtorch_core._execution.invocation import invocations
 from dtorch_core._graph.graph import Node
 from dtorch_core._layout.mesh import Device

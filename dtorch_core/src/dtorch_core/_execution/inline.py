@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._execution.device import DeviceContext
+from dtorch_core._execution.device_context import DeviceContext
 from dtorch_core._execution.executor import Batch
 from dtorch_core._execution.in_process import InProcessExecutor
 from dtorch_core._execution.invocation import invocations

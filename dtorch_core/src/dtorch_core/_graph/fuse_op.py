@@ -12,8 +12,8 @@ from dtorch_core._errors import PluginError
 from dtorch_core._graph.graph import Handle, LogicalGraph, Node
 from dtorch_core._graph.program import Program, storages
 from dtorch_core._layout.spec import ShardInfo
-from dtorch_core._operators.builtin import PresetOperator
 from dtorch_core._operators.kernel import Kernel
+from dtorch_core._operators.movement_ops import PresetOperator
 from dtorch_core._operators.operator import Cost, Operator, OpParam
 
 

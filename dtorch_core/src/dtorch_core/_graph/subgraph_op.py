@@ -13,7 +13,7 @@ from dtorch_core._graph.graph import Handle, LogicalGraph, Node
 from dtorch_core._graph.program import Program
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.spec import ShardInfo, Spec
-from dtorch_core._operators.builtin import PresetOperator
+from dtorch_core._operators.movement_ops import PresetOperator
 from dtorch_core._operators.operator import Cost, OpParam
 
 

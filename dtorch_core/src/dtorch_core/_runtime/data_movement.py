@@ -14,8 +14,8 @@ from dtorch_core._execution import streams
 from dtorch_core._execution.future import Future
 from dtorch_core._layout.ranges import Region, put, take
 from dtorch_core._layout.spec import Spec, allocate
-from dtorch_core._operators.builtin import Upload, read_op, redistribution_ops, upload_op
 from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.movement_ops import Upload, read_op, redistribution_ops, upload_op
 from dtorch_core._operators.operand import Operand
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._tracing.trace import note_collective

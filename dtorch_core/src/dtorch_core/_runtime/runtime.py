@@ -16,8 +16,8 @@ from dtorch_core import _compat
 from dtorch_core._call_site import Site
 from dtorch_core._environment import switch
 from dtorch_core._errors import DTorchError, InputError
-from dtorch_core._execution.eager import EagerGraphExecutor
 from dtorch_core._execution.executor import Executor
+from dtorch_core._execution.graph_executor import EagerGraphExecutor
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import DeviceMesh
 from dtorch_core._layout.spec import retire_specs

@@ -12,7 +12,7 @@ from typing import Any
 from dtorch_core._call_site import Site
 from dtorch_core._errors import PlacementError
 from dtorch_core._layout.transfer import transfers
-from dtorch_core._operators.builtin import Assign, Touch, write_op
+from dtorch_core._operators.movement_ops import Assign, Touch, write_op
 from dtorch_core._operators.operand import Operand
 from dtorch_core._runtime.data_movement import convert, reduce
 from dtorch_core._runtime.runtime import Runtime

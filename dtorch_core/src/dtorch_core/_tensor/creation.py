@@ -16,9 +16,9 @@ from dtorch_core._layout.placement import Placement, Shard
 from dtorch_core._layout.ranges import consecutive
 from dtorch_core._layout.spec import Spec
 from dtorch_core._layout.tensor_meta import TensorMeta
-from dtorch_core._operators.builtin import Arange, fill_op
 from dtorch_core._operators.factory import dense_meta
 from dtorch_core._operators.inferred import InferredOp
+from dtorch_core._operators.movement_ops import Arange, fill_op
 from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import runtime
 from dtorch_core._tensor.aliasing import Ref

@@ -20,7 +20,7 @@ from dtorch_core._execution.future import Future
 from dtorch_core._graph.graph import Handle, LogicalGraph, Node
 from dtorch_core._interrupts import uninterrupted
 from dtorch_core._layout.mesh import Device
-from dtorch_core._operators.builtin import barrier_op
+from dtorch_core._operators.movement_ops import barrier_op
 from dtorch_core._operators.operand import Operand
 from dtorch_core._plugins import plugins
 from dtorch_core._tracing import spans
