@@ -17,6 +17,7 @@ from dtorch_core import extend
 from dtorch_cuda import _compat
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_COPIES = ("aten::copy_", "aten::_to_copy", "aten::to", "aten::clone")
 _NCCL = (-2, -1)  # a range that every collective writes, so that any two must be in order
 
 
@@ -30,7 +31,7 @@ def _memory(tensors):
 
 
 class Probe(TorchDispatchMode):
-    """`calls` counts graph launches, and the kernels and collectives outside them."""
+    """`calls` counts graph launches, and the kernels, copies and collectives outside them."""
 
     def __init__(self):
         super().__init__()
@@ -88,7 +89,7 @@ class Probe(TorchDispatchMode):
             ]
             reads, writes = _memory(tree_leaves(given)), _memory(tree_leaves([written, result]))
             if reads or writes:
-                self.access("kernel", reads, writes)
+                self.access("copy" if name in _COPIES else "kernel", reads, writes)
         return result
 
     def record(self, event, stream=None):

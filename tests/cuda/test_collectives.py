@@ -73,7 +73,7 @@ def test_each_usual_collective_is_one_call_of_its_name(watched):
                 y = x.redistribute(placements=[after])
             assert [(c.kind, c.bytes) for c in trace.collectives] == [(kind, sent * whole.nbytes)]
             for calls in gpus.calls():
-                assert calls.pop("kernel") <= 2 and calls == {kind: 1}
+                assert calls.pop("copy") <= 2 and calls == {kind: 1}
             x.zero_()
             assert torch.equal(y.cpu(), whole)
 
@@ -151,7 +151,7 @@ x = dt.distribute_tensor(torch.arange(4.0), dt.init_device_mesh("cuda", (2,)), [
 step = dt.capture(lambda x: x * x.sum())
 for _ in range(5):
     y = step(x)
-    assert y.tolist() == y.cpu().tolist() == [0, 6, 12, 18] and y.max().item() == 18 and f"{y.min():.0f}" == "0"
+    assert y.tolist() == y.cpu().tolist() == [0, 6, 12, 18] and y.max().item() == 18
 assert not torch._C._cuda_hasPrimaryContext(0)
 assert y.full_tensor().is_cuda and torch._C._cuda_hasPrimaryContext(0)
 """

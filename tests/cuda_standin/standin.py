@@ -147,10 +147,8 @@ class _Kernel:
         if getattr(_thread, "inside", False) or not keys.has(_Key.CUDA):
             return self.real(keys, args, kwargs)
         with _inside_operator():
-            leaves = tree_leaves((args, kwargs))
-            if not any(isinstance(x, torch.Tensor) and x.is_cuda for x in leaves):  # torch.compile's fakes
-                return self.real(keys, args, kwargs)
             calls[self.name] += 1
+            leaves = tree_leaves((args, kwargs))
             device = next(x.device for x in leaves if isinstance(x, torch.Tensor) and x.is_cuda)
             inputs = tree_map_only(torch.Tensor, _on_host, (args, kwargs))
             generator = kwargs.get("generator") or torch.cuda.default_generators[device.index]

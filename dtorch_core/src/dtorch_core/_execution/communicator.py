@@ -112,7 +112,7 @@ class Communicator:
         """Whether a device has a process and a GPU to itself, as NCCL needs."""
         return False
 
-    def connect_store(self) -> torch.distributed.Store:
+    def connect_store(self) -> Any:
         """A new connection to a c10d store that all devices share. Only for a device that `owns_gpu`."""
         raise NotImplementedError
 

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+
+if TYPE_CHECKING:  # a build of torch without torch.distributed lacks it
+    from torch._C._distributed_c10d import Store as Store
 
 _C: Any = torch._C
 _dist: Any = torch.distributed  # type checkers cannot see its classes
@@ -28,7 +31,7 @@ class NcclGroup:
     Each call is launched on the current stream, and takes flat tensors. The first waits for all members.
     """
 
-    def __init__(self, store: torch.distributed.Store, name: str, rank: int, size: int) -> None:
+    def __init__(self, store: Store, name: str, rank: int, size: int) -> None:
         options = _dist.ProcessGroupNCCL.Options()
         options._timeout = _NO_TIMEOUT
         self._group = group = _dist.ProcessGroupNCCL(_dist.PrefixStore(name, store), rank, size, options)

@@ -57,7 +57,7 @@ class Nccl:
         self, members: Members, node: extend.Node, error: dt.WorkerError | None
     ) -> dt.WorkerError | None:
         """The error of this member or of another, if any has one."""
-        report = self.vote(members, node, error and self._communicator.pack_error(error))
+        report = self.vote(members, node, self._communicator.pack_error(error) if error else None)
         return error or (self._communicator.unpack_error(report) if report else None)
 
     def join(self) -> None:

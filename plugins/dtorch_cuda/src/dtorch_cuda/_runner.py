@@ -79,7 +79,7 @@ class GraphRunner:
         self._switches: object = None
         self._refused: bool | None = None
         self._warm = False  # whether the last run took the steps one by one, with no error
-        self._places: dict[int, tuple[weakref.ref[torch.UntypedStorage], float]] = {}
+        self._places: dict[int, tuple[weakref.ref[torch.UntypedStorage], object]] = {}
         self._moves = Counter[int]()
         self._captures = self._delay = 0
 
@@ -187,9 +187,10 @@ class GraphRunner:
                     Collective.fail(node, device, error)
                 continue
             # A capture that CUDA has refused makes any call raise, a wait between streams too.
-            outputs = (device.guard(node) if device.capturing else call)(device.run_step, node, values)
+            outputs: Any = (device.guard(node) if device.capturing else call)(device.run_step, node, values)
             if isinstance(outputs, dt.WorkerError):
-                outputs, error = (), outputs
+                error = outputs
+                continue
             slots.update(zip(node.outputs, outputs, strict=False))
             error = error or next((y for y in outputs if isinstance(y, dt.WorkerError)), None)
             values.clear()  # or the loop would keep them alive past their frees

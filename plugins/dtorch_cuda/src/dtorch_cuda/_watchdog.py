@@ -19,6 +19,7 @@ import torch
 
 import dtorch_core as dt
 from dtorch_core import extend
+from dtorch_cuda import _compat
 
 Members = tuple[dt.Device, ...]
 _VARIABLE = "DTORCH_COLLECTIVE_TIMEOUT"
@@ -93,7 +94,7 @@ class Watchdog:
 
     def _await_timeout(self) -> str:
         waits, oldest, since = self._waits, None, 0.0
-        store: torch.distributed.Store | None = None
+        store: _compat.Store | None = None
         said = None
         while True:
             time.sleep(min(0.5, self._seconds / 16))

@@ -9,6 +9,7 @@ import torch
 from transformers.generation import logits_process as processors
 
 import dtorch_core as dt
+from dtorch_models._generation.inputs import read
 
 _BLOCK = 256
 _FOR_EVER = torch.iinfo(torch.int32).max
@@ -84,6 +85,12 @@ class Chooser:
         if rules.penalty is not None:
             seen = torch.zeros(rows, vocabulary + 1, dtype=torch.bool, device=text.device)
             self._seen.copy_(seen.scatter_(1, text.clamp(max=vocabulary).long(), True)[:, :vocabulary])
+
+    def chosen(self, first: int, count: int, device: torch.device) -> torch.Tensor:
+        """Wait for the tokens of `count` steps, from step `first` on."""
+        if self.history.device_mesh.device_type == "cpu":  # reading all costs less than inferring a new slice
+            return read(self.history, device)[:, first : first + count]
+        return read(self.history.narrow(1, first, count), device)
 
     def choose(self, logits: torch.Tensor, bans: bool, penalty: float | None) -> torch.Tensor:
         scores = logits.float()

@@ -17,7 +17,7 @@ from dtorch_models import _compat
 from dtorch_models._generation.cache import Form, GrowingCache, states_of
 from dtorch_models._generation.decoder import Decoder, Signature
 from dtorch_models._generation.greedy import Rules
-from dtorch_models._generation.inputs import StepInputs, read
+from dtorch_models._generation.inputs import StepInputs
 from dtorch_models._generation.pool import Pool, capacity_for, power_of_two
 from dtorch_models._generation.refusal import Uncapturable
 from dtorch_models._generation.source import pad_source
@@ -179,7 +179,7 @@ class CapturedSteps:
             decoder, started, first = self._decoder, time.perf_counter(), self._length - loaded
             with self._trying():
                 count = decoder.greedy_steps(rules, self._steps_ahead(seconds) if text.may_run_ahead else 1)
-            chosen = read(decoder.step.chooser.history, text.ids.device)[:, first : first + count]
+            chosen = decoder.step.chooser.chosen(first, count, text.ids.device)
             seconds = (time.perf_counter() - started) / count
             for k, tokens in enumerate(chosen.split(1, 1)):
                 if k:
