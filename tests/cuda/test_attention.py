@@ -173,13 +173,13 @@ def test_the_result_has_torchs_strides(dtype, grad):
 @pytest.mark.skipif(not ON_STANDIN, reason="the stand-in counts the kernels")
 @torch.no_grad()
 def test_a_broadcast_mask_keeps_the_fused_kernel():
-    import standin
+    import dtorch_standin
 
     plain, mask = qkv(torch.bfloat16), (torch.rand(1, 1, 13, 13) > 0.3).cuda().expand(3, 1, 13, 13)
     expected, spread = attention(*plain, mask), [dt.distribute_tensor(x, cuda_mesh(tp=1)) for x in plain]
-    standin.calls.clear()
+    dtorch_standin.calls.clear()
     assert_close(attention(*spread, mask), expected)
-    assert standin.calls["_scaled_dot_product_efficient_attention"] == 1
+    assert dtorch_standin.calls["_scaled_dot_product_efficient_attention"] == 1
 
 
 def test_a_direct_call_of_a_cuda_overload_is_reported_and_stays_on_the_mesh():

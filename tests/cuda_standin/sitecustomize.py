@@ -5,7 +5,7 @@ import traceback
 
 if os.environ.get("STANDIN_GPUS"):
     try:
-        import standin  # noqa: F401
+        import dtorch_standin  # noqa: F401
     except Exception:  # Python would go on, with kernels that compute nothing
         traceback.print_exc()
         os._exit(1)

@@ -79,7 +79,7 @@ int cudaGraphLaunch(Graph* graph, Stream* stream) {
     return 0;
 }
 
-// For standin.py.
+// For dtorch_standin.py.
 void standin_set_in_operator(int inside) { in_operator = inside; }
 int standin_is_capturing(Stream* stream) { return capture_of(stream) != NULL; }
 void standin_record(Stream* stream, int (*run)(void*), void* data) { record(capture_of(stream), run, data); }

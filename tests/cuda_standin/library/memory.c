@@ -87,7 +87,7 @@ static int run_write(void* data) {
     return 0;
 }
 
-// An operator's own copies are not recorded: standin.py records its whole result.
+// An operator's own copies are not recorded: dtorch_standin.py records its whole result.
 static int submit_write(Write write, Stream* stream) {
     Graph* graph = capture_of(stream);
     if (!graph)

@@ -4,7 +4,7 @@ enum { MAX_GPUS = 64, PAGE = 4096 };
 #define MEMORY_BYTES (80L << 30)
 #define ADD(counter, n) __sync_add_and_fetch(&(counter), (n))
 
-// The counts of this process, read by standin.counts().
+// The counts of this process, read by dtorch_standin.counts().
 long standin_launches, standin_graph_launches, standin_waits, standin_events, standin_nccl_calls,
     standin_nccl_bytes, standin_copies_to_device, standin_copies_to_host, standin_copies_on_device;
 
@@ -34,7 +34,7 @@ static long contexts;               // a bit for each device that has a context
 static Graph* capture_on[MAX_GPUS]; // each device's latest capture
 static __thread int device, last_error, capture_mode;
 static __thread Graph* own_capture; // the capture that this thread began
-static __thread int in_operator;    // standin.py will write the results of whatever is launched now
+static __thread int in_operator;    // dtorch_standin.py will write the results of whatever is launched now
 
 static int gpus(void) { return getenv("STANDIN_GPUS") ? atoi(getenv("STANDIN_GPUS")) : 1; }
 static int fail(int error) { return last_error = error; }

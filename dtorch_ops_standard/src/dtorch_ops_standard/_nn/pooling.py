@@ -55,6 +55,8 @@ class _Planewise(Layer):
         planes, leading = shrunk(self._planes), self._leading
         shapes = {name: (*planes, *self.inputs[k].shape[leading:]) for name, k in self.slots.items()}
         metas = self.dry_run(shapes, **self.resizing(planes))
+        if self.on_cuda and "_pad" in self.op_name:  # only the CPU's kernels keep a channels-last layout
+            metas = [dt.TensorMeta.contiguous(meta.shape, meta.dtype) for meta in metas]
         return [resized(meta, self._planes + meta.shape[leading:]) for meta in metas]
 
     def infer_output_size(self) -> int:

@@ -1,4 +1,7 @@
-"""Gives values to the stand-in: each operator runs its real CUDA host code, then gets the CPU's results."""
+"""Gives values to the stand-in: each operator runs its real CUDA host code, then gets the CPU's results.
+
+The module's prefix matters: captures take any other Python code for the user's, and would guard its state.
+"""
 
 import collections
 import contextlib
@@ -10,7 +13,7 @@ import threading
 import traceback
 
 import torch
-from standin_references import DROPS, REFERENCES
+from dtorch_standin_references import DROPS, REFERENCES
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _library = ctypes.CDLL(None)
