@@ -164,7 +164,8 @@ class BatchNormBackward(Gradients):
         self.expect("grad_out", shape)
         if training:
             self.expect("save_mean save_invstd", shape[1:2])
-        self.expect_cuda_dtypes("input grad_out", "save_mean save_invstd")
+        vectors = "" if is_half(self.inputs[1].dtype) else "weight running_mean running_var"
+        self.expect_cuda_dtypes(f"input grad_out {vectors}", "save_mean save_invstd")
         if 0 in shape or (training and None in self.given("save_mean save_invstd")):
             raise dt.InputError(f"{self.op_name} needs elements, and in training the saved statistics")
         return self.full_size_metas(self.dry_run(), [shape, shape[1:2], shape[1:2]])
