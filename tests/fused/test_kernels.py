@@ -1,5 +1,6 @@
 """Kernels: the native pack's on CPUs, and those that torch compiles for CUDA."""
 
+import math
 import os
 import random
 import shutil
@@ -23,6 +24,7 @@ from dtorch_ops_fused._kernels.formulas import FORMULAS
 from dtorch_ops_fused._kernels.spec import KernelSpec
 from fused import spellings as eager
 from fused.spellings import noise, ran, spread, whole
+from on_cuda import ON_STANDIN
 
 WIDTH = 40  # not a whole number of vectors
 
@@ -134,6 +136,7 @@ def test_one_token_takes_kernels_except_on_one_device(native, devices, expected)
 
 @pytest.mark.timeout(900)
 @pytest.mark.cuda
+@pytest.mark.skipif(ON_STANDIN, reason="the stand-in gives no values for Triton's kernels")
 def test_triton_kernels_compile_once_and_give_the_composite(small, nothing_compiled, tmp_path, capfd):
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -149,7 +152,9 @@ def test_triton_kernels_compile_once_and_give_the_composite(small, nothing_compi
     check_gates(mesh)
 
 
-NORM = KernelSpec("rms_norm", "cpu", ("float32", "float32"), "float32", WIDTH, (1e-6,))
+NORM = KernelSpec(
+    "rms_norm", "cpu", ("float32", "float32"), "float32", WIDTH, (1e-6,), unit=math.gcd(WIDTH, 16)
+)
 
 
 @pytest.mark.timeout(900)

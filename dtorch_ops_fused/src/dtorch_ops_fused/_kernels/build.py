@@ -39,12 +39,12 @@ def _samples(spec: KernelSpec) -> list[Any]:
         inner = shape[3] + 200 + index
         middle = inner * shape[2] + 1
         stride = (middle * shape[1] + 1, middle, inner, 1)
-        sample = torch.empty_strided(
-            shape, stride, dtype=getattr(torch, dtype or "float32"), device=spec.device
-        )
+        count = stride[0] * shape[0] * spec.unit
+        memory = torch.randn(count, dtype=getattr(torch, dtype or "float32"), device=spec.device)
+        sample = memory.new_empty(0).set_(memory.untyped_storage(), 0, shape, stride)
         for dim in range(3 if spec.width else 4):
             _compat.mark_dynamic(sample, dim)
-        samples.append(dtype and sample.normal_())
+        samples.append(dtype and sample)
     return samples
 
 
@@ -60,19 +60,31 @@ def _describe(argument: Any, samples: list[Any]) -> list[Any]:
     raise RuntimeError(f"the compiled function takes {argument!r}, which is not among its inputs")
 
 
-def build(spec: KernelSpec, folder: Path) -> None:
-    """Compile a kernel, check it against its formula, and store it in `folder`."""
+def compile_kernel(spec: KernelSpec) -> tuple[dict[str, Any], torch.Tensor, torch.Tensor]:
+    """A kernel's source and arguments, its result on samples, and the formula's."""
     formula, dtype, samples = FORMULAS[spec.formula], getattr(torch, spec.output), _samples(spec)
     constants = tuple(spec.constants)
+    unit, last = spec.unit, 1 if spec.width else spec.unit
+
+    def read(x: torch.Tensor) -> torch.Tensor:
+        """Multiplying by the unit here is what tells the compiler that each row is aligned."""
+        shape, stride = (*x.shape[:3], x.shape[3] * last), (*[x.stride(dim) * unit for dim in range(3)], 1)
+        return x.as_strided(shape, stride).float()
 
     def function(*inputs: Any) -> Any:
-        return formula(*[x if x is None else x.float() for x in inputs], *constants).to(dtype).contiguous()
+        return formula(*[x if x is None else read(x) for x in inputs], *constants).to(dtype).contiguous()
 
     result, source, arguments = _compat.compile_to_source(function, samples, _OPTIONS)
-    rounding = 8 * max(torch.finfo(dtype).eps, 1e-5)
-    torch.testing.assert_close(result, function(*samples), rtol=rounding, atol=rounding)
     record = {"arguments": [_describe(x, samples) for x in arguments], "source": source}
     record["digest"] = digest_of(source, record["arguments"])
+    return record, result, function(*samples)
+
+
+def build(spec: KernelSpec, folder: Path) -> None:
+    """Compile a kernel, check it against its formula, and store it in `folder`."""
+    record, result, expected = compile_kernel(spec)
+    rounding = 8 * max(torch.finfo(expected.dtype).eps, 1e-5)
+    torch.testing.assert_close(result, expected, rtol=rounding, atol=rounding)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "draft")
         draft.mkdir()

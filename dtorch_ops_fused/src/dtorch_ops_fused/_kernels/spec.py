@@ -19,6 +19,8 @@ class KernelSpec(NamedTuple):
         output: The name of the result's dtype.
         width: The length of the last dim, or None if that is dynamic too.
         constants: The formula's numbers, such as `eps`.
+        unit: A divisor of the last length and of all other strides, which lets Triton use wide loads. The
+            compiled kernel is given those strides in units, and the last length too if it is dynamic.
     """
 
     formula: str
@@ -27,6 +29,7 @@ class KernelSpec(NamedTuple):
     output: str
     width: int | None
     constants: tuple[float, ...]
+    unit: int = 1
 
     def __str__(self) -> str:
         return f"{self.formula} ({self.output}{f', width {self.width}' if self.width else ''}, {self.device})"

@@ -140,7 +140,7 @@ def _load(folder: Path) -> Compiled:
 
 
 def has_failed(spec: KernelSpec) -> bool:
-    return spec in _failed
+    return spec._replace(unit=1) in _failed
 
 
 def kernel_for(spec: KernelSpec, device: torch.device) -> Compiled | None:
@@ -148,13 +148,13 @@ def kernel_for(spec: KernelSpec, device: torch.device) -> Compiled | None:
 
     If that fails, it warns once and gives None.
     """
-    if (spec, device) not in _loaded and spec not in _failed:
+    if (spec, device) not in _loaded and not has_failed(spec):
         with _lock:
-            if (spec, device) not in _loaded and spec not in _failed:
+            if (spec, device) not in _loaded and not has_failed(spec):
                 try:
                     _loaded[spec, device] = _fetch(spec._replace(device=str(device)))
                 except Exception as error:
-                    _failed.add(spec)
+                    _failed.add(spec._replace(unit=1))
                     warnings.warn(f"DTorch runs {spec} as separate torch calls: {error}", stacklevel=2)
     return _loaded.get((spec, device))
 

@@ -15,14 +15,19 @@ from dtorch_ops_fused._kernels import store
 from dtorch_ops_fused._kernels.spec import LEADING, KernelSpec
 
 LARGEST = 2**31 - 1  # Triton kernels index with 32 bits
+_UNIT = 16  # the only divisor of an argument that Triton can be told of
 
 
 class _Launch(NamedTuple):
-    """Inputs seen as `shape` with these `strides` give a result that is then seen with `stride`."""
+    """Inputs seen as `shape` with these `strides` give a result that is then seen with `stride`.
+
+    The first two are counted as `KernelSpec.unit` says.
+    """
 
     shape: tuple[int, ...]
     strides: tuple[Any, ...]
     stride: tuple[int, ...]
+    unit: int
 
 
 @lru_cache(maxsize=1024)
@@ -51,9 +56,16 @@ def _arrange(layouts: tuple[Any, ...], order: tuple[int, ...], flat: bool) -> _L
     if len(dims) > LEADING + 1:
         return None
     dims = [(1, [0] * len(layouts))] * (LEADING + 1 - len(dims)) + dims
-    strides = tuple(zip(*[each for _, each in dims[:-1]], [1] * len(layouts), strict=True))
+    width, outer = dims[-1][0], [step for _, each in dims[:-1] for step in each]
+    unit = math.gcd(width, _UNIT)
+    if flat:  # its bits do not depend on the unit, and two variants are enough
+        unit = _UNIT if math.gcd(unit, *outer) == _UNIT else 1
+    elif math.gcd(unit, *outer) != unit:
+        return None
+    scaled = [[step // unit for step in each] for _, each in dims[:-1]]
+    lengths = (*[length for length, _ in dims[:-1]], width // unit if flat else width)
     stride = dt.TensorMeta.dense(shape, torch.float32, order).stride
-    return _Launch(tuple([length for length, _ in dims]), strides, stride)
+    return _Launch(lengths, tuple(zip(*scaled, [1] * len(layouts), strict=True)), stride, unit)
 
 
 def launch(spec: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> torch.Tensor | None:
@@ -61,8 +73,7 @@ def launch(spec: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> to
     x = inputs[0]
     if _compat.is_intercepted() or type(x) is not torch.Tensor or not x.numel():
         return None
-    compiled = store.kernel_for(spec, x.device)
-    if compiled is None:
+    if store.has_failed(spec):
         return None
     inputs = [each if each is None or not each.is_neg() else each.resolve_neg() for each in inputs]
     layouts = tuple([None if each is None else (each.shape, each.stride()) for each in inputs])
@@ -76,7 +87,10 @@ def launch(spec: KernelSpec, inputs: Sequence[Any], dims: tuple[int, ...]) -> to
         layouts = tuple([None if each is None else (x.shape, dense) for each in inputs])
         found = _arrange(layouts, dims, spec.width is None)
         assert found is not None
-    shape, strides, stride = found
+    shape, strides, stride, unit = found
+    compiled = store.kernel_for(spec._replace(unit=unit), x.device)
+    if compiled is None:
+        return None
     arguments = [
         inputs[k].as_strided(shape, strides[k])
         if kind == "tensor"
