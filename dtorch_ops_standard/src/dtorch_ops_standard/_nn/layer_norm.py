@@ -105,7 +105,8 @@ class LayerNormBackward(Gradients):
         self._leading = leading = _leading_dims(self)
         self.expect("grad_out", x.shape)
         self.expect("mean rstd", x.shape[:leading] + (1,) * (x.ndim - leading))
-        self.expect_cuda_dtypes("input grad_out weight bias", "mean rstd")
+        if x.meta.numel:
+            self.expect_cuda_dtypes("input grad_out weight bias", "mean rstd")
         shape = x.shape[leading:]
         metas = self.dry_run(normalized_shape=shrunk(shape))
         return self.full_size_metas(metas, [x.shape, shape, shape])

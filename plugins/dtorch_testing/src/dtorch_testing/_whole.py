@@ -121,6 +121,12 @@ def _rehearse_on_cpu(case: Case) -> None:
     """A CUDA kernel meets a bad index with an assertion that ends the process's use of the GPU."""
     inputs = [x.float() if x is not None and x.is_floating_point() else x for x in case.inputs]
     on_cpu = replace(case, device="cpu", inputs=inputs)
+    try:
+        _infer(on_cpu, False)
+    except Refused:  # the kernel of a call that the operator declines may write out of bounds
+        raise
+    except Exception:  # judged on CUDA
+        pass
     call = torch_call(on_cpu, _copies(on_cpu, inputs))
     error = _error_of(call.run) if call else _error_of(lambda: _run(on_cpu, _infer(on_cpu, True), inputs))
     if error and _takes_other_values(on_cpu, None):  # otherwise it is the metas, or it has no CPU kernel
