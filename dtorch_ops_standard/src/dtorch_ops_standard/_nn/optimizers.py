@@ -58,12 +58,17 @@ class FusedStep(TorchOperator):
 
     def check_input(self) -> None:
         self.probe()
-        alike = self._positions([*_STATE, "grads"])
+        if self.device_mesh.device_type == "cuda":
+            self._check_for_cuda(self._positions([*_STATE, "grads"]))
+
+    def _check_for_cuda(self, alike: Sequence[int]) -> None:
         numbers = {x.dtype for index, x in enumerate(self.inputs) if index not in alike}
-        if self.device_mesh.device_type == "cuda" and numbers - {torch.float32}:
-            raise dt.InputError(
-                f"{self.op_name}: CUDA takes steps, rates and scales of float32, not {numbers}"
-            )
+        if numbers - {torch.float32}:
+            raise dt.InputError(f"{self.op_name}: CUDA takes float32 steps, rates and scales, not {numbers}")
+        # It compares the strides even of tensors with no elements.
+        dims = [dim for dim, length in enumerate(self.inputs[0].shape) if length != 1]
+        if len({tuple(self.inputs[index].stride[dim] for dim in dims) for index in alike}) > 1:
+            raise dt.InputError(f"{self.op_name}: a weight, its gradient and its state must have one layout")
 
     @property
     def answers(self) -> bool:
