@@ -156,3 +156,20 @@ assert not torch._C._cuda_hasPrimaryContext(0)
 assert y.full_tensor().is_cuda and torch._C._cuda_hasPrimaryContext(0)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_workers_of_a_cluster_launch_graphs_with_collectives(watched, tmp_path, monkeypatch):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    pytest.importorskip("zmq")
+    with pytest.importorskip("workers").torchrun(tmp_path, per_node=2) as cluster:
+        monkeypatch.delenv("DTORCH_SECRET_FILE", raising=False)
+        for name, value in (cluster.environ | {"DTORCH_TIMEOUT": "120"}).items():
+            monkeypatch.setenv(name, value)
+        gpus, step = watched("cluster", x=2), dt.capture(lambda x: x * x.sum())
+        x = dt.arange(4.0, device_mesh=gpus.mesh, placements=[Shard(0)])
+        for _ in range(6):
+            gpus.calls()
+            assert step(x).tolist() == [0, 6, 12, 18]
+        assert [(each["graph"], each["all_reduce"]) for each in gpus.calls()] == [(1, 0)] * 2
+        dt.shutdown()

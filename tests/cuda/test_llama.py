@@ -14,6 +14,7 @@ transformers = pytest.importorskip("transformers")
 pytestmark = NEEDS_GPU
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("dims", [{"dp": 2, "tp": 2}, {"pp": 2}], ids=str)
 def test_it_trains_and_then_generates_with_one_graph_launch_a_token(watched, dims):
     torch.manual_seed(0)
