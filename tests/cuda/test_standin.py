@@ -24,3 +24,10 @@ def test_a_kernel_that_torch_compiles_when_it_is_first_called():
 def test_an_overload_for_tensors_that_is_given_a_number():
     x = torch.tensor([5, 14], device="cuda")
     assert (x % 4).tolist() == [1, 2] and x.bitwise_and_(6).tolist() == [4, 6]
+
+
+def test_a_write_through_a_mask():
+    x = torch.arange(4.0, device="cuda")
+    x[x > 1] = torch.tensor([7.0, 8.0], device="cuda")
+    x[x < 1] = 5
+    assert x.tolist() == [5, 1, 7, 8]

@@ -158,7 +158,7 @@ class _Kernel:
             seed = hash(tuple(generator.get_state().tolist())) if self.random else 0
             if self.op in DROPS and any(isinstance(x, float) and x for x in args):
                 seed = generator.initial_seed(), generator.get_offset()
-            if self.cpu_only and (self.name != "index" or self.has_mask(args[1])):
+            if self.reads_results(args):
                 torch.cuda.current_stream(device).synchronize()
                 if self.random:
                     generator.set_offset(generator.get_offset() + 4)
@@ -179,9 +179,13 @@ class _Kernel:
                 self.write(targets, values)
             return result
 
-    @staticmethod
-    def has_mask(indices):
-        return any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in indices)
+    def reads_results(self, args):
+        """Whether the host code reads what a kernel wrote, as it does to turn a mask into indices."""
+        if self.name not in ("index", "_index_put_impl_"):
+            return self.cpu_only
+        masked = any(each is not None and each.dtype in (torch.bool, torch.uint8) for each in args[1])
+        fills = self.name != "index" and args[2].is_cpu and args[2].numel() == 1 and not any(args[3:4])
+        return masked and not fills
 
     def numbers(self, args):
         """The positions of the tensor arguments that came as Python numbers."""

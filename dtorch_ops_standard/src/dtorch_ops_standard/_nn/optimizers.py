@@ -41,6 +41,10 @@ class FusedStep(TorchOperator):
         """The kernels walk through memory, whatever the strides say, so all must lie as the weight does."""
         if len(arguments["self"]) != 1:
             return False
+        mesh = getattr(arguments["self"][0], "device_mesh", None)
+        steps = arguments.get("state_steps", ())
+        if mesh and mesh.device_type == "cuda" and any(x.dtype != torch.float32 for x in steps):
+            return False  # the kernel would read the count's bytes as float32
         tensors = [x for name in (*_STATE, "grads") for x in arguments.get(name, ())]
         metas = [x.meta if isinstance(x, dt.Operand) else dt.TensorMeta.of(x) for x in tensors]
         order = metas[0].dim_order
@@ -120,6 +124,7 @@ def _step_each(op: OpOverload, /, *lists: Sequence[torch.Tensor], **kwargs: Any)
         raise dt.InputError(
             f"{op} needs a weight, gradient and state without gaps and of one shape, dtype and "
             f"memory layout, not {[dt.TensorMeta.of(x) for each in lists for x in each]}"
+            ". On CUDA its count of steps must be float32"
         )
     for index in range(len(lists[0])):
         op(*[each[index : index + 1] for each in lists], **kwargs)
