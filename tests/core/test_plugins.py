@@ -189,6 +189,17 @@ def test_a_pack_can_intercept_an_overload_before_autograd(site):
     assert subprocess.check_output(command, cwd=site.folder, text=True) == "[2.0, 2.0] [2.0]\n"
 
 
+def test_an_operator_may_be_registered_before_the_intercepts_are():
+    script = """
+        import torch, dtorch_core as dt
+        from dtorch_ops_standard._fallback.fallback import Fallback
+        dt.register(Fallback)
+        x = dt.ones(1, 1, 2, 2, device_mesh=dt.init_device_mesh("cpu", (1,)), requires_grad=True)
+        print(torch.nn.functional.scaled_dot_product_attention(x, x, x).sum().item())
+    """
+    assert subprocess.check_output([sys.executable, "-c", textwrap.dedent(script)], text=True) == "4.0\n"
+
+
 def test_intercepts_that_are_malformed_or_clash_are_refused(site, monkeypatch):
     source = "import torch, dtorch_core as dt\n@dt.hookimpl\ndef dtorch_intercepts(): return {{{}: max}}"
     site.add("bad", source.format("torch.ops.aten.relu"))

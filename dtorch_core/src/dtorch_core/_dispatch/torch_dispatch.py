@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -59,6 +58,7 @@ def dispatch(cls: object, op: _compat.OpOverload, types: object, args: Any = (),
 
 def keep_composites_whole() -> None:
     """Let operators bound to composite overloads, such as `linear`, get them in one piece."""
+    intercepts.install(dispatch)  # first, since it registers the composites that are also intercepted
     for op in OperatorFactory.default().torch_ops():
         if _compat.is_composite(op):
             _compat.keep_whole(op, dispatch)
@@ -66,7 +66,6 @@ def keep_composites_whole() -> None:
 
 Tensor.__torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
 _runtime.start_hooks += [
-    partial(intercepts.install, dispatch),
     backward_thread.install,
     view_chains.install,
     backend_switches.install,
