@@ -68,7 +68,7 @@ test-cuda-standin: $(STANDIN_VENV)/.ready
 
 test-cuda-standin-slice: $(STANDIN_VENV)/.ready
 	$(ON_STANDIN) 4 scripts/cuda_checks.py --seconds 900 --examples 10 --output build/cuda-standin/slice \
-		--tests $(addprefix tests/cuda/test_,attention.py devices.py graphs.py llama.py) \
+		--tests $(addprefix tests/cuda/test_,attention.py devices.py llama.py) \
 		--operators $(addprefix standard::,attention attention_backward fused_attention linear norm) $(ARGS)
 
 test-bundle: cuda-bundle

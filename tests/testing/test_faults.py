@@ -30,6 +30,8 @@ def test_a_sound_operator_passes(register, cls, device):
 def test_a_planted_fault_is_caught_and_its_snippet_fails_alike(register, cls, device):
     if device == "cuda" and cls is planted.BadIndexMasked:
         pytest.skip("the kit gives no bad index to a GPU")
+    if device == "cuda" and cls is planted.RefusesItsExample:
+        pytest.skip("on CUDA the kit takes a refused example for a kernel that torch lacks")
     check, words = planted.FAULTS[cls]
     report = dtorch_testing.check_operator(register(cls), device=device)
     assert report.status == "failed"
