@@ -79,7 +79,7 @@ class GraphRunner:
         self._switches: object = None
         self._refused: bool | None = None
         self._warm = False  # whether the last run took the steps one by one, with no error
-        self._places: dict[int, tuple[weakref.ref[torch.UntypedStorage], object]] = {}
+        self._places: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
         self._moves = Counter[int]()
         self._captures = self._delay = 0
 
@@ -135,7 +135,7 @@ class GraphRunner:
     def _note_moves(self, shards: Shards) -> set[int]:
         """The inputs to stage: those that have just moved, or often do. A weight that moved once is not."""
         storages = {k: shard.untyped_storage() for k, shard in shards.items()}
-        places = {k: (weakref.ref(storages[k]), shard.storage_offset()) for k, shard in shards.items()}
+        places = {k: (weakref.ref(storages[k]), int(shard.storage_offset())) for k, shard in shards.items()}
         moved = {
             k
             for k, (ref, offset) in self._places.items()
