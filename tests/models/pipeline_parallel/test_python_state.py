@@ -3,11 +3,13 @@
 import contextvars
 import copy
 import dataclasses
+import gc
 import io
 import itertools
 import os
 import random
 import threading
+import time
 import types
 import warnings
 
@@ -162,3 +164,16 @@ def test_a_proof_sees_the_attributes_of_a_weight():
     plain[1].weight.centres = model[1].weight.centres = True
     with pytest.warns(UserWarning, match="mean"):
         assert_same(model(noise(4, 6)), plain(noise(4, 6)))
+
+
+def test_a_callback_of_the_garbage_collector_is_not_the_stacks_code():
+    model, thresholds = build(torch.relu, True), gc.get_threshold()
+    gc.callbacks.append(lambda *_: time.perf_counter())
+    gc.set_threshold(10, 10**6, 10**6)
+    try:
+        with dt.trace() as trace:
+            model(noise(4, 6))
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.pop()
+    assert not trace.fallbacks

@@ -18,7 +18,7 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._capture.guards.builtin_calls import objection_to
-from dtorch_core._capture.guards.code_observer import CodeObserver
+from dtorch_core._capture.guards.code_observer import CodeObserver, collector_paused
 from dtorch_core._capture.guards.guard import Codes, Enter, Guard, or_absent
 from dtorch_core._capture.guards.snapshot import ABSENT, Table, same
 from dtorch_core._errors import CaptureError
@@ -227,7 +227,8 @@ class PythonState:
         observer = CodeObserver((), hidden, self._check)
         try:
             self._check_reversible()
-            result: _Result = observer.run(function, (), {})
+            with collector_paused():
+                result: _Result = observer.run(function, (), {})
         except _Irreversible as error:
             raise CaptureError(str(error)) from None
         finally:
