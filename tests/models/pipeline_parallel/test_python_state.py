@@ -166,6 +166,7 @@ def test_a_proof_sees_the_attributes_of_a_weight():
         assert_same(model(noise(4, 6)), plain(noise(4, 6)))
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_callback_of_the_garbage_collector_is_not_the_stacks_code():
     model, thresholds = build(torch.relu, True), gc.get_threshold()
     gc.callbacks.append(lambda *_: time.perf_counter())

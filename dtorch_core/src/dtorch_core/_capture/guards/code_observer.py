@@ -76,6 +76,7 @@ class CodeObserver:
         self._wrappers = set(map(id, wrappers))
         self._builtins: dict[object, BuiltinFunctionType] = {}
         self._objection: str | None = None
+        self.interrupted = False
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer: Any = sys.getprofile()
@@ -87,6 +88,7 @@ class CodeObserver:
             return function(*args, **kwargs)
         finally:
             if sys.getprofile() is not observer:
+                self.interrupted = True
                 self._objection = "a profiler was started or stopped inside it"
             if isinstance(outer, cProfile.Profile):
                 sys.setprofile(None)

@@ -234,6 +234,8 @@ class PythonState:
         finally:
             self._codes.update(observer.codes)
             self._getters += observer.conclude()[1]
+        if observer.interrupted:  # as when a bare `except` has caught the refusal
+            raise CaptureError("its code could not be observed to the end")
         return result
 
     def _check_reversible(self) -> None:
