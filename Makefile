@@ -13,7 +13,7 @@ NATIVE_SOURCES = $(shell find benchmarks tests/cuda_standin $(PARTS) -name '*.c'
 # llama-cpp-python builds llama.cpp when it is installed: for this CPU, and only the library.
 LLAMA_BUILD := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 
-.PHONY: setup demo test test-reference test-native test-cluster test-deep test-programs test-user-programs test-models test-install cuda-bundle test-cuda cuda-report test-cuda-standin test-cuda-standin-slice test-bundle lint format docs conformance bench dist
+.PHONY: setup demo test test-reference test-native test-cluster test-deep test-mutants test-programs test-user-programs test-models test-install cuda-bundle test-cuda cuda-report test-cuda-standin test-cuda-standin-slice test-bundle lint format docs conformance bench dist
 
 setup: $(READY)
 
@@ -37,6 +37,9 @@ test-native: $(READY)
 
 test-deep: $(READY)
 	$(BIN)/dtorch check --examples 1000 $(ARGS)
+
+test-mutants: $(READY)
+	$(BIN)/python tests/mutants.py $(ARGS)
 
 test-programs: $(READY)
 	$(BIN)/python tests/random_programs.py $(ARGS)

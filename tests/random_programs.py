@@ -5,8 +5,6 @@ All values are small integers, so the two must agree exactly. `make test-program
 
 import argparse
 import copy
-import math
-import random
 import warnings
 from collections import Counter
 from typing import ClassVar
@@ -17,25 +15,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 import dtorch_core as dt
+from dtorch_testing import strategies
 
-MESHES = [(2,), (3,), (4,), (2, 2), (2, 3), (1, 2)]
-DTYPES = ["torch.float64"] * 4 + ["torch.int64", "torch.complex128", "torch.bool"]
-STEPS = {
-    "create": 1,
-    "compute": 2,
-    "view": 3,
-    "write": 3,
-    "rebind": 1,
-    "redistribute": 1,
-    "read": 1,
-    "drop": 1,
-}
+DTYPES = [torch.float64] * 4 + [torch.int64, torch.complex128, torch.bool]
+LENGTHS = [2, 3, 4, 1, 2, 3, 4, 4, 5, 6, 6] * 4 + [0]
 LARGEST = 200
 MOST_TENSORS = 7
 # The calls that torch runs and DTorch refuses, as docs/running/semantics.md lists them.
 REFUSALS = ("whose elements share memory", "so one write would be lost", "has yet to read")
-
-rngs = st.randoms(use_true_random=True)
 
 
 def values(shape, dtype, salt):
@@ -68,16 +55,240 @@ def may_overlap(x):
     return False
 
 
+class Lines:
+    """Draws lines of code that suit the tensors which a program has so far."""
+
+    def __init__(self, draw, program):
+        self.draw, self.program = draw, program
+
+    def choice(self, options):
+        """One of the options. A function stands for what it returns, so that only its choices are drawn."""
+        chosen = self.draw(st.sampled_from(options))
+        return chosen() if callable(chosen) else chosen
+
+    def between(self, low, high):
+        return self.draw(st.integers(low, high))
+
+    def dim(self, x):
+        return self.between(0, max(x.ndim, 1) - 1)
+
+    def tensor(self, wanted=lambda name: True):
+        """A tensor's name and plain value, more often a recent one's. If none is wanted, any."""
+        names = [name for name in self.program.names if wanted(name)] or self.program.names
+        name = self.choice([name for age, name in enumerate(names[::-1]) for _ in range(len(names) - age)])
+        return name, self.program.plain[name]
+
+    def placements(self, shape, dtype):
+        return self.draw(strategies.placements(self.program.mesh, shape, dtype))
+
+    def fresh(self, shape, dtype):
+        made = f"values({tuple(shape)}, {dtype}, {self.between(0, 99)})"
+        made += self.choice(["", "", ".mT.contiguous().mT"]) if len(shape) > 1 else ""
+        return self.choice([lambda: f"place({made}, {self.placements(shape, dtype)})"] * 6 + [made])
+
+    def partner(self, x):
+        """Something that broadcasts to `x`: a tensor that may share its storage, or a new one."""
+
+        def fits(name):
+            y = self.program.plain[name]
+            pairs = zip(reversed(y.shape), reversed(x.shape), strict=False)
+            return y.ndim <= x.ndim and all(a in (1, b) for a, b in pairs)
+
+        if any(map(fits, self.program.names)) and self.choice([True, True, False]):
+            return self.tensor(fits)[0]
+        return self.fresh([self.choice([n, n, n, 1]) for n in x.shape[self.choice([0, 0, 1]) :]], x.dtype)
+
+    def window(self, x):
+        """A size, strides and an offset that stay between the first and last element of `x`."""
+        room = x.numel() and sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        offset, size, stride = self.between(0, room // 2), [], []
+        room -= offset
+        for _ in range(self.between(1, 3)):
+            stride.append(self.choice([*x.stride(), *x.stride(), 1, 2, 3]))
+            size.append(x.numel() and self.between(1, min(4, room // max(stride[-1], 1) + 1)))
+            room -= max(size[-1] - 1, 0) * stride[-1]
+        return size, stride, x.numel() and x.storage_offset() + offset
+
+    def creation(self):
+        shape = [self.choice(LENGTHS) for _ in range(self.choice([1, 2, 2, 2, 3, 3, 0]))]
+        return self.fresh(shape, self.choice(DTYPES))
+
+    def slice(self, tensor=None):
+        name, x = tensor or self.tensor()
+        dim = self.dim(x)
+        length, skip = x.shape[dim] if x.ndim else 1, ":, " * dim
+        start, stop = sorted(self.between(0, length) for _ in range(2))
+        at = min(start, max(length - 1, 0))
+        return name + self.choice(
+            [
+                f"[{skip}{start}:{stop + (start == stop)}]",
+                f"[{skip}{start}:]",
+                f"[{skip}:{stop + (start == stop)}]",
+                f"[{skip}{start % 2}::2]",
+                f"[{skip}{at}]",
+                f".unbind({dim})[{at}]",
+                f".split({1 + stop % 3}, {dim})[-1]",
+                f".chunk(2, {dim})[0]",
+            ]
+        )
+
+    def rearrangement(self, tensor=None):
+        name, x = tensor or self.tensor()
+        a, b = self.dim(x), self.dim(x)
+
+        def factors():
+            return [self.choice([n for n in range(1, 7) if x.numel() % n == 0]), -1][:: self.choice([1, -1])]
+
+        return name + self.choice(
+            [
+                f".transpose({a}, {b})",
+                lambda: f".permute({self.draw(st.permutations(range(x.ndim)))})",
+                lambda: f".view({factors()})",
+                lambda: f".reshape({factors()})",
+                f".flatten({min(a, b)}, {max(a, b)})",
+                f".unsqueeze({a})",
+                ".squeeze()",
+                lambda: self.choice([".detach()", ".data", ".contiguous()", "[...]"]),
+            ]
+        )
+
+    def restriding(self, tensor=None):
+        name, x = tensor or self.tensor()
+        options = [
+            lambda: f"{name}.expand({[2] * self.between(0, 1) + [3 if n == 1 else n for n in x.shape]})",
+            lambda: f"{name}.unfold({self.dim(x)}, {self.between(1, 2)}, {self.between(1, 3)})",
+            lambda: f"{name}.as_strided{self.window(x)}",
+            *[lambda: f"{name}.diagonal({self.between(-1, 1)}, 0, -1)"] * (x.ndim > 1),
+        ]
+        if x.is_complex():
+            options += [
+                f"{name}.{part}"
+                for part in ["conj()", "conj()", "real", "imag", "imag", "mH", "resolve_conj()"]
+            ]
+            options.append(f"torch.view_as_real({name})")
+        return self.choice(options)
+
+    def arithmetic(self):
+        name, x = self.tensor()
+        other = self.partner(x)
+        options = [
+            *(f"{name} {sign} {other}" for sign in "+-*"),
+            *(f"{other} {sign} {name}" for sign in "+*"),
+            f"torch.eq({other}, {name})",
+            lambda: f"{name} {self.choice('+*')} {self.between(-2, 3)}",
+            f"-{name}",
+            f"{name}.clone()",
+            f"torch.maximum({name}, {other})",
+            f"torch.where({other} != 0, {name}, 1)",
+            lambda: f"({name} != 0).to({self.choice(DTYPES)})",
+            f"torch.randint_like({name}, 5, dtype=torch.int64)",
+        ]
+        if x.ndim > 1 and x.dtype != torch.bool:
+            options += [f"{name} @ {name}.mT", f"{name}.mT @ {name}", f"{name}.tril()"]
+        return self.choice(options)
+
+    def along_a_dim(self):
+        name, x = self.tensor()
+        dim = self.dim(x)
+        return self.choice(
+            [
+                lambda: f"{name}.sum({dim}, keepdim={self.choice([False, True])})",
+                f"{name}.sum()",
+                lambda: f"{name}.{self.choice(['amax', 'amin', 'argmax', 'cumsum', 'flip', 'any'])}({dim})",
+                lambda: f"{name}.sort(dim={dim}, stable=True).{self.choice(['values', 'indices'])}",
+                lambda: f"torch.{self.choice(['cat', 'stack'])}([{name}, {name} * 2], {dim})",
+                f"{name}.roll(1, {dim})",
+                f"{name}.index_select({dim}, torch.arange({x.shape[dim] if x.ndim else 1}).flip(0))",
+                f"{name}[{name} != 0]",
+            ]
+        )
+
+    def write(self, tensor=None):
+        name, x = tensor or self.tensor()
+        options = [f"{name}.zero_()", lambda: f"{name}.fill_({self.between(-3, 3)})"]
+        if may_overlap(x):  # any other write would depend on the order of the elements
+            return self.choice(options)
+        other, dim = f"source({self.partner(x)})", self.dim(x)
+        options += [
+            lambda: f"{name}.{self.choice(['add_', 'add_', 'sub_', 'mul_'])}({other})",
+            lambda: f"{name}.{self.choice(['add_', 'mul_'])}({self.between(-2, 2)})",
+            f"{name}.copy_({other}.to({x.dtype}, copy=False))",
+            f"{name}[...] = {other}" if x.dtype.is_complex else f"{name}.clamp_(-2, 2)",
+            f"{name}.neg_()",
+            f"{name}.masked_fill_({other} != 0, 3)",
+            f"{name}[{name} != 0] = 2",
+            f"{name}.cumsum_({dim})",
+            f"{name}.random_(0, 2)",
+            f"torch.add({other}, {name}.clone(), out={name})",
+        ]
+        if x.numel():
+            options.append(f"{name}.index_fill_({dim}, torch.tensor([0]), 4)")
+        if x.ndim > 1:
+            options += [f"{name}.triu_()", f"torch._foreach_add_(list({name}.unbind({dim})), 1)"]
+        return self.choice(options)
+
+    def write_through_a_view(self):
+        """Nothing else holds the view."""
+        tensor = self.tensor()
+        view = self.choice([lambda f=f: f(tensor) for f in (self.slice, self.rearrangement, self.restriding)])
+        try:
+            return self.write((view, eval(view, self.program.plain)))
+        except (RuntimeError, IndexError, ValueError):
+            return self.write(tensor)
+
+    def rebinding(self):
+        (name, x), (other, y) = self.tensor(self.program.distributed), self.tensor(self.program.distributed)
+        options = [
+            lambda: f"{name}.transpose_({self.dim(x)}, -1)",
+            lambda: f"{name}.unsqueeze_({self.dim(x)})",
+            f"{name}.squeeze_()",
+            lambda: f"{name}.as_strided_{self.window(x)}",
+        ]
+        if self.program.distributed(name) and self.program.distributed(other) and x.dtype == y.dtype:
+            options += [f"{name}.data = {other}", f"{name}.set_({other})"]
+        if x.numel() and x.is_contiguous() and not x.is_conj() and not x.is_neg():
+            options += [
+                lambda: f"{name}.resize_({self.between(1, x.numel())})",
+                lambda: f"{name}.resize_({x.numel() + self.between(1, 5)})[{x.numel()}:].fill_(1)",
+                f"torch.cat([{other}.flatten() != 0] * 2, out={name}.resize_(0))",
+            ]
+        return self.choice(options)
+
+    def redistribution(self):
+        name, x = self.tensor(self.program.distributed)
+        moved = (
+            f"move({name}, {self.placements(x.shape, x.dtype)})" if self.program.distributed(name) else name
+        )
+        return f"{moved}.clone(memory_format=torch.contiguous_format)"
+
+    def deep_copy(self):
+        """Of two tensors, which must share memory afterwards if they did before."""
+        name, x = self.tensor()
+        other, y = self.tensor()
+        alike = x.dtype == y.dtype and not any(t.is_conj() or t.is_neg() for t in (x, y))
+        return f"copy.deepcopy(({name}, {other}))" if alike else f"{name}.clone(), {other}.clone()"
+
+    def name(self):
+        return self.tensor()[0]
+
+
+@st.composite
+def lines(draw, *kinds):
+    """What one of these methods of Lines draws, for the program that is running."""
+    return draw(st.sampled_from(kinds))(Lines(draw, draw(st.runner())))
+
+
 class Programs(RuleBasedStateMachine):
+    """Each rule runs one line on both sides. A failure shows the whole program."""
+
     executor = "inline"
     counts: ClassVar = Counter()
     devices = 6
 
-    @initialize(shape=st.sampled_from(MESHES), rng=rngs)
-    def start(self, shape, rng):
-        shape = shape if math.prod(shape) <= self.devices else (2,)
+    @initialize(mesh=st.runner().flatmap(lambda program: strategies.meshes(max_devices=program.devices)))
+    def start(self, mesh):
         dt.init(self.executor)
-        self.mesh = mesh = dt.init_device_mesh("cpu", shape)
+        self.mesh = mesh
         shared = {"torch": torch, "values": values, "copy": copy}
         shared |= {kind.__name__: kind for kind in (dt.Shard, dt.Replicate, dt.Partial)}
         self.plain = shared | {"place": lambda x, _: x, "move": lambda x, _: x}
@@ -86,9 +297,8 @@ class Programs(RuleBasedStateMachine):
             "move": lambda x, placements: x.redistribute(placements=placements),
             "source": lambda x: x if isinstance(x, dt.Tensor) else x.clone(),
         }
-        self.names, self.lines = [], [f"# {self.executor}, mesh {shape}"]
-        self.salt = rng.getrandbits(64)
-        self.create(rng)
+        self.names, self.lines = [], [f"# {self.executor}, mesh {mesh.shape}"]
+        self.prune()
 
     def teardown(self):
         for name in getattr(self, "names", ()):
@@ -122,9 +332,9 @@ class Programs(RuleBasedStateMachine):
         self.counts["refused by both"] += bool(ours)
         return not ours
 
-    def define(self, *expressions, together=None):
-        names = [f"t{len(self.lines)}{suffix}" for suffix in ("", "b")[: 2 if together else 1]]
-        if self.run(f"{', '.join(names)} = {together or expressions[0]}"):
+    def define(self, expression, count=1):
+        names = [f"t{len(self.lines)}{suffix}" for suffix in ("", "b")[:count]]
+        if self.run(f"{', '.join(names)} = {expression}"):
             self.names += names
             for name in names:
                 self.compare_meta(name)
@@ -139,7 +349,7 @@ class Programs(RuleBasedStateMachine):
                 self.compare(name)
                 self.forget(name)
         if not self.names:
-            self.create(random.Random(len(self.lines)))
+            self.define(f"place(values((3, 4), torch.float64, 0), {[dt.Shard(0)] * self.mesh.ndim})")
 
     def forget(self, name):
         self.lines.append(f"del {name}")
@@ -164,215 +374,65 @@ class Programs(RuleBasedStateMachine):
         if not torch.equal(got, expected):
             self.fail(f"{name} is\n{got}, not\n{expected}")
 
-    def pick(self, rng, wanted=lambda name: True):
-        """A tensor, more often a recent one. If none is wanted, any."""
-        names = [name for name in self.names if wanted(name)] or self.names
-        name = rng.choices(names, range(1, len(names) + 1))[0]
-        return name, self.plain[name]
-
     def distributed(self, name):
         return isinstance(self.dist[name], dt.Tensor)
 
-    def placements(self, rng, shape, dtype):
-        pending = dt.Partial("sum" if dtype.is_complex else rng.choice(["sum", "sum", "max", "min"]))
-        found = []
-        for count in self.mesh.shape:
-            dim = rng.randrange(len(shape)) if shape else None
-            choices = [dt.Replicate(), pending] + [dt.Shard(dim or 0)] * 3 * bool(shape)
-            if shape and not any(p.is_shard(dim) for p in found):
-                cuts = [0, *sorted(rng.randint(0, shape[dim]) for _ in range(count - 1)), shape[dim]]
-                choices.append(dt.Shard(dim, sizes=[cuts[k + 1] - cuts[k] for k in range(count)]))
-                choices.append(dt.Shard(dim, groups=[cuts[1], shape[dim] - cuts[1]]))
-            found.append(rng.choice(choices))
-        return found
+    @rule(expression=lines(Lines.creation))
+    def create(self, expression):
+        self.define(expression)
 
-    def fresh(self, rng, shape, dtype):
-        made = f"values({tuple(shape)}, {dtype}, {rng.randrange(100)})"
-        if len(shape) > 1 and rng.random() < 0.3:
-            made += ".mT.contiguous().mT"
-        if rng.random() < 0.15:
-            return made
-        return f"place({made}, {self.placements(rng, shape, eval(str(dtype)))})"
+    @rule(expression=lines(Lines.arithmetic))
+    def compute(self, expression):
+        self.define(expression)
 
-    def partner(self, rng, x):
-        """Something that broadcasts to `x`: a tensor that may share its storage, or a new one."""
+    @rule(expression=lines(Lines.along_a_dim))
+    def compute_along_a_dim(self, expression):
+        self.define(expression)
 
-        def fits(name):
-            y = self.plain[name]
-            pairs = zip(reversed(y.shape), reversed(x.shape), strict=False)
-            return y.ndim <= x.ndim and all(a in (1, b) for a, b in pairs)
+    @rule(expression=lines(Lines.slice))
+    def slice(self, expression):
+        self.define(expression)
 
-        if any(map(fits, self.names)) and rng.random() < 0.7:
-            return self.pick(rng, fits)[0]
-        shape = [rng.choice([n, n, n, 1]) for n in x.shape[rng.choice([0, 0, 1]) :]]
-        return self.fresh(rng, shape, x.dtype)
+    @rule(expression=lines(Lines.rearrangement))
+    def rearrange(self, expression):
+        self.define(expression)
 
-    def view_of(self, rng, name, x):
-        a, b = (rng.randrange(max(x.ndim, 1)) for _ in range(2))
-        length = x.shape[a] if x.ndim else 1
-        start, stop = sorted(rng.randint(0, length) for _ in range(2))
-        stop += start == stop
-        skip, at = ":, " * a, rng.randrange(max(length, 1))
-        factors = [rng.choice([n for n in range(1, 7) if x.numel() % n == 0]), -1]
-        rng.shuffle(factors)
-        choices = [
-            f"[{skip}{start}:{stop}]",
-            f"[{skip}{start}:]",
-            f"[{skip}:{stop}]",
-            f"[{skip}{rng.randint(0, 1)}::2]",
-            f"[{skip}{at}]",
-            f".unbind({a})[{at}]",
-            f".split({rng.randint(1, 3)}, {a})[-1]",
-            f".chunk(2, {a})[0]",
-            f".transpose({a}, {b})",
-            f".permute({rng.sample(range(x.ndim), x.ndim)})",
-            f".view({factors})",
-            f".reshape({factors})",
-            f".flatten({min(a, b)}, {max(a, b)})",
-            f".unsqueeze({a})",
-            ".squeeze()",
-            f".expand({[2] * rng.randint(0, 1) + [3 if n == 1 else n for n in x.shape]})",
-            f".diagonal({rng.randint(-1, 1)}, 0, -1)",
-            f".unfold({a}, {rng.randint(1, 2)}, {rng.randint(1, 3)})",
-            rng.choice([".detach()", ".data", ".contiguous()", "[...]"]),
-            f".as_strided{self.window(rng, x)}",
-        ]
-        if x.is_complex():
-            choices += [".conj()", ".conj()", ".real", ".imag", ".imag", ".mH", ".resolve_conj()"]
-            if rng.random() < 0.1:
-                return f"torch.view_as_real({name})"
-        return name + rng.choice(choices)
+    @rule(expression=lines(Lines.restriding, Lines.slice))
+    def restride(self, expression):
+        self.define(expression)
 
-    def window(self, rng, x):
-        """A size, strides and an offset that stay between the first and last element of `x`."""
-        room = x.numel() and sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
-        offset, size, stride = rng.randint(0, room // 2), [], []
-        room -= offset
-        for _ in range(rng.randint(1, 3)):
-            stride.append(rng.choice([*x.stride(), *x.stride(), 1, 2, 3]))
-            size.append(x.numel() and rng.randint(1, min(4, room // max(stride[-1], 1) + 1)))
-            room -= max(size[-1] - 1, 0) * stride[-1]
-        return size, stride, x.numel() and x.storage_offset() + offset
+    @rule(expression=lines(Lines.redistribution))
+    def redistribute(self, expression):
+        self.define(expression)
 
-    @rule(rng=rngs)
-    def step(self, rng):
-        """One rule for all steps: with one each, hypothesis leaves views or writes out of many programs."""
-        rng.seed(rng.getrandbits(64) ^ self.salt)  # hypothesis often repeats a seed in another program
-        getattr(self, rng.choices(list(STEPS), list(STEPS.values()))[0])(rng)
-
-    def create(self, rng):
-        lengths = [1, 2, 2, 3, 3, 4, 4, 4, 5, 6, 6]
-        shape = [
-            rng.choice(lengths) if rng.random() < 0.98 else 0
-            for _ in range(rng.choice([0, 1, 2, 2, 2, 3, 3]))
-        ]
-        self.define(self.fresh(rng, shape, rng.choice(DTYPES)))
-
-    def compute(self, rng):
-        name, x = self.pick(rng)
-        other, dim = self.partner(rng, x), rng.randrange(max(x.ndim, 1))
-        order = f"torch.arange({x.shape[dim] if x.ndim else 1})"
-        choices = [
-            f"{name} {rng.choice('++-*')} {other}",
-            f"{other} {rng.choice('+*')} {name}",
-            f"torch.eq({other}, {name})",
-            f"{name} {rng.choice('+*')} {rng.randint(-2, 3)}",
-            f"-{name}",
-            f"{name}.clone()",
-            f"{name}.sum({dim}, keepdim={rng.random() < 0.5})",
-            f"{name}.sum()",
-            f"{name}.{rng.choice(['amax', 'amin', 'argmax', 'cumsum', 'flip', 'any'])}({dim})",
-            f"{name}.sort(dim={dim}, stable=True).{rng.choice(['values', 'indices'])}",
-            f"torch.maximum({name}, {other})",
-            f"torch.where({other} != 0, {name}, 1)",
-            f"torch.{rng.choice(['cat', 'stack'])}([{name}, {name} * 2], {dim})",
-            f"{name}.roll(1, {dim})",
-            f"{name}.index_select({dim}, {order}.flip(0))",
-            f"{name}[{name} != 0]",
-            f"({name} != 0).to({rng.choice(DTYPES)})",
-            f"torch.randint_like({name}, 5, dtype=torch.int64)",
-        ]
-        if x.ndim > 1 and x.dtype != torch.bool:
-            choices += [f"{name} @ {name}.mT", f"{name}.mT @ {name}", f"{name}.tril()"]
-        self.define(rng.choice(choices))
-
-    def view(self, rng):
-        name, x = self.pick(rng)
-        self.define(self.view_of(rng, name, x))
-
-    def write(self, rng):
-        name, x = self.pick(rng)
-        if rng.random() < 0.3:  # through a view that nothing else holds
-            name = self.view_of(rng, name, x)
-            try:
-                x = eval(name, self.plain)
-            except (RuntimeError, IndexError, ValueError):
-                return
-        other, dim = f"source({self.partner(rng, x)})", rng.randrange(max(x.ndim, 1))
-        choices = [f"{name}.zero_()", f"{name}.fill_({rng.randint(-3, 3)})"]
-        if not may_overlap(x):  # otherwise torch's own result depends on the order of the elements
-            first = "torch.tensor([0])"
-            choices += [
-                f"{name}.{rng.choice(['add_', 'add_', 'sub_', 'mul_'])}({other})",
-                f"{name}.{rng.choice(['add_', 'mul_'])}({rng.randint(-2, 2)})",
-                f"{name}.copy_({other}.to({x.dtype}, copy=False))",
-                f"{name}[...] = {other}" if x.dtype.is_complex else f"{name}.clamp_(-2, 2)",
-                f"{name}.neg_()",
-                f"{name}.masked_fill_({other} != 0, 3)",
-                f"{name}[{name} != 0] = 2",
-                f"{name}.cumsum_({dim})",
-                f"{name}.random_(0, 2)",
-                f"torch.add({other}, {name}.clone(), out={name})",
-            ]
-            if x.numel():
-                choices.append(f"{name}.index_fill_({dim}, {first}, 4)")
-            if x.ndim > 1:
-                choices += [f"{name}.triu_()", f"torch._foreach_add_(list({name}.unbind({dim})), 1)"]
-        self.run(rng.choice(choices))
+    @rule(line=lines(Lines.write))
+    def write(self, line):
+        self.run(line)
         self.prune()
 
-    def rebind(self, rng):
-        name, x = self.pick(rng, self.distributed)
-        other, y = self.pick(rng, self.distributed)
-        dim = rng.randrange(max(x.ndim, 1))
-        choices = [
-            f"{name}.transpose_({dim}, -1)",
-            f"{name}.unsqueeze_({dim})",
-            f"{name}.squeeze_()",
-            f"{name}.as_strided_{self.window(rng, x)}",
-        ]
-        if self.distributed(name) and self.distributed(other) and x.dtype == y.dtype:
-            choices += [f"{name}.data = {other}", f"{name}.set_({other})"]
-        if x.numel() and x.is_contiguous() and not x.is_conj() and not x.is_neg():
-            choices += [
-                f"{name}.resize_({rng.randint(1, x.numel())})",
-                f"{name}.resize_({x.numel() + rng.randint(1, 5)})[{x.numel()}:].fill_(1)",
-                f"torch.cat([{other}.flatten() != 0] * 2, out={name}.resize_(0))",
-            ]
-        self.run(rng.choice(choices))
-        self.compare_meta(name)
+    @rule(line=lines(Lines.write_through_a_view))
+    def write_through_a_view(self, line):
+        self.write(line)
+
+    @rule(line=lines(Lines.rebinding, Lines.write))
+    def rebind(self, line):
+        self.run(line)
+        for name in self.names:
+            self.compare_meta(name)
         self.prune()
 
-    def redistribute(self, rng):
-        name, x = self.pick(rng, self.distributed)
-        if self.distributed(name):
-            placements = self.placements(rng, x.shape, x.dtype)
-            self.define(f"move({name}, {placements}).clone(memory_format=torch.contiguous_format)")
-
-    def read(self, rng):
-        name, x = self.pick(rng)
-        other, y = self.pick(rng)
-        alike = x.dtype == y.dtype and not any(t.is_conj() or t.is_neg() for t in (x, y))
-        if rng.random() < 0.2 and alike:
-            self.define(together=f"copy.deepcopy(({name}, {other}))")
-        else:
-            self.lines.append(f"# read {name}")
-            self.counts["steps"] += 1
-            self.compare(name)
-
-    def drop(self, rng):
+    @rule(name=lines(Lines.name), pair=st.none() | st.none() | lines(Lines.deep_copy))
+    def read(self, name, pair):
+        self.lines.append(f"# read {name}")
         self.counts["steps"] += 1
-        self.forget(rng.choice(self.names))
+        self.compare(name)
+        if pair:
+            self.define(pair, count=2)
+
+    @rule(name=lines(Lines.name))
+    def drop(self, name):
+        self.counts["steps"] += 1
+        self.forget(name)
         self.prune()
 
 
@@ -405,8 +465,8 @@ if __name__ == "__main__":
     total, turn = Counter(), 0
     while total["steps"] < arguments.steps:
         executor = ("threads", "inline")[turn % 2]
-        # Later programs of a long search are mostly variations of earlier ones, so searches are short.
-        total += run_programs(executor, 20, arguments.seed * 10_000 + turn, not arguments.no_shrink)
+        # After its tenth program a search mostly varies earlier ones, so searches are short.
+        total += run_programs(executor, 10, arguments.seed * 10_000 + turn, not arguments.no_shrink)
         turn += 1
         print(", ".join(f"{count} {what}" for what, count in total.items()), flush=True)
     print("no difference found")

@@ -49,12 +49,18 @@ def test_the_observer_counts_only_the_calls_inside(mesh):
     assert counts == {"example::decay": 2}
 
 
-def test_the_kit_draws_from_the_packs_strategy(monkeypatch):
-    (check,) = dtorch_testing.checks("example::decay", device="cpu", examples=40)
-    rates, check_input = set(), check.operator.check_input
-    monkeypatch.setattr(check.operator, "check_input", lambda op: (rates.add(op.param.rate), check_input(op)))
+def test_the_kit_varies_the_rate_and_the_rank_of_its_one_example(monkeypatch):
+    (check,) = dtorch_testing.checks("example::decay", device="cpu", examples=25)
+    seen, check_input = set(), check.operator.check_input
+
+    def watched(operator):
+        seen.add((operator.param.rate, operator.inputs[0].ndim))
+        check_input(operator)
+
+    monkeypatch.setattr(check.operator, "check_input", watched)
     check()
-    assert len(rates) > 3
+    assert len({rate for rate, _ in seen}) > 3
+    assert len({ndim for _, ndim in seen}) > 2
 
 
 def test_the_tutorial_quotes_real_files():

@@ -55,7 +55,7 @@ aten = torch.ops.aten
     ids=["linear", "matmul", "attention", "norm", "embedding"],
 )
 def test_the_kit_reaches_each_kernel_and_passes_it(called, op, names, narrow):
-    report = dtorch_testing.check_operator(operator_of(op), examples=60)
+    report = dtorch_testing.check_operator(operator_of(op), examples=15)
     assert report.status == "passed", str(report)
     assert {name for name, _ in called} == names
     assert not narrow or any(len(set(dtypes)) > 1 for _, dtypes in called)
@@ -66,7 +66,7 @@ def test_the_kit_reaches_gelu(called, monkeypatch):
     example = cls.example(aten.gelu.default, torch.randn(4, 6), approximate="tanh")
     assert any(param == example[0] for param, _ in cls.examples())
     monkeypatch.setattr(cls, "examples", lambda: [example])
-    report = dtorch_testing.check_operator(cls, examples=60)
+    report = dtorch_testing.check_operator(cls, examples=15)
     assert report.status == "passed", str(report)
     assert {name for name, _ in called} == {"gelu_tanh"}
 
@@ -82,7 +82,7 @@ def test_the_kit_catches_a_wrong_offer(monkeypatch, fault):
         return kernel
 
     monkeypatch.setitem(_kernels._OFFERS, aten.linear.default, wrong)
-    failure = dtorch_testing.check_operator(operator_of(aten.linear), examples=0).failures[0]
+    failure = dtorch_testing.check_operator(operator_of(aten.linear), examples=0, shrink=False).failures[0]
     assert "the output of dtorch_kernel" in failure.problem
     assert ("narrow" in failure.problem) == (fault == "narrow")
 

@@ -1,7 +1,10 @@
 """Sound operators, and variants of them with one fault each."""
 
+import ctypes
+import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, make_dataclass
+from typing import Literal
 
 import torch
 
@@ -38,8 +41,17 @@ class Planted(dt.Operator):
     any_split = False
 
     def check_input(self):
+        self.check_shapes()
         if len({x.dtype for x in self.inputs}) > 1:
             raise dt.InputError("the dtypes differ")
+
+    def check_shapes(self):
+        """The ranks must be those of `shapes`, and lengths that are equal there must be equal."""
+        lengths = {}
+        for x, shape in zip(self.inputs, self.shapes, strict=True):
+            pairs = zip(shape, x.shape, strict=False)
+            if x.ndim != len(shape) or any(lengths.setdefault(name, n) != n for name, n in pairs):
+                raise dt.InputError(f"{x.shape} is not like {shape}")
 
     def output_shape(self):
         return self.inputs[0].shape
@@ -48,7 +60,7 @@ class Planted(dt.Operator):
         return [dt.TensorMeta.contiguous(self.output_shape(), self.inputs[0].dtype)]
 
     def table(self):
-        return [([S(0)], [S(0)]), ([S(1)], [S(1)])]
+        return [([S(dim)], [S(dim)]) for dim in range(self.inputs[0].ndim)]
 
     def placement_signature(self):
         rules = dt.PlacementSignature.builder()
@@ -110,6 +122,7 @@ class Mean(Planted):
 @sound
 class Amax(Mean):
     def check_input(self):
+        self.check_shapes()
         if not self.inputs[0].shape[1]:
             raise dt.InputError("an empty dim has no maximum")
 
@@ -132,7 +145,10 @@ class AddPosition(Planted):
 class Lookup(Planted):
     """Rows of a table, which may be split by rows: each device answers for those that it holds."""
 
+    shapes = ((7, 3), (5,))
+
     def check_input(self):
+        self.check_shapes()
         table, index = self.inputs
         if index.dtype not in (torch.int32, torch.int64) or not table.shape[0]:
             raise dt.InputError("expected rows, and int32 or int64 indices")
@@ -187,7 +203,12 @@ class Transpose(Planted):
         return [dt.TensorMeta(x.shape[::-1], x.stride[::-1], x.dtype)]
 
     def table(self):
-        return [([S(0)], [S(1)]), ([S(1)], [S(0)]), ([P], [P])]
+        ndim = self.inputs[0].ndim
+        return [*(([S(dim)], [S(ndim - 1 - dim)]) for dim in range(ndim)), ([P], [P])]
+
+    def check_input(self):
+        if self.inputs[0].ndim > 2:
+            raise dt.InputError("t takes at most 2 dims")
 
     def compute(self, inputs, shard):
         return [inputs[0].t()]
@@ -389,11 +410,13 @@ class CopyDeclaredAsView(Transpose):
 
 @fault("meta", "check_input must refuse")
 class MixedDtypesRefusedLate(Matmul):
-    def check_input(self):
-        pass
+    check_input = Planted.check_shapes
 
 
 class BoundTanh(Planted):
+    def check_input(self):
+        pass
+
     def infer_output_meta(self):
         (x,) = self.inputs
         return [dt.TensorMeta.of(torch.empty_strided(x.shape, x.stride, dtype=x.dtype).tanh())]
@@ -424,8 +447,7 @@ class RefusesWhatTorchTakes(BoundTanh):
 
 @fault("torch", "refuses with")
 class TakesWhatTorchRefuses(Matmul):
-    def check_input(self):
-        pass
+    check_input = Planted.check_shapes
 
     def kernel(self, a, b, shard):
         return a @ b.to(a.dtype)
@@ -447,7 +469,7 @@ class HiddenWrite(Relu):
         return x.relu_()
 
 
-@fault("contract", "the output of specialize")
+@fault("kernel", "the output of specialize")
 class WrongShortcut(Relu):
     def specialize(self, shard):
         return torch.abs
@@ -508,3 +530,294 @@ class RefusesNearlyEverything(Relu):
     def check_input(self):
         if self.inputs[0].meta != dt.TensorMeta.contiguous((4, 6), torch.float32):
             raise dt.InputError("only the example will do")
+
+
+# From here on, each fault is one that its single example does not show, and follows its sound twin.
+
+
+class Mode(enum.Enum):
+    COPY = "copy"
+    FLIP = "flip"
+
+
+class FlipsIf(Planted):
+    """Copies its input, or for some values of its param flips the last dim, which must then be whole."""
+
+    overlooks = False
+
+    def table(self):
+        return [([S(0)], [S(0)])] + [([S(1)], [S(1)])] * (self.overlooks or not self.flips(self.param.value))
+
+    def kernel(self, x, shard):
+        return x.flip(1) if self.flips(self.param.value) else x
+
+    @classmethod
+    def examples(cls):
+        yield cls.param_type(), [torch.randn(4, 6)]
+
+
+def plant_for_param(name, kind, default, flips):
+    param_type = make_dataclass(f"{name}Param", [("value", kind, default)], bases=(dt.OpParam,), frozen=True)
+    param_type.__module__, globals()[param_type.__name__] = __name__, param_type
+    twin = sound(
+        type(f"RightFor{name}", (FlipsIf,), {"param_type": param_type, "flips": staticmethod(flips)})
+    )
+    return fault("placement", "output 0 differs")(type(f"WrongFor{name}", (twin,), {"overlooks": True}))
+
+
+WrongForBool = plant_for_param("Bool", bool, False, bool)
+plant_for_param("Enum", Mode, Mode.COPY, lambda value: value is Mode.FLIP)
+plant_for_param("Literal", Literal["copy", "flip"], "copy", lambda value: value == "flip")
+plant_for_param("Zero", float, 1.0, lambda value: value == 0)
+plant_for_param("Negative", float, 1.0, lambda value: value < 0)
+plant_for_param("Large", float, 1.0, lambda value: value > 50)
+plant_for_param("Optional", int | None, None, lambda value: value is not None)
+plant_for_param("Tuple", tuple[int, ...], (0,), lambda value: len(value) > 1)
+
+
+@dataclass(frozen=True)
+class DimParam(dt.OpParam):
+    dim: int
+
+
+@sound
+class Cumsum(Planted):
+    param_type = DimParam
+
+    def check_input(self):
+        if not -self.inputs[0].ndim <= self.param.dim < self.inputs[0].ndim:
+            raise dt.DimError("no such dim")
+
+    def scanned(self):
+        return self.param.dim % self.inputs[0].ndim
+
+    def table(self):
+        return [([S(dim)], [S(dim)]) for dim in range(self.inputs[0].ndim) if dim != self.scanned()]
+
+    def kernel(self, x, shard):
+        return x.cumsum(self.param.dim)
+
+    @classmethod
+    def examples(cls):
+        yield DimParam(1), [torch.randn(4, 6)]
+
+
+@fault("placement", "output 0 differs")
+class WrongForAnotherDim(Cumsum):
+    def scanned(self):
+        return self.inputs[0].ndim - 1
+
+
+@fault("placement", "output 0 differs")
+class WrongForANegativeDim(Cumsum):
+    def scanned(self):
+        return self.param.dim
+
+
+@sound
+class FlipLast(Planted):
+    def check_input(self):
+        if not self.inputs[0].ndim:
+            raise dt.InputError("it needs a dim")
+
+    def table(self):
+        return super().table()[:-1]
+
+    def kernel(self, x, shard):
+        return x.flip(-1)
+
+
+@fault("placement", "output 0 differs")
+class WrongForALowerRank(FlipLast):
+    def table(self):
+        return [([S(0)], [S(0)])]
+
+
+@fault("placement", "output 0 differs")
+class WrongForAHigherRank(FlipLast):
+    def table(self):
+        return [
+            ([S(dim)], [S(dim)])
+            for dim in range(self.inputs[0].ndim)
+            if dim != min(1, self.inputs[0].ndim - 1)
+        ]
+
+
+@sound
+class Tiled(Planted):
+    """Doubles its input, 128 rows at a time."""
+
+    def tiles(self, x):
+        return x.split(128)
+
+    def kernel(self, x, shard):
+        return torch.cat(self.tiles(x)) * 2
+
+
+@fault("placement", "output 0 differs")
+class WrongPast128Rows(Tiled):
+    def tiles(self, x):
+        return x.split(128)[::-1]
+
+
+@sound
+class Variance(Mean):
+    def table(self):
+        return [([S(0)], [S(0)])]
+
+    def kernel(self, x, shard):
+        return (x.double() - x.double().mean(1, keepdim=True)).square().sum(1).to(x.dtype)
+
+
+@fault("kernel", "the output of specialize")
+class WrongForTinyValues(Variance):
+    def specialize(self, shard):
+        return lambda x: self.kernel(x, shard) + 1e-9
+
+
+@fault("kernel", "the output of specialize")
+class WrongForLargeValues(Relu):
+    def specialize(self, shard):
+        return lambda x: self.compute([torch.where(x.isfinite(), x.clamp(max=1000), x)], shard)[0]
+
+
+@sound
+class Cube(Planted):
+    def kernel(self, x, shard):
+        return x**3
+
+    def backward(self, grads, inputs, outputs):
+        return [3 * inputs[0] ** 2 * grads[0]]
+
+
+@sound
+class OpaqueCube(Cube):
+    """Autograd cannot see through its kernel, which leaves finite differences."""
+
+    def kernel(self, x, shard):
+        return x.detach() ** 3
+
+
+@fault("gradient", "the gradient of input 0 is wrong")
+class WrongBackward(Cube):
+    def backward(self, grads, inputs, outputs):
+        return [3.03 * inputs[0] ** 2 * grads[0]]
+
+
+@fault("gradient", "finite differences")
+class WrongBackwardOfAnOpaqueKernel(OpaqueCube):
+    backward = WrongBackward.backward
+
+
+@fault("gradient", "backward raised")
+class BackwardRaises(Cube):
+    def backward(self, grads, inputs, outputs):
+        return [grads[1]]
+
+
+@fault("gradient", "against one device")
+class BackwardWrongOnARow(Cube):
+    def backward(self, grads, inputs, outputs):
+        sharded = isinstance(inputs[0], dt.Tensor) and inputs[0].placements[0].is_shard(1)
+        return [grad * (1 + sharded) for grad in super().backward(grads, inputs, outputs)]
+
+
+@sound
+class ShardedNoise(Noise):
+    def draw_sharded(self, inputs):
+        (x,) = inputs
+        return x + self.noise(x).to(x.dtype)
+
+    def noise(self, x):
+        return dt.distribute_tensor(torch.rand(x.shape), x.device_mesh)
+
+    @classmethod
+    def examples(cls):
+        yield Param(), [torch.zeros(4, 6)]
+
+
+@fault("draws", "another distribution")
+class DrawsAnotherDistribution(ShardedNoise):
+    def noise(self, x):
+        return super().noise(x).square()
+
+
+@fault("draws", "repeat each other")
+class DrawsTheSameInEachCall(ShardedNoise):
+    def noise(self, x):
+        return dt.distribute_tensor(torch.rand(x.shape, generator=torch.Generator()), x.device_mesh)
+
+
+@sound
+class Lowered(Planted):
+    traceable = True
+
+    def kernel(self, x, shard):
+        return x * 2
+
+
+@fault("replay", "of a replay differs")
+class LoweredWithoutItsRawCopy(Lowered):
+    """It copies through pointers, as a C kernel would, which the recorded torch calls leave out."""
+
+    def kernel(self, x, shard):
+        doubled = (x * 2).contiguous()
+        result = torch.zeros_like(doubled)
+        ctypes.memmove(result.data_ptr(), doubled.data_ptr(), doubled.nbytes)
+        return result
+
+
+@fault("replay", "of a replay differs")
+class KeepsStateBetweenCalls(Planted):
+    def kernel(self, x, shard):
+        return vars(self).setdefault(f"first {shard.coordinate}", x * 2)
+
+
+@fault("placement", "output 0 differs")
+class NaNWhereAPendingSumMeetsAnInfinity(Mean):
+    def kernel(self, x, shard):
+        y = super().kernel(x, shard)
+        return y + 0 * y.sum() if self.outputs[0].placements[0].is_partial() else y
+
+
+@sound
+class Twentieth(Planted):
+    def kernel(self, x, shard):
+        return torch.full_like(x, 0.05)
+
+    @classmethod
+    def examples(cls):
+        yield Param(), [torch.randn(4, 6).bfloat16()]
+
+
+@fault("placement", "it is 0.0, expected 0.05")
+class ZerosInBFloat16(Twentieth):
+    def kernel(self, x, shard):
+        return super().kernel(x, shard) * (x.dtype != torch.bfloat16 or x.shape == self.inputs[0].shape)
+
+
+@sound
+class KeepsItsIndices(Lookup):
+    @classmethod
+    def check_hints(cls, param):
+        return dt.CheckHints(keep_values=[1])
+
+
+@fault("meta", "compute raised KeyError")
+class CrashBehindKeptValues(KeepsItsIndices):
+    def kernel(self, table, index, shard):
+        return super().kernel(table, index, shard) * {torch.float32: 1}[table.dtype]
+
+
+@sound
+class RefusesNegatives(Planted):
+    def kernel(self, x, shard):
+        if (x < -1000).any():
+            raise dt.InputError("it takes no values below -1000")
+        return x
+
+
+@fault("meta", "to refuse values, raise dt.InputError")
+class RaisesOnSomeValues(Planted):
+    def kernel(self, x, shard):
+        return x + 0 * int(x.sum())

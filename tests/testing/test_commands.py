@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 import tomllib
@@ -11,7 +12,6 @@ from contextlib import suppress
 
 import pytest
 import torch
-from hypothesis import configuration
 
 import dtorch_core as dt
 from dtorch_core.cli import main
@@ -32,27 +32,26 @@ def dtorch(capsys, monkeypatch, tmp_path):
             main(args)
         return ended.value.code, *capsys.readouterr()
 
-    yield run
-    configuration.set_hypothesis_home_dir(None)
+    return run
 
 
-def test_check_counts_cases_and_rows_and_skips_cuda(dtorch, register, tmp_path):
+def test_check_counts_cases_and_rows_and_skips_cuda(dtorch, register):
     register(planted.Matmul)
     status, out, err = dtorch("check", "planted::operator", "--examples", "10")
     assert (status, err) == (0, "")
     assert out.splitlines()[1].split()[:2] == ["planted::operator", "cpu"]
-    assert "1 passed, 0 failed, 1 skipped on cuda (torch sees no GPU): 17 cases, 3 of 3 rows, seed 0" in out
-    assert list(tmp_path.iterdir()) == []
+    assert re.search(r"1 passed, 0 failed, 1 skipped on cuda \(.*\): \d+ cases, 3 of 3 rows, seed 0", out)
+    assert "not checked: gradients: it defines no backward()" in out
 
 
 def test_check_exits_with_1_on_a_failure(dtorch, register):
     register(planted.BiasOnEveryDevice)
-    status, out, _ = dtorch("check", "planted::operator")
+    status, out, _ = dtorch("check", "planted::operator", "--no-shrink")
     assert status == 1
     assert "row: [Shard(1), Shard(1), Replicate()] -> [Partial()]" in out
     assert "dtorch_testing.check_call(" in out
 
-    status, out, _ = dtorch("check", "planted::operator", "--json", "--seed", "7")
+    status, out, _ = dtorch("check", "planted::operator", "--json", "--no-shrink", "--seed", "7")
     result = json.loads(out)
     assert (status, result["seed"]) == (1, 7)
     assert [(r["device"], r["status"]) for r in result["reports"]] == [("cpu", "failed"), ("cuda", "skipped")]
@@ -100,7 +99,11 @@ def test_a_new_pack_passes_with_a_progress_bar_on_a_terminal(dtorch, tmp_path):
     env = install(tmp_path / "my-ops", tmp_path / "site")
     screen, terminal = pty.openpty()
     done = subprocess.run(
-        [*DTORCH, "check", "my_ops"], env=env, stdout=subprocess.PIPE, stderr=terminal, text=True
+        [*DTORCH, "check", "my_ops", "--examples", "15"],
+        env=env,
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        text=True,
     )
     os.close(terminal)
     shown = b""

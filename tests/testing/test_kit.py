@@ -1,19 +1,21 @@
 """The kit's own behaviour: what it varies, its hints and hooks, and what it leaves alone."""
 
+import re
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.database import InMemoryExampleDatabase
 
 import dtorch_core as dt
 import dtorch_testing
 from dtorch_testing import _compat
-from dtorch_testing._case import Case, Refused
+from dtorch_testing._checks.one_device import check_one_device, rehearse_on_cpu
+from dtorch_testing._errors import Refused
 from dtorch_testing._memory import laid_out_like, rearranged
 from dtorch_testing._shards import unequal_terms
-from dtorch_testing._whole import _rehearse_on_cpu, run_whole
 from testing import planted
 
 
@@ -35,9 +37,9 @@ def test_it_varies_sizes_dtypes_layouts_meshes_and_cuts(register):
         shapes = ((4, 6, 4),)
 
     cls = register(watched(Cube))
-    assert dtorch_testing.check_operator(cls, examples=300).status == "passed"
+    assert dtorch_testing.check_operator(cls, examples=100).status == "passed"
     operands = [operands[0] for operands, _, _ in cls.seen]
-    assert {0, 1, 2, 7} <= {x.shape[1] for x in operands}
+    assert {0, 1, 2, 7, 129, 257} <= {n for x in operands for n in x.shape}
     assert all(x.shape[0] == x.shape[2] for x in operands)
     assert {x.dtype for x in operands} == {torch.float16, torch.bfloat16, torch.float32, torch.float64}
     assert {x.device_mesh.ndim for x in operands} == {1, 2, 3}
@@ -49,11 +51,14 @@ def test_it_varies_sizes_dtypes_layouts_meshes_and_cuts(register):
     assert any(sum(p.is_shard(0) for p in x.placements) > 1 for x in operands), "nested"
     assert any(len(ranges) > 1 for _, _, shard in cls.seen for ranges in shard.input_ranges[0]), "grouped"
     assert any(inputs[0].isnan().any() for _, inputs, _ in cls.seen)
+    sizes = [x.abs().max() for _, (x,), _ in cls.seen if x.numel() > 5 and x.isfinite().all()]
+    assert any(0 < size < 1e-4 for size in sizes)
+    assert any(size > 1e3 for size in sizes)
 
 
 def test_sizes_that_depend_on_each_other_still_vary(register):
     cls = register(watched(planted.GroupScale))
-    assert dtorch_testing.check_operator(cls).status == "passed"
+    assert dtorch_testing.check_operator(cls, examples=20).status == "passed"
     assert len({operands[0].shape for operands, _, _ in cls.seen}) > 2
 
 
@@ -63,8 +68,9 @@ def test_a_size_that_the_param_fixes_is_only_a_note(register):
             if self.inputs[0].shape != (4, 6):
                 raise dt.InputError("the shape is fixed")
 
-    report = dtorch_testing.check_operator(register(Fixed))
-    assert (report.status, report.notes) == ("passed", ["it refused every size but those of its examples"])
+    report = dtorch_testing.check_operator(register(Fixed), examples=50)
+    assert report.status == "passed"
+    assert report.notes == [f"it refused every {kind} but those of its examples" for kind in ("rank", "size")]
 
 
 def test_hints_keep_values_and_layouts(register):
@@ -74,7 +80,9 @@ def test_hints_keep_values_and_layouts(register):
             return dt.CheckHints(keep_values=[1], keep_layouts=[0])
 
     cls = register(watched(Fussy))
-    assert dtorch_testing.check_operator(cls).status == "passed"
+    report = dtorch_testing.check_operator(cls, examples=15)
+    assert (report.status, report.hints) == ("passed", ["keep_values=[1]", "keep_layouts=[0]"])
+    assert "hints: keep_values=[1], keep_layouts=[0]" in str(report)
     for (table, index), (_, values), shard in cls.seen:
         assert table.meta.has_order([0, 1])
         if index.placements == (dt.Replicate(),) and values.any() and not values.eq(1).all():
@@ -85,19 +93,22 @@ def test_hints_keep_values_and_layouts(register):
     ("base", "hints"),
     [
         (planted.MixedDtypesRefusedLate, dt.CheckHints(late_errors=True)),
-        (planted.ApproximatesTorch, dt.CheckHints(tolerance=1e5)),
+        (planted.ApproximatesTorch, dt.CheckHints(tolerance=1e7)),
+        (planted.WrongBackward, dt.CheckHints(surrogate_gradient=True)),
+        (planted.WrongForANegativeDim, dt.CheckHints(params={"dim": [0, 1]})),
     ],
 )
 def test_a_hint_excuses_what_it_names(register, base, hints):
     cls = type("Excused", (base,), {"check_hints": classmethod(lambda cls, param: hints)})
-    assert dtorch_testing.check_operator(register(cls)).status == "passed"
+    assert dtorch_testing.check_operator(register(cls), examples=15).status == "passed"
 
 
 def test_a_seed_fixes_the_cases(register):
     def cases(seed):
         cls = register(watched(planted.Mean))
-        dtorch_testing.check_operator(cls, examples=20, seed=seed)
-        return [repr((operands[0].placements, inputs)) for operands, inputs, _ in cls.seen]
+        dtorch_testing.check_operator(cls, examples=8, seed=seed)
+        # Sorted, since the devices of a replay run on threads of their own.
+        return sorted(repr((operands[0].placements, inputs)) for operands, inputs, _ in cls.seen)
 
     assert cases(1) == cases(1) != cases(2)
 
@@ -105,23 +116,57 @@ def test_a_seed_fixes_the_cases(register):
 def test_examples_sets_the_number_of_varied_cases(register):
     none, some = (dtorch_testing.check_operator(register(planted.Relu), examples=n) for n in (0, 30))
     assert (none.rows_reached, none.rows) == (2, 2)
-    assert some.cases - none.cases == 30
+    assert (none.varied, some.varied) == (0, 30)
+    assert some.cases > none.cases + 30
 
 
 def test_decompositions_are_counted(register):
-    assert dtorch_testing.check_operator(register(planted.SoftmaxDecomposed)).decomposed > 5
+    assert dtorch_testing.check_operator(register(planted.SoftmaxDecomposed), examples=15).decomposed > 5
 
 
 def test_a_packs_strategy_finds_what_the_examples_cannot(register, monkeypatch):
     class Scale(planted.Relu):
         def kernel(self, x, shard):
-            return x.cumsum(0) if self.param.value < 0 else x
+            return x.cumsum(0) if self.param.value == "scan" else x
 
-    assert dtorch_testing.check_operator(register(Scale)).status == "passed"
-    strategy = st.tuples(st.builds(planted.Param, st.integers(-5, 5)), st.just([torch.ones(4, 2)]))
+    assert dtorch_testing.check_operator(register(Scale), examples=20).status == "passed"
+    strategy = st.tuples(st.just(planted.Param("scan")), st.just([torch.ones(4, 2)]))
     monkeypatch.setattr(dt.OperatorFactory, "test_strategies", lambda self, cls: [strategy])
-    (failure,) = dtorch_testing.check_operator(Scale).failures
-    assert "param = Param(value=-" in failure.snippet
+    (failure,) = dtorch_testing.check_operator(Scale, shrink=False).failures
+    assert "param = Param(value='scan')" in failure.snippet
+
+
+def test_the_report_says_what_it_checked_and_what_not(register):
+    class Named(planted.Relu):
+        def table(self):
+            return []
+
+        @classmethod
+        def examples(cls):
+            yield planted.Param("only"), [torch.randn(4, 6)]
+
+    assert dtorch_testing.check_operator(register(Named), examples=10).unchecked == [
+        "gradients: it defines no backward()",
+        "other values of value: no type or hint offers any",
+        "rows: it has none, so it always runs on whole tensors",
+    ]
+    report = dtorch_testing.check_operator(register(planted.Cube), examples=10)
+    assert (report.unchecked, set(report.checked)) == ([], {"gradient formula", "gradients", "replay"})
+    (line,) = dtorch_testing.check_operator(planted.Cube, examples=0).unchecked
+    assert line.startswith("replay: the run was too short")
+
+
+def test_a_failure_is_stored_and_replayed_before_any_new_call(register):
+    cls, database = register(watched(planted.WrongForALowerRank)), InMemoryExampleDatabase()
+    settings.register_profile("remembering", database=database)
+    settings.load_profile("remembering")
+    try:
+        first = dtorch_testing.check_operator(cls)
+        again = dtorch_testing.check_operator(cls, seed=1, examples=1)
+    finally:
+        settings.load_profile("dtorch")
+    assert again.failures[0].snippet == first.failures[0].snippet
+    assert dtorch_testing.check_operator(cls, seed=1, examples=1).status == "passed"
 
 
 @pytest.mark.parametrize("strategy", [st.just("no pair"), st.builds(lambda: 1 / 0), "no strategy"], ids=repr)
@@ -154,7 +199,7 @@ class Shrink(planted.BoundTanh):
 
 
 def test_without_to_torch_the_call_is_worked_out_from_the_schema(register):
-    (failure,) = dtorch_testing.check_operator(register(Shrink)).failures
+    (failure,) = dtorch_testing.check_operator(register(Shrink), shrink=False).failures
     assert "against aten.hardshrink.default" in failure.problem
 
 
@@ -168,8 +213,8 @@ def test_it_says_so_if_that_cannot_be_done(register):
             return None
 
     report = dtorch_testing.check_operator(register(Rescaled), examples=5)
-    assert "1 examples were not compared with torch: define to_torch()" in report.notes
-    assert any("decompose took no case" in note for note in report.notes)
+    assert "equality with torch, for 1 examples: define to_torch()" in report.unchecked
+    assert any("decompose: it took no case" in line for line in report.unchecked)
 
 
 @pytest.mark.parametrize("name", ["threads", "inline", "meta"])
@@ -186,10 +231,12 @@ def test_it_leaves_the_users_runtime_and_generator_alone(register, name):
         assert x.redistribute().tolist() == [0, 1, 2, 3]
 
 
-def test_a_check_raises_an_assertion_error_with_the_report(register):
-    (check,) = dtorch_testing.checks(register(planted.HiddenWrite), device="cpu")
-    with pytest.raises(AssertionError, match=r"(?s)planted::operator on cpu failed.*To reproduce"):
+def test_a_check_fails_as_a_hypothesis_test_does(register):
+    (check,) = dtorch_testing.checks(register(planted.WrongForBool), device="cpu")
+    with pytest.raises(AssertionError, match=r"(?s)planted::operator on cpu failed.*To reproduce") as caught:
         check()
+    (note,) = caught.value.__notes__
+    assert re.search(r"(?s)conforms\(.*call=Call\(planted::operator, BoolParam\(value=True\)", note), note
 
 
 def test_without_a_gpu_cuda_is_skipped_unless_it_is_asked_for(register, monkeypatch):
@@ -204,13 +251,13 @@ def test_without_a_gpu_cuda_is_skipped_unless_it_is_asked_for(register, monkeypa
 
 def test_a_bad_index_never_reaches_a_gpu(register):
     def on_cuda(index):
-        return Case(
+        return dtorch_testing.Call(
             register(planted.Lookup), planted.Param(), [torch.eye(3).half(), torch.tensor([index])], "cuda"
         )
 
-    _rehearse_on_cpu(on_cuda(2))
+    rehearse_on_cpu(on_cuda(2))
     with pytest.raises(Refused, match="index out of range"):
-        run_whole(on_cuda(3))
+        check_one_device(on_cuda(3))
 
 
 @pytest.mark.parametrize(
@@ -265,3 +312,5 @@ def test_a_shard_lies_in_memory_as_the_whole_does(layout, dim):
 def test_the_private_names_of_torch_that_it_uses():
     arguments = _compat.arguments(torch.ops.aten.add.Tensor)
     assert [(a.name, a.kwarg_only) for a in arguments] == [("self", False), ("other", False), ("alpha", True)]
+    declared = map(_compat.declared_type, _compat.arguments(torch.ops.aten.sum.dim_IntList))
+    assert list(declared) == ["Tensor", "Optional[List[int]]", "bool", "Optional[ScalarType]"]

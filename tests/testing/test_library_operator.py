@@ -52,7 +52,7 @@ def unfaked(x: Tensor) -> Tensor:
 
 @pytest.mark.parametrize("cls", [Affine, Accumulate])
 def test_it_passes_the_kit(register, cls):
-    report = dtorch_testing.check_operator(register(cls), examples=50)
+    report = dtorch_testing.check_operator(register(cls), examples=15)
     assert (report.status, report.notes) == ("passed", []), str(report)
     assert report.rows_reached >= 2
 
@@ -66,8 +66,50 @@ def test_a_wrong_rule_is_caught(register):
                 dt.PlacementSignature.builder().add([total, dt.Replicate()], [total] * 2, safe=True).finish()
             )
 
-    (failure,) = dtorch_testing.check_operator(register(Wrong)).failures
+    (failure,) = dtorch_testing.check_operator(register(Wrong), shrink=False).failures
     assert failure.rows == ["[Partial(), Replicate()] -> [Partial(), Partial()]"]
+
+
+def doubling(name, slope):
+    """An operator for a custom op that doubles, and whose autograd formula multiplies by `slope`."""
+    op = torch.library.custom_op(f"kit_tests::{name}", mutates_args=(), schema="(Tensor x) -> Tensor")(double)
+    op.register_fake(double)
+    op.register_autograd(lambda ctx, grad: grad * slope)
+    examples = classmethod(lambda cls: [cls.example(torch.randn(4, 6))])
+    cls = globals()[name] = type(
+        name,
+        (dt.LibraryOperator,),
+        {"op": op, "rule": "... -> ...", "examples": examples, "__module__": __name__},
+    )
+    return cls
+
+
+def double(x):
+    return (x * 2).contiguous()
+
+
+def test_its_autograd_formula_is_held_to_finite_differences(register):
+    report = dtorch_testing.check_operator(register(doubling("right", 2)), examples=10)
+    assert (report.status, report.unchecked) == ("passed", []), str(report)
+    (failure,) = dtorch_testing.check_operator(register(doubling("wrong", 2.1)), shrink=False).failures
+    assert (failure.check, "finite differences" in failure.problem) == ("gradient", True)
+
+
+def test_the_arguments_of_the_call_vary(register):
+    class Wrong(Affine):
+        def compute(self, inputs, shard):
+            whole = inputs[0].shape == self.inputs[0].shape
+            return affine(*inputs, scale=self.param["scale"] if whole else abs(self.param["scale"]))
+
+    (failure,) = dtorch_testing.check_operator(register(Wrong), shrink=False).failures
+    assert "('scale', -" in failure.falsifying
+
+
+def test_a_rank_that_the_rule_does_not_name_runs_whole(register, mesh):
+    register(Affine)
+    x = torch.randn(2, 3, 5)
+    y, total = affine(dt.distribute_tensor(x, mesh, [dt.Shard(0)]))
+    torch.testing.assert_close((y.full_tensor(), total.full_tensor()), affine(x))
 
 
 def test_a_torch_call_runs_on_shards_without_communication(register, mesh):

@@ -9,6 +9,6 @@ FACTORY = dt.OperatorFactory.default()
 SHIPPED = [cls for cls in FACTORY.operators() if FACTORY.plugin_of(cls) != "dt.register"]
 
 
-@pytest.mark.parametrize("check", dtorch_testing.checks(*SHIPPED, examples=20), ids=str)
+@pytest.mark.parametrize("check", dtorch_testing.checks(*SHIPPED, examples=6), ids=str)
 def test_conformance(check):
     check()

@@ -52,6 +52,15 @@ class Equation:
             raise PluginError(f"linear={list(groups)} names an input that {text!r} lacks")
         return cls(text, inputs, outputs, groups, any_split)
 
+    def fits_ranks(self, inputs: Sequence[TensorMeta | None], outputs: Sequence[TensorMeta]) -> bool:
+        """Whether each operand has as many dims as its term."""
+        pairs = [*zip(self.inputs, inputs, strict=False), *zip(self.outputs, outputs, strict=False)]
+        return all(
+            meta.ndim >= len(term) - 1 if _ELLIPSIS in term else meta.ndim == len(term)
+            for term, meta in pairs
+            if meta
+        )
+
     def expand(
         self, inputs: Sequence[TensorMeta | None], outputs: Sequence[TensorMeta]
     ) -> Iterator[tuple[tuple[Placement, ...], tuple[Placement, ...]]]:

@@ -13,6 +13,7 @@ from dtorch_core import _compat
 from dtorch_core._errors import InputError, PluginError
 from dtorch_core._layout.spec import ShardInfo
 from dtorch_core._layout.tensor_meta import TensorMeta
+from dtorch_core._operators.einsum import Equation
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import CheckHints, Operator, OpParam
 from dtorch_core._operators.signature import PlacementSignature
@@ -177,10 +178,12 @@ class LibraryOperator(Operator):
         return self._metas
 
     def placement_signature(self) -> PlacementSignature:
-        rules = PlacementSignature.builder()
-        if self.rule is not None:
-            rules.einsum(self.rule, linear=self.linear, any_split=self.any_split)
-        return rules.finish()
+        """The rows of `rule`. The op may take other ranks than the rule names, and then runs whole."""
+        if self.rule is None:
+            return PlacementSignature()
+        rule = Equation.parse(self.rule, self.linear, self.any_split)
+        fits = rule.fits_ranks([x and x.meta for x in self.inputs], self.output_metas)
+        return PlacementSignature((rule,) if fits else ())
 
     def compute(self, inputs: Sequence[Any], shard: ShardInfo) -> Any:
         return self._call(inputs)

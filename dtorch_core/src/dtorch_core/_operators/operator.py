@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar, Literal, NamedTuple, final
@@ -66,6 +66,11 @@ class CheckHints:
     `late_errors`: inference cannot tell all shapes and dtypes that the kernel refuses.
     `tolerance`: a factor on the tolerance for floats, for an ill-conditioned function.
     `finite`: what non-finite inputs give depends on which of its kernels torch picks, so none are drawn.
+    `params`: the only values that a field of the param, or an argument of the torch call, may take. With an
+    empty list it keeps the example's.
+    `trusts_arguments`: the torch function does not validate its arguments, and may crash the process on bad
+    ones. It is never given a call that inference refuses.
+    `surrogate_gradient`: the gradient is meant to differ from the derivative, as a straight-through one does.
     """
 
     uninitialized: bool = False
@@ -74,6 +79,9 @@ class CheckHints:
     late_errors: bool = False
     tolerance: float = 1.0
     finite: bool = False
+    params: Mapping[str, Sequence[object]] = field(default_factory=dict, hash=False)
+    trusts_arguments: bool = False
+    surrogate_gradient: bool = False
 
 
 class Operator(ABC):

@@ -8,12 +8,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard._common.base import Example, Shards
 from dtorch_ops_standard._common.shapes import along, partials
+
+Distribution = Literal[
+    "uniform", "integers", "normal", "log_normal", "exponential", "cauchy", "geometric", "bernoulli"
+]
 
 _CHUNK = 1 << 16  # elements at a time, so that the 64-bit temporaries stay small
 
@@ -67,7 +72,7 @@ def _positions(ranges: Sequence[dt.Ranges], shape: Sequence[int], device: torch.
 
 @dataclass(frozen=True)
 class CounterDrawParam(dt.OpParam):
-    distribution: str
+    distribution: Distribution
     arguments: tuple[float, ...]
 
 
@@ -86,6 +91,15 @@ class CounterDraw(dt.Operator):
             raise dt.InputError(f"a seed is one int64, not {seed.dtype} {seed.shape}")
         if any(p.shape != like.shape or not p.dtype.is_floating_point for p in probabilities):
             raise dt.InputError(f"probabilities must be floats of shape {like.shape}")
+        name, arguments = self.param.distribution, self.param.arguments
+        count = 1 if name in ("exponential", "geometric", "bernoulli") else 2
+        given = len(arguments) + len(probabilities)
+        if given != count or (probabilities and name != "bernoulli"):
+            raise dt.InputError(f"{name} samples take {count} arguments, not {given}")
+        if name == "integers" and not (all(type(n) is int for n in arguments) and arguments[1] > 0):
+            raise dt.InputError(f"integers need the least one and a positive count, not {arguments}")
+        if name == "geometric" and not 0 < arguments[0] < 1:
+            raise dt.InputError(f"geometric samples need a probability between 0 and 1, not {arguments[0]}")
         discrete = self.param.distribution in ("bernoulli", "geometric", "integers")
         if like.dtype.is_complex or not (discrete or like.dtype.is_floating_point):
             raise dt.InputError(f"cannot draw {self.param.distribution} samples of {like.dtype}")

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -14,7 +14,7 @@ import dtorch_core as dt
 from dtorch_ops_standard._common.base import Example, MaybeInPlace, Shards, aten, named, overloads
 from dtorch_ops_standard._common.shapes import broadcast_shapes, formatted_meta
 from dtorch_ops_standard._compat import OpOverload
-from dtorch_ops_standard._elementwise.counter_rng import CounterDrawParam, digits
+from dtorch_ops_standard._elementwise.counter_rng import CounterDrawParam, Distribution, digits
 
 
 class Sample(MaybeInPlace):
@@ -49,9 +49,9 @@ class Sample(MaybeInPlace):
 
     def draw_sharded(self, inputs: Sequence[torch.Tensor]) -> Any:
         x, *probabilities = inputs
-        name, generator = self.op_name.removesuffix("_"), self.options["generator"]
+        name, generator = cast(Distribution, self.op_name.removesuffix("_")), self.options["generator"]
         arguments: Any = [v for v in self.options.values() if isinstance(v, int | float)]
-        if name == "random":
+        if self.op_name == "random_":
             name, arguments = "integers", self._integers()
         if arguments is None or not isinstance(x, dt.Tensor):
             return None
@@ -69,6 +69,9 @@ class Sample(MaybeInPlace):
     def examples(cls) -> Iterator[Example]:
         yield cls.example(aten.uniform_.default, torch.zeros(4, 6), -1.0, 2.0)
         yield cls.example(aten.normal_.default, torch.zeros(5, 6))
+        yield cls.example(aten.log_normal_.default, torch.zeros(4, 6), 0.5, 0.5)
+        yield cls.example(aten.cauchy_.default, torch.zeros(4, 6), 1.0, 2.0)
+        yield cls.example(aten.geometric_.default, torch.zeros(4, 6), 0.25)
         yield cls.example(aten.exponential_.default, torch.zeros(4, 6), 2.0)
         yield cls.example(aten.bernoulli_.float, torch.zeros(4, 6), 0.3)
         yield cls.example(aten.bernoulli_.Tensor, torch.zeros(4, 6), torch.rand(6))

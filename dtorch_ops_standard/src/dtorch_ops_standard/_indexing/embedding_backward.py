@@ -42,4 +42,5 @@ class EmbeddingBackward(Layer):
 
     @classmethod
     def check_hints(cls, param: object) -> dt.CheckHints:
-        return dt.CheckHints(keep_values=[1])  # the kernel skips an index that is out of range
+        """The kernel trusts the indices to lie in the table, as they did in the forward pass."""
+        return dt.CheckHints(keep_values=[1], params={"num_weights": range(6, 18)})

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 
 import dtorch_core as dt
 from dtorch_ops_standard._common.base import Example, Shards, TorchOperator, aten, overloads
 from dtorch_ops_standard._common.shapes import partials, wrap_dim
+from dtorch_ops_standard._compat import OpOverload
 from dtorch_ops_standard._indexing.index import sum_identity
 
 
@@ -82,6 +84,13 @@ class IsIn(TorchOperator):
     op_type = "standard::isin"
     torch_ops = overloads("isin.Tensor_Tensor isin.Tensor_Scalar")
 
+    @classmethod
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+        """Not a strided matrix of members: whether torch refuses that depends on the size of a shard."""
+        members = arguments.get("test_elements")
+        meta = members.meta if isinstance(members, dt.Operand) else None
+        return meta is None or meta.ndim < 2 or meta.has_order(range(meta.ndim))
+
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         return [dt.TensorMeta.contiguous(self.inputs[0].shape, self.probe().dtype)]
 
@@ -95,3 +104,7 @@ class IsIn(TorchOperator):
     def examples(cls) -> Iterator[Example]:
         yield cls.example(aten.isin.Tensor_Tensor, torch.randint(0, 5, (4, 6)), torch.randint(0, 5, (3,)))
         yield cls.example(aten.isin.Tensor_Scalar, torch.randint(0, 5, (4, 6)), 2, invert=True)
+
+    @classmethod
+    def check_hints(cls, param: dt.OpParam) -> dt.CheckHints:
+        return dt.CheckHints(params={"assume_unique": ()})  # which the kit's values would belie

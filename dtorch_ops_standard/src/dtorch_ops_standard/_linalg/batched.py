@@ -103,7 +103,7 @@ class Linalg(_Batched):
     @classmethod
     def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """The matrices must stay well conditioned, and the pivots valid."""
-        return dt.CheckHints(keep_values=range(len(_MATRIX_RANKS[param.op.split(".")[1]])), tolerance=10)
+        return dt.CheckHints(keep_values=range(len(_MATRIX_RANKS[param.op.split(".")[1]])))
 
 
 class Fourier(_Batched):
@@ -114,7 +114,11 @@ class Fourier(_Batched):
 
     def check_input(self) -> None:
         x = self.inputs[0]
-        self._dims = [wrap_dim(dim, x.ndim) for dim in self.options["dim"]]
+        self._dims = dims = self.options["dim"]
+        if not dims or len(set(dims) & set(range(x.ndim))) != len(dims):
+            raise dt.InputError(f"{self.op_name}: {dims} are not distinct dims of {x.shape}, counted from 0")
+        if self.options["normalization"] not in range(3):
+            raise dt.InputError(f"{self.op_name}: normalization must be 0, 1 or 2")
         real = x.dtype.to_real() if is_inexact(x.dtype) else None
         known = real in (torch.float32, torch.float64) or (
             real == torch.float16 and self.device_mesh.device_type != "cpu"
@@ -124,7 +128,7 @@ class Fourier(_Batched):
                 f"{self.op_name} cannot transform a {x.dtype} tensor of shape {list(x.shape)}"
             )
         length = self.options.get("last_dim_size")
-        if length is not None and x.shape[self._dims[-1]] not in (length, length // 2 + 1):
+        if length is not None and (length < 1 or x.shape[self._dims[-1]] not in (length, length // 2 + 1)):
             raise dt.InputError(
                 f"{x.shape[self._dims[-1]]} frequencies do not make a signal of length {length}"
             )
@@ -142,6 +146,10 @@ class Fourier(_Batched):
         result = self.rerun([tiny], **({"last_dim_size": min(length, 2)} if length else {}))
         order = dt.TensorMeta.of(result).dim_order
         return [dt.TensorMeta.dense(meta.shape, meta.dtype, order)]
+
+    @classmethod
+    def check_hints(cls, param: dt.OpParam) -> dt.CheckHints:
+        return dt.CheckHints(trusts_arguments=True)
 
     def batch_dims(self) -> Iterator[tuple[Sequence[int], int]]:
         return (([dim], dim) for dim in range(self.inputs[0].ndim) if dim not in self._dims)

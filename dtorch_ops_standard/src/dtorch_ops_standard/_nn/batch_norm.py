@@ -97,7 +97,7 @@ class BatchNorm(Layer):
     @classmethod
     def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """Torch folds the weight into a scale and shift on some layouts only, so its own NaNs vary."""
-        return dt.CheckHints(finite=True)
+        return dt.CheckHints(finite=True, trusts_arguments=True)
 
     @classmethod
     def examples(cls) -> Iterator[Example]:
@@ -183,7 +183,8 @@ class BatchNormBackward(Gradients):
         }
         inputs = self.placed({**vectors, "grad_out input": dt.Shard(1)})
         rules.add(inputs, self.wanted([dt.Shard(1), dt.Shard(0), dt.Shard(0)]), any_split=True)
-        for part in () if self.options["train"] else map(dt.Shard, _others(x)):
+        # With no eps, a channel without variance would scale each part of the weight's gradient by infinity.
+        for part in () if self.options["train"] or self.options["eps"] <= 0 else map(dt.Shard, _others(x)):
             rules.add(
                 self.placed({"grad_out input": part}), self.wanted([part, total, total]), any_split=True
             )
@@ -211,8 +212,9 @@ class BatchNormBackward(Gradients):
 
     @classmethod
     def check_hints(cls, param: TorchCall) -> dt.CheckHints:
-        """The kernel misreads strided vectors, and a channels-last operand whose strides are ambiguous."""
-        return dt.CheckHints(keep_layouts=range(7))
+        """A variance is never negative. The kernel misreads strided vectors, and a channels-last operand
+        whose strides are ambiguous."""
+        return dt.CheckHints(keep_values=[4], keep_layouts=range(7), trusts_arguments=True)
 
 
 def _cudnn(x: torch.Tensor, *rest: Any) -> tuple[Any, ...]:

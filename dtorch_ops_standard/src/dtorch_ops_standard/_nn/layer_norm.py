@@ -124,8 +124,8 @@ class LayerNormBackward(Gradients):
         if not is_split(x, dims) or not x.numel():
             return None
         grad, x, mean, scale = map(widened, (grad, x, mean, scale))
-        inner, unit = grad if weight is None else grad * weight, (x - mean) * scale
         # Torch's own arrangement of the terms, which decides where infinities cancel to NaN.
+        inner, unit = grad if weight is None else grad * weight, x * scale - mean * scale
         plain = _mean(inner, dims)
         slope = (plain * mean - _mean(inner * x, dims)) * scale * scale * scale
         grad_x = inner * scale + x * slope - (slope * mean + plain * scale)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import dtorch_core as dt
-from dtorch_ops_standard._common.base import Example, Results, Shards, aten, overloads
+from dtorch_ops_standard._common.base import Example, Results, Shards, TorchCall, aten, overloads
 from dtorch_ops_standard._common.layers import Layer, is_split, resized, widened
 from dtorch_ops_standard._common.shapes import along, broadcast_shapes, is_half, reduced
 from dtorch_ops_standard._compat import OpOverload
@@ -28,11 +28,18 @@ _LOSSES: dict[str, tuple[float, ...]] = {
 
 
 class _Elementwise(Layer):
+    @classmethod
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+        """Not a negative threshold, at which the gradient jumps where a shard's wider floats would not."""
+        return bool(arguments.get("delta", arguments.get("beta", 0)) >= 0)
+
     @cached_property
     def shape(self) -> tuple[int, ...]:
         return broadcast_shapes(x.shape for x in self.inputs)
 
     def check_input(self) -> None:
+        if self.options["reduction"] not in (NONE, MEAN, SUM):  # torch's kernels disagree on any other
+            raise dt.InputError(f"reduction must be 0, 1 or 2, not {self.options['reduction']}")
         if self.op_name.removesuffix("_backward") == "binary_cross_entropy":
             self.expect("self target", self.shape)
 
@@ -53,6 +60,12 @@ class _Elementwise(Layer):
         return [
             (self.rerun([widened(x) for x in inputs], reduction=SUM) / count).to(self.output_metas[0].dtype)
         ]
+
+    @classmethod
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
+        """`F.binary_cross_entropy` checks the shapes, and the overloads behind it do not."""
+        trusts = "binary_cross_entropy" in param.op and "logits" not in param.op
+        return dt.CheckHints(params={"reduction": (NONE, MEAN, SUM)}, trusts_arguments=trusts)
 
     @staticmethod
     def cases() -> Iterator[tuple[str, tuple[Any, ...]]]:
@@ -110,7 +123,7 @@ class LossBackward(_Elementwise):
     def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
         """Decline a broadcast input, for which torch's kernels divide a mean by the wrong count."""
         x, *others = (arguments[name] for name in ("self", "target", "grad_output"))
-        return bool(broadcast_shapes(y.shape for y in (x, *others)) == x.shape)
+        return super().takes(op, arguments) and broadcast_shapes(y.shape for y in (x, *others)) == x.shape
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         return [resized(self.dry_run()[0], self.shape)]

@@ -61,6 +61,10 @@ class FusedStep(TorchOperator):
         return sorted(self._positions([*_STATE, *["grads"] * unscales]))
 
     def check_input(self) -> None:
+        alike = self._positions([*_STATE, "grads"])
+        for index, x in enumerate(self.inputs):
+            if index not in alike and x.meta.numel != 1:
+                raise dt.InputError(f"{self.op_name}: a step, rate or scale is one number, not {x.shape}")
         self.probe()
         if self.device_mesh.device_type == "cuda":
             self._check_for_cuda(self._positions([*_STATE, "grads"]))
@@ -114,7 +118,7 @@ class FusedStep(TorchOperator):
     @classmethod
     def check_hints(cls, param: TorchCall) -> dt.CheckHints:
         """Torch's vector and scalar loops disagree on the maximum of NaN."""
-        return dt.CheckHints(finite=dict(param.kwargs).get("amsgrad", False))
+        return dt.CheckHints(finite=dict(param.kwargs).get("amsgrad", False), trusts_arguments=True)
 
 
 def _step_each(op: OpOverload, /, *lists: Sequence[torch.Tensor], **kwargs: Any) -> None:

@@ -118,3 +118,7 @@ class SoftmaxBackward(TorchOperator):
         for op, forward in zip(cls.torch_ops, (torch.softmax, torch.log_softmax), strict=True):
             for shape in ((4, 6), (3, 4, 6)):
                 yield cls.example(op, torch.randn(shape), forward(torch.randn(shape), 1), 1, torch.float32)
+
+    @classmethod
+    def check_hints(cls, param: dt.OpParam) -> dt.CheckHints:
+        return dt.CheckHints(trusts_arguments=True)

@@ -87,7 +87,7 @@ class _FusedAttention(Layer):
 
     @classmethod
     def check_hints(cls, param: TorchCall) -> dt.CheckHints:
-        return dt.CheckHints(keep_values=range(3, 14), keep_layouts=range(14), tolerance=10)
+        return dt.CheckHints(keep_values=range(3, 14), keep_layouts=range(14), trusts_arguments=True)
 
 
 class MultiheadAttention(_FusedAttention):

@@ -181,7 +181,9 @@ class FirstMatch(dt.Operator):
     param_type = FirstMatchParam
 
     def check_input(self) -> None:
-        x, value = self.inputs
+        (x, value), dims = self.inputs, self.param.dims
+        if not dims or len(set(dims) & set(range(x.ndim))) != len(dims):
+            raise dt.InputError(f"{dims} are not distinct dims of {x.shape}, counted from 0")
         if value.shape != tuple(
             1 if dim in self.param.dims else length for dim, length in enumerate(x.shape)
         ):

@@ -1,10 +1,8 @@
 """An example pack: an operator of its own, a wrapped `torch.library` operator, and an observer."""
 
-from typing import Any
-
 import dtorch_core as dt
 from dtorch_ops_example._counter import count_calls, dtorch_batch_submitted
-from dtorch_ops_example._decay import Decay, DecayParam, decay, decay_strategy
+from dtorch_ops_example._decay import Decay, DecayParam, decay
 from dtorch_ops_example._row_dot import RowDot, row_dot
 
 __all__ = ["Decay", "DecayParam", "RowDot", "count_calls", "decay", "dtorch_batch_submitted", "row_dot"]
@@ -13,8 +11,3 @@ __all__ = ["Decay", "DecayParam", "RowDot", "count_calls", "decay", "dtorch_batc
 @dt.hookimpl
 def dtorch_operators() -> list[type[dt.Operator]]:
     return [Decay, RowDot]
-
-
-@dt.hookimpl
-def dtorch_test_strategies(operator: type[dt.Operator]) -> Any:
-    return decay_strategy() if operator is Decay else None

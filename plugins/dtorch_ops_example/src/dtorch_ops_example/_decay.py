@@ -54,12 +54,3 @@ def decay(x: torch.Tensor, rate: float) -> torch.Tensor:
     """Scale position i of the last dim by `rate ** i`."""
     result: torch.Tensor = dt.call(DecayParam(rate), x)
     return result
-
-
-def decay_strategy() -> Any:
-    """Other rates and ranks than the example's, which the kit cannot make up."""
-    from hypothesis import strategies as st
-
-    shapes = st.lists(st.integers(0, 5), min_size=1, max_size=4)
-    inputs = shapes.map(lambda shape: [torch.ones(shape).cumsum(-1)])
-    return st.tuples(st.builds(DecayParam, st.floats(-1, 1)), inputs)

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import json
+import os
+import re
 import sys
 import tempfile
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 
 import click
-from hypothesis.configuration import set_hypothesis_home_dir
 
-from dtorch_testing._checks import checks
+from dtorch_testing._api import checks
 from dtorch_testing._report import Report
 from dtorch_testing._suggest import Suggestion, suggest_rows
+
+_TORCH_WARNING = re.compile(rb"\[W\d+ ")
 
 
 @click.command()
@@ -28,22 +33,30 @@ from dtorch_testing._suggest import Suggestion, suggest_rows
     "--examples",
     type=click.IntRange(min=0),
     metavar="N",
-    help="Varied cases for each operator. Default: 100, or one for each of its examples if that is more.",
+    help="Varied calls for each operator. Default: 100, or one for each of its examples if that is more.",
 )
 @click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same cases.")
+@click.option("--no-shrink", is_flag=True, help="Report an operator's first failure as it was found.")
 @click.option("--suggest", is_flag=True, help="Also search for sound rows that an operator lacks.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
-    targets: Sequence[str], device: str | None, examples: int | None, seed: int, suggest: bool, as_json: bool
+    targets: Sequence[str],
+    device: str | None,
+    examples: int | None,
+    seed: int,
+    no_shrink: bool,
+    suggest: bool,
+    as_json: bool,
 ) -> int:
     """Check that operators give on any placements what they give on one device.
 
     Name plugins or op_types; by default all operators are checked. Exits with 1 on a failure.
     """
-    todo = checks(*targets, device=device, examples=examples, seed=seed)
+    todo = checks(*targets, device=device, examples=examples, seed=seed, shrink=not no_shrink)
     if not todo:
         raise click.ClickException("no operator is installed, so there is nothing to check")
-    faulthandler.enable(sys.__stderr__ or 2)  # a kernel that crashes the process is at least named
+    gc.freeze()  # or an eighth of the time goes into collections that walk torch's own objects
+    click.get_current_context().call_on_close(gc.unfreeze)
     reports: list[Report] = []
     suggestions: dict[str, list[Suggestion]] = {}
     bar = click.progressbar(
@@ -53,10 +66,10 @@ def command(
         item_show_func=lambda check: check and str(check),
         hidden=not sys.stderr.isatty(),
     )
-    with tempfile.TemporaryDirectory() as scratch, bar:
-        set_hypothesis_home_dir(scratch)  # or it leaves a folder in the user's
+    with bar:
         for check in bar:
-            reports.append(report := check.run())
+            with _without_torch_warnings():
+                reports.append(report := check.run())
             if suggest and report.status == "passed" and report.op_type not in suggestions:
                 suggestions[report.op_type] = suggest_rows(check.operator, device=check.device, seed=seed)
     if as_json:
@@ -66,6 +79,21 @@ def command(
     else:
         _print(reports, suggestions, seed)
     return int(any(report.failures for report in reports))
+
+
+@contextmanager
+def _without_torch_warnings() -> Iterator[None]:
+    """Torch's C++ warns straight on stderr of the odd calls that the kit makes on purpose. Keep the rest."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        faulthandler.enable(stderr)  # a kernel that crashes the process is at least named
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            faulthandler.enable(2)
+            held.seek(0)
+            stderr.writelines(line for line in held if not _TORCH_WARNING.match(line))
 
 
 def _print(reports: Sequence[Report], suggestions: dict[str, list[Suggestion]], seed: int) -> None:
@@ -86,7 +114,7 @@ def _print(reports: Sequence[Report], suggestions: dict[str, list[Suggestion]], 
     for row in table:
         click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
     for report in ran:
-        if report.failures or report.notes:
+        if report.failures or report.notes or report.unchecked or report.hints:
             click.echo(f"\n{report}")
     for op_type, found in suggestions.items():
         click.echo(f"\nRows that {op_type} lacks:" if found else f"\nFound no row that {op_type} lacks.")

@@ -1,4 +1,4 @@
-"""Making tensors that lie in memory in a given way."""
+"""Plain tensors: copies with given strides, and tests of how they lie in memory."""
 
 from __future__ import annotations
 
@@ -66,3 +66,11 @@ def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 def same_strides(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool:
     """Strides mean nothing on a dim of length 1, or in an empty tensor."""
     return 0 in shape or all(n == 1 or x == y for n, x, y in zip(shape, a, b, strict=True))
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def duplicates(tensors: Sequence[torch.Tensor | None], device: torch.device) -> list[torch.Tensor | None]:
+    return [None if x is None else duplicate(x, device) for x in tensors]

@@ -1,136 +1,73 @@
-"""Driving a test with hypothesis, and shrinking its failure within a budget.
-
-Hypothesis draws from the packs' strategies, and a seed for all other choices. Given those one by one, it
-would spend most of a short run on small mutations of a few cases.
-"""
+"""Running hypothesis: its settings, its seeds and its database."""
 
 from __future__ import annotations
 
-import math
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 import hypothesis
+from hypothesis import Phase
 from hypothesis import strategies as st
+from hypothesis.database import ExampleDatabase
 
-from dtorch_testing._case import Fault
-from dtorch_testing._choices import Choices
+_T = TypeVar("_T")
 
-_STRATEGY_SHRINKS = 100
-_CHOICE_SHRINKS = 150
-
-Draw = Callable[[Any], Any]
-_Test = Callable[[Choices, Draw], object]
+# After its tenth case hypothesis spends most of a run on near copies of earlier cases. Runs that stop before
+# then draw each case afresh, which finds more in a hundred cases. Each starts with the simplest case.
+RUN_LENGTH = 9
 
 
-class _Stop(BaseException):
-    """Ends the search. Hypothesis would take an Exception for one more failure."""
+class _Partition(ExampleDatabase):
+    """A part of a database. Hypothesis keys failures by the test function, which all operators share."""
+
+    def __init__(self, database: ExampleDatabase, name: str) -> None:
+        super().__init__()
+        self._database, self._prefix = database, f"dtorch {name} ".encode()
+
+    def save(self, key: bytes, value: bytes) -> None:
+        self._database.save(self._prefix + key, value)
+
+    def fetch(self, key: bytes) -> Iterable[bytes]:
+        return self._database.fetch(self._prefix + key)
+
+    def delete(self, key: bytes, value: bytes) -> None:
+        self._database.delete(self._prefix + key, value)
 
 
-class _Found(NamedTuple):
-    """A fault, with the choices and the strategies' values that led to it."""
-
-    fault: Fault
-    choices: list[int]
-    drawn: list[Any]
-
-
-def size_of(fault: Fault) -> tuple[int, int, int]:
-    case = fault.case
-    if case is None:
-        return 0, 0, 0
-    return sum(x.numel() for x in case.tensors), math.prod(case.mesh_shape), len(case.mesh_shape)
-
-
-def _attempt(test: _Test, below: Callable[[int], int], draw: Draw) -> _Found | None:
-    choices: list[int] = []
-    drawn: list[Any] = []
-
-    def noted(values: list[Any], value: Any) -> Any:
-        values.append(value)
-        return value
-
-    try:
-        test(Choices(lambda n: noted(choices, below(n))), lambda strategy: noted(drawn, draw(strategy)))
-    except Fault as fault:
-        return _Found(fault, choices, drawn)
-    return None
-
-
-def search(test: _Test, count: int, seed: int, enough: Callable[[], bool]) -> Fault | None:
-    """The smallest fault found in up to `count` runs of `test`, ending early once there are `enough`."""
-    found: list[_Found] = []
-    errors: list[Exception] = []
-    shrinks, stopped = 0, False
-
-    @hypothesis.seed(seed)
-    @hypothesis.settings(
+def configured(
+    test: Callable[..., None], *, seed: str, count: int, name: str | None = None, shrink: bool = False
+) -> Callable[[], None]:
+    """A `@given` test with the kit's settings. With a `name`, it keeps failures in the profile's database."""
+    database = hypothesis.settings().database
+    options = hypothesis.settings(
         hypothesis.settings.get_profile("default"),
         max_examples=count,
-        database=None,
+        database=_Partition(database, name) if name and database is not None else None,
         deadline=None,
         derandomize=False,
-        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        phases=[Phase.reuse, Phase.generate, *[Phase.shrink] * shrink],
+        print_blob=False,
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
-        verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(st.binary(min_size=8, max_size=8), st.data())
-    def run(salt: bytes, data: st.DataObject) -> None:
-        nonlocal shrinks, stopped
-        shrinks += bool(found)
-        try:
-            result = _attempt(test, random.Random(f"{seed} {salt.hex()}").randrange, data.draw)
-        except hypothesis.errors.UnsatisfiedAssumption:
-            raise
-        except Exception as error:
-            errors.append(error)
-            raise _Stop from None
-        # Shrinking must not slip from one fault to another.
-        failed = result is not None and (not found or result.fault.check == found[0].fault.check)
-        found.extend([result] if result and failed else [])
-        stopped = (shrinks > _STRATEGY_SHRINKS or not found[0].drawn) if found else enough()
-        if stopped:
-            raise _Stop
-        if failed:
-            raise AssertionError
-
-    with suppress(_Stop):
-        try:
-            run()
-        except Exception:
-            if not (found or stopped or errors):  # hypothesis may take the stop for flakiness
-                raise
-    if errors:
-        raise errors[0]
-    return _shrink(test, min(reversed(found), key=lambda each: size_of(each.fault))) if found else None
+    return options(hypothesis.seed(seed)(test))  # in this order, since a seed turns the database off
 
 
-def _replay(test: _Test, choices: Sequence[int], drawn: Sequence[Any]) -> _Found | None:
-    numbers, values = iter(choices), iter(drawn)
-    with suppress(StopIteration):  # it asks for a strategy's value that the first run never drew
-        return _attempt(test, lambda n: min(next(numbers, 0), n - 1), lambda _: next(values))
-    return None
+def sample(strategy: st.SearchStrategy[_T], count: int, seed: object) -> Iterable[_T]:
+    """About `count` values, drawn as they are needed."""
+    for run in range(-(-count // RUN_LENGTH)):
+        found: list[_T] = []
+
+        def collect(value: _T) -> None:
+            found.append(value)  # noqa: B023
+
+        with suppress(hypothesis.errors.Unsatisfiable):
+            configured(hypothesis.given(strategy)(collect), seed=f"{seed} {run}", count=RUN_LENGTH)()
+        yield from found[bool(run) :]
 
 
-def _shrink(test: _Test, best: _Found) -> Fault:
-    """Lower one choice after another, for as long as the case still fails and is no larger."""
-    tried = {tuple(best.choices)}
-    for _ in range(2):
-        position = 0
-        while position < len(best.choices) and len(tried) < _CHOICE_SHRINKS:
-            for value in range(min(best.choices[position], 3)):
-                choices = (*best.choices[:position], value, *best.choices[position + 1 :])
-                result = None if choices in tried else _replay(test, choices, best.drawn)
-                tried.add(choices)
-                if (
-                    result
-                    and result.fault.check == best.fault.check
-                    and size_of(result.fault) <= size_of(best.fault)
-                ):
-                    best = result
-                    break
-            position += 1
-    return best.fault
+def first_of(
+    strategy: st.SearchStrategy[_T], wanted: Callable[[_T], bool], count: int, seed: int
+) -> _T | None:
+    return next(filter(wanted, sample(strategy, count, seed)), None)

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from difflib import get_close_matches
-from typing import Any
 
 import torch
 
 import dtorch_core as dt
 from dtorch_core import extend
-from dtorch_testing._case import Case, Fault, blame
+from dtorch_testing._call import Call
+from dtorch_testing._errors import Fault, blame
 
 Target = str | type[dt.Operator]
 NO_GPU = "torch sees no GPU"
@@ -34,6 +34,13 @@ def select(targets: Sequence[Target]) -> list[type[dt.Operator]]:
             raise dt.InputError(f"no operator has the op_type or plugin {target!r}. {hint}")
         found += matches
     return list(dict.fromkeys(found))
+
+
+def select_one(target: Target) -> type[dt.Operator]:
+    found = select([target])
+    if len(found) != 1:
+        raise dt.InputError(f"{target!r} names {len(found)} operators: for a plugin, use checks()")
+    return found[0]
 
 
 def check_device(device: str) -> None:
@@ -59,8 +66,8 @@ def session(device: str) -> Iterator[None]:
         yield
 
 
-def as_case(cls: type[dt.Operator], pair: Any, device: str, example: int | None = None) -> Case:
-    """The case of a `(param, inputs)` that a pack gave."""
+def as_call(cls: type[dt.Operator], pair: object, device: str, example: int | None = None) -> Call:
+    """The call of a `(param, inputs)` that a pack gave."""
     if not (
         isinstance(pair, list | tuple)
         and len(pair) == 2
@@ -69,11 +76,11 @@ def as_case(cls: type[dt.Operator], pair: Any, device: str, example: int | None 
     ):
         raise Fault("contract", f"an example is a param and a list of plain tensors or None, not {pair!r}")
     inputs = [None if x is None else x.detach().cpu().resolve_conj().resolve_neg() for x in pair[1]]
-    return Case(cls, pair[0], inputs, device, example=example)
+    return Call(cls, pair[0], inputs, device, example=example)
 
 
-def examples_of(cls: type[dt.Operator], device: str) -> list[Case]:
+def examples_of(cls: type[dt.Operator], device: str) -> list[Call]:
     """The examples, which are the same every time even if they draw random values."""
     with torch.random.fork_rng([]), blame("contract", "examples()"):
         torch.default_generator.manual_seed(0)
-        return [as_case(cls, pair, device, index) for index, pair in enumerate(cls.examples())]
+        return [as_call(cls, pair, device, index) for index, pair in enumerate(cls.examples())]

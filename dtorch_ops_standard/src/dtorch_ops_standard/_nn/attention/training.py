@@ -152,7 +152,9 @@ class _Training(dt.Operator):
     def check_hints(cls, param: _Options) -> dt.CheckHints:
         first = cls.names.index("query")
         state = range(len(cls.names), len(cls.names) + 2) if param.dropout_p else ()
-        return dt.CheckHints(finite=True, keep_values=state, keep_layouts=range(first, len(cls.names)))
+        return dt.CheckHints(
+            finite=True, keep_values=state, keep_layouts=range(first, len(cls.names)), trusts_arguments=True
+        )
 
 
 class FusedAttention(_Training):

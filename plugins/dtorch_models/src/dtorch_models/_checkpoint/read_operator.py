@@ -68,3 +68,7 @@ class ReadWeight(dt.Operator):
         corner = Viewed((3, 2), torch.int64, grid, (1, 1), (1, 0))
         joined = Joined((3, 6), torch.int64, (grid, corner), 1)
         yield ReadWeightParam(Cast((3, 6), torch.float32, joined)), [torch.zeros(3, 6)]
+
+    @classmethod
+    def check_hints(cls, param: dt.OpParam) -> dt.CheckHints:
+        return dt.CheckHints(params={"source": ()})  # only the loader builds one, with shapes that fit

@@ -15,8 +15,8 @@ import torch
 
 import dtorch_core as dt
 from dtorch_core import Partial, Replicate, Shard
-from dtorch_testing._executor_probe import probe
-from dtorch_testing._report import ConformanceError
+from dtorch_testing._errors import ConformanceError
+from dtorch_testing._executors.probe import probe
 from dtorch_testing._session import NO_GPU
 
 _LARGE = 600_000  # elements: enough for the communicate streams, and for several messages

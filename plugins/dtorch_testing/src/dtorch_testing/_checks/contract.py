@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import pickle
-from typing import Any
 
 import dtorch_core as dt
-from dtorch_testing._case import Fault, blame
+from dtorch_testing._errors import Fault, blame
 
 
-def check_param(cls: type[dt.Operator], param: Any) -> None:
+def check_param(cls: type[dt.Operator], param: object) -> None:
     """Inference is cached by the param, and other processes get it by pickle."""
     if not isinstance(param, dt.OpParam) or type(param) is not cls.param_type:
         raise Fault("contract", f"the param {param!r} is not a {cls.param_type.__name__}")

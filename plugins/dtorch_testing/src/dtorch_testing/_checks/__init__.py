@@ -1,0 +1,1 @@
+"""The checks of one call, a module for each kind. They draw nothing."""

@@ -1,0 +1,1 @@
+"""The hypothesis strategies. `dtorch_testing.strategies` has their public names."""

@@ -1,0 +1,88 @@
+"""Calls that the conformance kit found by varying params and ranks."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import dtorch_core as dt
+
+aten = torch.ops.aten
+
+
+def sharded(x, mesh, dim=0):
+    return dt.distribute_tensor(x, mesh, [dt.Shard(dim)])
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, y: aten.huber_loss_backward(x[0, 0], x, y, 1, -1.0),
+        lambda x, y: torch.isin(x.round(), y.round()[:, ::2]),
+    ],
+    ids=["negative delta", "strided members"],
+)
+def test_they_give_what_torch_gives(mesh, call):
+    x, y = torch.randn(2, 4, 6)
+    assert_close(call(sharded(x, mesh), sharded(y, mesh)).full_tensor(), call(x, y))
+
+
+def test_a_channel_without_variance_or_eps_has_an_infinite_gradient(mesh):
+    grad, x, one, zero = torch.tensor([[3.0], [-1.0]]), torch.ones(2, 1), torch.ones(1), torch.zeros(1)
+
+    def of_weight(grad, x):
+        saved = torch.empty(0), torch.empty(0)
+        return aten.native_batch_norm_backward(
+            grad, x, one, zero, zero, *saved, False, 0.0, [False, True, True]
+        )[1]
+
+    assert of_weight(sharded(grad, mesh), sharded(x, mesh)).item() == of_weight(grad, x).item() == math.inf
+
+
+def test_an_infinite_scale_gives_torchs_nan_in_the_gradient_of_a_layer_norms_weight(mesh):
+    x, mean, scale = torch.full((1, 4), 2.0), torch.ones(1, 1), torch.full((1, 1), math.inf)
+
+    def of_weight(x):
+        return aten.native_layer_norm_backward(
+            x, x, [4], mean, scale, torch.ones(4), None, [False, True, False]
+        )[1]
+
+    assert_close(of_weight(sharded(x, mesh, 1)).full_tensor(), of_weight(x), equal_nan=True)
+
+
+def test_attention_to_no_keys_takes_both_masks(mesh):
+    def attend(q, k, mask):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, k, mask, is_causal=True)
+
+    tensors = torch.randn(2, 2, 4, 3), torch.randn(2, 2, 0, 3), torch.randn(2, 2, 4, 0)
+    assert_close(attend(*(sharded(x, mesh) for x in tensors)).full_tensor(), attend(*tensors))
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda x: aten._scaled_dot_product_flash_attention_for_cpu(x, x, x[..., :1]), "one head size"),
+        (lambda x: aten.soft_margin_loss(x, x, 3), "reduction must be"),
+        (lambda x: aten._fft_r2c(x, [8, 2], 0, True), "distinct dims"),
+        (lambda x: aten._fft_r2c(x, [2], 5, True), "normalization"),
+        (
+            lambda x: aten._fused_adagrad_(
+                [x],
+                [x + 1],
+                [x + 2],
+                [x[0, 0, 0] + 1],
+                lr=0.1,
+                lr_decay=0.0,
+                weight_decay=0.0,
+                eps=1e-8,
+                maximize=False,
+            ),
+            "one number",
+        ),
+    ],
+    ids=["head sizes", "unknown reduction", "fft dims", "fft normalization", "a vector of steps"],
+)
+def test_what_a_kernel_would_fail_on_is_refused_at_the_call(mesh, call, words):
+    with pytest.raises(dt.InputError, match=words):
+        call(sharded(torch.ones(2, 2, 4, 4), mesh))
