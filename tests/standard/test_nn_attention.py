@@ -1,6 +1,7 @@
 """The attention that CUDA meshes train with, on devices that have no fused kernel for it."""
 
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -81,3 +82,11 @@ def test_each_cuda_kernel_is_called_as_its_schema_and_meta_kernel_want(kernel, d
     output, sums = kernels.forward(call, q, k, k, mask)
     found = kernels.backward(call, [q, q, k, k, output, sums], mask, False)
     assert [y.shape for y in (output, sums, *found)] == [q.shape, q.shape[:3], q.shape, k.shape, k.shape]
+
+
+@pytest.mark.parametrize("scale", [0.0, -1.0])
+def test_a_causal_call_with_no_positive_scale_gives_what_torch_does(mesh, scale):
+    attend = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True, scale=scale)
+    inputs = [torch.arange(24.0).view(1, 2, 3, 4).cos()] * 3
+    result = attend(*(dt.distribute_tensor(x, mesh, [dt.Shard(1)]) for x in inputs))
+    torch.testing.assert_close(result.full_tensor(), attend(*inputs), equal_nan=True)

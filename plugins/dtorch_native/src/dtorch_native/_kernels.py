@@ -128,6 +128,8 @@ def _attention(call: _Call) -> Kernel | None:
         return None
     if qs[1] % ks[1] or (mask is not None and arguments["attn_mask"].dtype not in (torch.bool, *_FLOATS)):
         return None
+    if arguments["is_causal"] and arguments["scale"] is not None and arguments["scale"] <= 0:
+        return None  # torch scales the masked scores too, and gets NaN
     options = arguments["is_causal"], arguments["scale"], False, order
 
     def kernel(*inputs: torch.Tensor) -> Any:
