@@ -64,6 +64,7 @@ def test_attention_to_no_keys_takes_both_masks(mesh):
     [
         (lambda x: aten._scaled_dot_product_flash_attention_for_cpu(x, x, x[..., :1]), "one head size"),
         (lambda x: aten.soft_margin_loss(x, x, 3), "reduction must be"),
+        (lambda x: aten.binary_cross_entropy_backward(x[..., :1], x, x), "expected grad_output"),
         (lambda x: aten._fft_r2c(x, [8, 2], 0, True), "distinct dims"),
         (lambda x: aten._fft_r2c(x, [2], 5, True), "normalization"),
         (
@@ -81,7 +82,14 @@ def test_attention_to_no_keys_takes_both_masks(mesh):
             "one number",
         ),
     ],
-    ids=["head sizes", "unknown reduction", "fft dims", "fft normalization", "a vector of steps"],
+    ids=[
+        "head sizes",
+        "unknown reduction",
+        "a broadcast gradient",
+        "fft dims",
+        "fft normalization",
+        "a vector of steps",
+    ],
 )
 def test_what_a_kernel_would_fail_on_is_refused_at_the_call(mesh, call, words):
     with pytest.raises(dt.InputError, match=words):

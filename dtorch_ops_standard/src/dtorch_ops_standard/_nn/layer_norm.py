@@ -142,8 +142,8 @@ class LayerNormBackward(Gradients):
 
     @classmethod
     def check_hints(cls, param: TorchCall) -> dt.CheckHints:
-        # The kernel takes the statistics to be contiguous.
-        return dt.CheckHints(keep_layouts=[2, 3])
+        # The kernel takes the statistics to be contiguous, and to have one element for each row.
+        return dt.CheckHints(keep_layouts=[2, 3], trusts_arguments=True)
 
 
 def rms_norm_backward(

@@ -42,6 +42,8 @@ class _Elementwise(Layer):
             raise dt.InputError(f"reduction must be 0, 1 or 2, not {self.options['reduction']}")
         if self.op_name.removesuffix("_backward") == "binary_cross_entropy":
             self.expect("self target", self.shape)
+            if "grad_output" in self.slots and self.inputs[0].meta.numel != 1:  # the kernel squeezes it
+                self.expect("grad_output", self.shape)
 
     def shared_rows(self, sums: bool) -> dt.PlacementSignature:
         rules = dt.PlacementSignature.builder()
