@@ -17,7 +17,7 @@ LLAMA_BUILD := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLA
 
 setup: $(READY)
 
-demo: $(READY)
+demo: $(VENV)/.parts
 	$(BIN)/dtorch generate HuggingFaceTB/SmolLM2-135M-Instruct --mesh tp=2 --prompt "Why is the sky blue?"
 
 test: $(READY)
@@ -120,6 +120,11 @@ $(BIN)/pip:
 # One pip call for all the parts: given a pack alone, pip would look for the core on the index.
 $(READY): pyproject.toml $(PROJECTS) constraints.txt requirements-dev.txt | $(BIN)/pip
 	$(BIN)/python -m pip install -c constraints.txt -r requirements-dev.txt $(addprefix -e ,$(PARTS))
+	touch $@
+
+# The demo needs no development tools. transformers would import one of them, torchao, which warns at length.
+$(VENV)/.parts: $(PROJECTS) constraints.txt | $(BIN)/pip
+	$(BIN)/python -m pip install -c constraints.txt $(addprefix -e ,$(PARTS))
 	touch $@
 
 $(STANDIN_VENV)/.ready: $(PROJECTS) tests/cuda_standin/requirements.txt
