@@ -127,13 +127,17 @@ def _fused_dropout(x, p, train):
 
 
 def _rms_norm(x, shape, weight, eps):
-    mean = x.float().square().mean(list(range(-len(shape), 0)), keepdim=True)
+    mean = (
+        x.to(torch.promote_types(x.dtype, torch.float32))
+        .square()
+        .mean(list(range(-len(shape), 0)), keepdim=True)
+    )
     rstd = (mean + (torch.finfo(torch.float32).eps if eps is None else eps)).rsqrt()
     return x * rstd * (1 if weight is None else weight), rstd
 
 
 def _rms_norm_backward(grad, x, shape, rstd, weight, wanted):
-    normed, weighted = x * rstd, grad.float() * (1 if weight is None else weight)
+    normed, weighted = x * rstd, grad.to(rstd.dtype) * (1 if weight is None else weight)
     along = (weighted * normed).mean(list(range(-len(shape), 0)), keepdim=True)
     return (weighted - normed * along) * rstd, (grad * normed).sum_to_size(shape)
 
