@@ -123,7 +123,7 @@ class _Restorable(_OutsideDTorch):
         classes = {id(_compat.attributes_of(x)) for x in self.objects.values() if issubclass(type(x), type)}
         for table in self._tables:
             if id(table.items) not in classes and not self._is_a_librarys(table):
-                self.undos.append(partial(_reset_table, table, table.read(), list(dict.items(table.items))))
+                self.undos.append(partial(_reset_table, table, table.read()))
         for items in self.objects.values():
             if issubclass(type(items), list | set | deque):
                 self.undos.append(partial(_refill, items, list(items)))
@@ -151,12 +151,12 @@ def _reset_tensor(tensor: torch.Tensor, value: torch.Tensor) -> None:
             tensor.data.copy_(value)
 
 
-def _reset_table(table: Table, before: list[object], items: list[tuple[object, object]]) -> None:
+def _reset_table(table: Table, before: list[object]) -> None:
     if same(tuple(table.read()), tuple(before)):
         return
     if table.keys is None:
         table.items.clear()
-    for key, value in items if table.keys is None else zip(table.keys, before, strict=True):
+    for key, value in table.pairs(before):
         if value is ABSENT:
             table.items.pop(key, None)
         else:

@@ -45,12 +45,15 @@ class Table(NamedTuple):
             return [*dict.keys(self.items), *dict.values(self.items)]
         return [*map(self.items.get, self.keys, repeat(ABSENT))]
 
+    def pairs(self, reading: list[Any]) -> Iterable[tuple[Any, Any]]:
+        """The keys and values in what `read` gave."""
+        keys = reading[: len(reading) // 2] if self.keys is None else self.keys
+        return zip(keys, reading[len(reading) - len(keys) :], strict=True)
+
     def describe_change(self, old: list[Any]) -> str:
         if self.owner is None:
             return "a dict"
-        keys = old[: len(old) // 2] if self.keys is None else self.keys
-        then = dict(zip(keys, old[len(old) - len(keys) :], strict=True))
-        now = self.items.copy() if self.keys is None else dict(zip(keys, self.read(), strict=True))
+        then, now = dict(self.pairs(old)), dict(self.pairs(self.read()))
         changed = [key for key in then | now if not same(now.get(key, ABSENT), then.get(key, ABSENT))]
         return ".".join([self.owner, *map(str, changed[:1])])
 
