@@ -18,7 +18,7 @@ from dtorch_core._layout.ranges import take
 from dtorch_core._layout.transfer import Transfer
 from dtorch_core._operators.inferred import InferredOp
 from dtorch_core._plugins import loaded_packs
-from dtorch_core._runtime.runtime import one_batch, scratch_runtime, used_meshes
+from dtorch_core._runtime.runtime import holds_values, one_batch, scratch_runtime, used_meshes
 from dtorch_core._tensor.tensor import placements_like
 from dtorch_core._tracing.spans import note_span
 
@@ -44,6 +44,7 @@ __all__ = [
     "SubGraphOp",
     "Transfer",
     "bypassable",
+    "holds_values",
     "loaded_packs",
     "note_span",
     "one_batch",

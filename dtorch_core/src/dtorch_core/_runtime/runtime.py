@@ -260,6 +260,11 @@ def one_batch() -> Iterator[None]:
                 eager.flush()
 
 
+def holds_values() -> bool:
+    """Whether tensors have values to read. Under the `meta` executor they have none."""
+    return runtime().executor.holds_values
+
+
 def used_meshes() -> list[DeviceMesh]:
     """The meshes that have held a tensor since the runtime started."""
     return list(active.meshes) if active else []
