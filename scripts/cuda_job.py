@@ -55,7 +55,8 @@ class Recorder:
 
     def _keep(self, report: pytest.TestReport | pytest.CollectReport) -> None:
         detail = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-        keep(self._results, {"test": report.nodeid, "status": report.outcome, "detail": detail})
+        result = {"test": report.nodeid, "status": report.outcome, "detail": detail}
+        keep(self._results, result | {"seconds": round(getattr(report, "duration", 0), 2)})
 
 
 def main(results: str, kind: str, *args: str) -> int:

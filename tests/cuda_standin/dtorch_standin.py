@@ -11,16 +11,16 @@ import math
 import sys
 import threading
 import traceback
+import warnings
 
 import torch
 from dtorch_standin_references import DROPS, REFERENCES
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 _library = ctypes.CDLL(None)
 _aten = torch.ops.aten
 _Key = torch._C.DispatchKey
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-_OWN_KEY = torch._C.DispatchKeySet(_Key.BackendSelect)  # the last stop before the CUDA kernel
+_LAST_STOP = torch._C.DispatchKeySet(_Key.BackendSelect)  # before any device's kernel
 _DEVICE_BIT = 1 << 55
 _thread = threading.local()
 _drawing = threading.Lock()
@@ -53,6 +53,24 @@ _UNTOUCHED = (
     "_has_", "_cudnn_rnn_flatten", "_efficientzero", "_use_", "_nested", "_sparse", "sparse",
 )  # fmt: skip
 
+# ---- Arguments and results, on which torch's pytree would take half of a run
+
+
+def _map(function, value, kind=torch.Tensor):
+    if isinstance(value, kind):
+        return function(value)
+    if isinstance(value, (list, tuple)):
+        mapped = [_map(function, each, kind) for each in value]
+        return mapped if isinstance(value, list) else tuple(mapped)
+    if isinstance(value, dict):
+        return {name: _map(function, each, kind) for name, each in value.items()}
+    return value
+
+
+def _leaves(value):
+    return [x for each in value for x in _leaves(each)] if isinstance(value, (list, tuple)) else [value]
+
+
 # ---- Device memory, seen from the host
 
 
@@ -66,8 +84,9 @@ def _on_host(x):
         address = memory.data_ptr() & ~_DEVICE_BIT
         storage = torch._C._construct_storage_from_data_pointer(address, view.device, memory.nbytes())
         view.set_(storage, x.storage_offset(), x.shape, x.stride())
-    torch._C._set_conj(view, x.is_conj())
-    torch._C._set_neg(view, x.is_neg())
+    if x.is_conj() or x.is_neg():
+        torch._C._set_conj(view, x.is_conj())
+        torch._C._set_neg(view, x.is_neg())
     return view
 
 
@@ -82,12 +101,14 @@ def _fill(targets, values):
     for target, value in zip(targets, [*values, *[None] * len(targets)], strict=False):
         if target is None or not target.numel():
             continue
-        once = tuple(slice(None if step else 1) for step in target.stride())
-        if isinstance(value, torch.Tensor) and value.shape == target.shape:
-            if value.data_ptr() != target.data_ptr():
-                target[once].copy_(value[once])
-        elif target.is_floating_point() or target.is_complex():
-            target[once].fill_(math.nan)
+        known = isinstance(value, torch.Tensor) and value.shape == target.shape
+        if 0 in target.stride():
+            once = tuple(slice(None if step else 1) for step in target.stride())
+            target, value = target[once], value[once] if known else None
+        if known and value.data_ptr() != target.data_ptr():
+            target.copy_(value)
+        elif not known and (target.is_floating_point() or target.is_complex()):
+            target.fill_(math.nan)
 
 
 def _widen(x):
@@ -145,18 +166,24 @@ class _Kernel:
         self.tensors = [k for k, each in arguments if str(each.type) == "Tensor" and not each.kwarg_only]
         self.cpu_only = torch.Tag.dynamic_output_shape in op.tags or self.name.startswith(_CPU_ONLY)
         self.random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in self.name
+        self.function, self.drops = REFERENCES.get(op, op), op in DROPS
+        self.wraps_numbers = self.name != "copy_" and torch._C._should_allow_numbers_as_tensors(self.name)
+        # Taking the CUDA kernel's place costs CPU tensors nothing. But Python can wrap a number only for a
+        # kernel that is still registered, so those that take numbers are met at the stop before it.
+        self.key = "BackendSelect" if self.wraps_numbers else "CUDA"
+        self.original = None if self.wraps_numbers else torch.library.get_kernel(op, "CUDA")
 
     def __call__(self, keys, *args, **kwargs):
         if getattr(_thread, "inside", False) or not keys.has(_Key.CUDA):
             return self.real(keys, args, kwargs)
         with _inside_operator():
             calls[self.name] += 1
-            leaves = tree_leaves((args, kwargs))
+            leaves = _leaves([*args, *kwargs.values()])
             device = next(x.device for x in leaves if isinstance(x, torch.Tensor) and x.is_cuda)
-            inputs = tree_map_only(torch.Tensor, _on_host, (args, kwargs))
+            inputs = _map(_on_host, (args, kwargs))
             generator = kwargs.get("generator") or torch.cuda.default_generators[device.index]
             seed = hash(tuple(generator.get_state().tolist())) if self.random else 0
-            if self.op in DROPS and any(isinstance(x, float) and x for x in args):
+            if self.drops and any(isinstance(x, float) and x for x in args):
                 seed = generator.initial_seed(), generator.get_offset()
             if self.reads_results(args):
                 torch.cuda.current_stream(device).synchronize()
@@ -169,9 +196,9 @@ class _Kernel:
             # The values come first, since the host code may copy over an input.
             values = None if capturing else self.values(inputs, seed)
             result = self.real(keys, args, kwargs)
-            made = [x if isinstance(x, torch.Tensor) and x.is_cuda else None for x in tree_leaves(result)]
+            made = [x if isinstance(x, torch.Tensor) and x.is_cuda else None for x in _leaves(result)]
             # A written tensor on the host too, since a copy to it may pass through a kernel.
-            targets = tree_map_only(torch.Tensor, _on_host, [made, self.written(args, kwargs)])
+            targets = _map(_on_host, [made, self.written(args, kwargs)])
             if capturing:
                 seeds = itertools.count(seed) if self.random else itertools.repeat(seed)
                 _record(stream, lambda: self.write(targets, self.values(inputs, next(seeds))))
@@ -193,36 +220,37 @@ class _Kernel:
 
     def written(self, args, kwargs):
         given = [args[k] if k < len(args) else kwargs.get(name) for k, name in self.writes]
-        return [x for x in tree_leaves(given) if x is not None]
+        return [x for x in _leaves(given) if x is not None]
 
     def real(self, keys, args, kwargs):
         """Go on to torch's own kernel. A wrapped number arrives as a number, and must be wrapped again."""
-        keys = keys - _OWN_KEY
         if self.op is _aten.pow.Scalar:  # it wraps its base on the device, which Python cannot be handed
             base = torch.full((), args[0], dtype=torch.result_type(*args), device=args[1].device)
             return base.pow(args[1])
         numbers = self.numbers(args)
-        if numbers and self.name != "copy_" and torch._C._should_allow_numbers_as_tensors(self.name):
-            key = keys.highestPriorityTypeId()
-            if not _has_kernel(self.op.name(), key):
-                key = _Key.CompositeExplicitAutogradNonFunctional
-            return self.op._op_dk(key, *args, **kwargs)
-        args = [torch.tensor(x, device="cpu") if k in numbers else x for k, x in enumerate(args)]
-        return self.op.redispatch(keys, *args, **kwargs)
+        if not self.wraps_numbers:
+            args = [torch.tensor(x, device="cpu") if k in numbers else x for k, x in enumerate(args)]
+            return self.original.call_boxed(keys, *args, **kwargs)
+        if not numbers:
+            return self.op.redispatch(keys - _LAST_STOP, *args, **kwargs)
+        key = (keys - _LAST_STOP).highestPriorityTypeId()
+        if not _has_kernel(self.op.name(), key):
+            key = _Key.CompositeExplicitAutogradNonFunctional
+        return self.op._op_dk(key, *args, **kwargs)
 
     def on_cpu(self, inputs, seed):
         """The CPU's result, and copies of the written arguments with their new values."""
         written = {id(x) for x in self.written(*inputs)}
-        args, kwargs = tree_map_only(torch.Tensor, lambda x: x.clone() if id(x) in written else x, inputs)
+        args, kwargs = _map(lambda x: x.clone() if id(x) in written else x, inputs) if written else inputs
         # A wrapped number arrives as a number, which another overload may have to take.
-        function = REFERENCES.get(self.op, self.op)
+        function = self.function
         if self.numbers(args) and not torch._C._should_allow_numbers_as_tensors(self.name):
             function = self.op.overloadpacket
-        if self.op in DROPS:
+        if self.drops:
             kwargs = kwargs | {"philox": seed or (0, 0)}
         if not self.random:
             return function(*args, **kwargs), self.written(args, kwargs)
-        args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
+        args, kwargs = _map(lambda _: None, (args, kwargs), torch.Generator)
         with _drawing, torch.random.fork_rng([]):
             torch.default_generator.manual_seed(seed % 2**63)
             return function(*args, **kwargs), self.written(args, kwargs)
@@ -233,7 +261,7 @@ class _Kernel:
             return self.on_cpu(inputs, seed)
         except Exception as error:
             with contextlib.suppress(Exception):
-                return self.on_cpu(tree_map_only(torch.Tensor, _widen, inputs), seed)
+                return self.on_cpu(_map(_widen, inputs), seed)
             return error
 
     def write(self, targets, values):
@@ -243,12 +271,12 @@ class _Kernel:
                 print(f"stand-in: no values for {self.op}: {str(values)[:120]}", file=sys.__stderr__)
             values = [], []
         for some, theirs in zip(targets, values, strict=True):
-            _fill(some, tree_leaves(theirs))
+            _fill(some, _leaves(theirs))
 
     def on_cpu_alone(self, inputs, seed, device, written):
         result, new = self.on_cpu(inputs, seed)
         if not written:
-            return tree_map_only(torch.Tensor, lambda value: _to_device(value, device), result)
+            return _map(lambda value: _to_device(value, device), result)
         for target, value in zip(written, new, strict=True):
             _on_host(target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
         return None if result is None else written[0] if len(written) == 1 else tuple(written)
@@ -264,7 +292,8 @@ def _install(registry):
             packet, _, overload = name.partition(".")
             op = getattr(getattr(_aten, packet), overload or "default")
             if not op.is_view:
-                registry.impl(op, _Kernel(op), "BackendSelect", with_keyset=True)
+                kernel = _Kernel(op)
+                registry.impl(op, kernel, kernel.key, with_keyset=True)
 
 
 def _disable_cudnn():
@@ -275,5 +304,6 @@ def _disable_cudnn():
 
 
 _registry = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
-_install(_registry)
+with warnings.catch_warnings(action="ignore"):  # of overriding kernels
+    _install(_registry)
 _disable_cudnn()

@@ -14,6 +14,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 LIBRARY = HERE / "library"
+BUILD = HERE.parents[1] / "build" / "cuda-standin"
 MAX_GPUS = 8
 ALIASES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1")  # what torch and Triton open by name
 
@@ -45,7 +46,7 @@ def build() -> Path:
     cuda, crt = header_folders()
     sources = [*sorted(LIBRARY.iterdir()), cuda / "driver_types.h", Path(__file__)]
     key = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:16]
-    folder = HERE.parents[1] / "build" / "cuda-standin" / key
+    folder = BUILD / key
     if not (folder / "libstandin.so").exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as name:
@@ -68,6 +69,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(prefix="cuda-standin-", ignore_cleanup_errors=True) as messages:
         environment = os.environ | {"STANDIN_GPUS": sys.argv[1], "STANDIN_MESSAGES": messages}
         environment |= {"CUDA_CACHE_DISABLE": "1", "PYTORCH_KERNEL_CACHE_PATH": str(library.parent)}
+        # The environment is installed with no bytecode, and compiling torch would take each process 5 s.
+        environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(BUILD / "bytecode")}
         for name, first in ("PYTHONPATH", HERE), ("LD_LIBRARY_PATH", library.parent), ("LD_PRELOAD", library):
             environment[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
         with subprocess.Popen([sys.executable, *sys.argv[2:]], env=environment) as child:
