@@ -83,6 +83,18 @@ def test_each_usual_collective_is_one_call_of_its_name(watched):
     torch.testing.assert_close(highest, torch.tensor([3, torch.nan]), equal_nan=True)
 
 
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_an_all_reduce_without_nccl_is_counted_as_whole_parts(executor):
+    if executor == "processes":
+        pytest.importorskip("zmq")
+    dt.init(executor, fold=True, **{"keep_warm": True} if executor == "processes" else {})
+    mesh = dt.DeviceMesh("cuda", [0, 1, max(2, torch.cuda.device_count())])  # the last is folded
+    x = dt.from_local_tensors([torch.ones(6)] * 3, mesh, [Partial()])
+    with dt.trace() as trace:
+        assert x.redistribute().tolist() == [3] * 6
+    assert [each.bytes for each in trace.collectives] == [3 * 2 * 6 * 4]
+
+
 def mixed_collectives(mesh):
     """Large and small ones on two communicators, with some results unused and some sources overwritten."""
     ones = [dt.ones(n, device_mesh=mesh, placements=[Partial(), Partial()]) for n in (2 * LARGE, 8)]

@@ -65,6 +65,10 @@ class Executor(ABC):
         """What `tensor.device` reports on this mesh: a device that this process can allocate on."""
         return torch.device("cpu")
 
+    def owns_gpus(self, mesh: DeviceMesh) -> bool:
+        """Whether each device of a CUDA mesh has a process and a GPU to itself, as NCCL needs."""
+        return False
+
     def adopt(self, inferred: InferredOp) -> None:  # noqa: B027
         """Hear of the InferredOp of a torch call, a `dt.call` or a capture before it is first recorded."""
 

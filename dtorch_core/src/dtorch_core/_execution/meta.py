@@ -11,6 +11,7 @@ from dtorch_core._execution.executor import Batch, Executor
 from dtorch_core._execution.meta_memory import MemorySimulator, SimulatedMemory
 from dtorch_core._graph.graph import Node
 from dtorch_core._graph.subgraph_op import SubGraphOp
+from dtorch_core._layout.mesh import DeviceMesh
 
 
 class MetaExecutor(Executor):
@@ -20,6 +21,9 @@ class MetaExecutor(Executor):
 
     def __init__(self) -> None:
         self._simulator = MemorySimulator()
+
+    def owns_gpus(self, mesh: DeviceMesh) -> bool:
+        return True  # as under the executor that `auto` picks for several GPUs
 
     def submit(self, batch: Batch) -> None:
         for entry in batch.entries:

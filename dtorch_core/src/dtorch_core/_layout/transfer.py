@@ -107,6 +107,15 @@ class Transfer:
     @cached_property
     def bytes(self) -> int:
         """The bytes that pass between devices, over all devices. GPUs all-reduce as a ring does."""
+        source, indices = self.source, range(self.source.mesh.size())
+        if self.sums_in_transit and all(source.region(k) == self.target.region(k) for k in indices):
+            parts = math.prod([source.mesh.shape[dim] for dim in self.reduced])
+            return 2 * (parts - 1) * (sum(source.local_counts) // parts) * source.meta.dtype.itemsize
+        return self.direct_bytes
+
+    @cached_property
+    def direct_bytes(self) -> int:
+        """The same where no NCCL sums them on the way, so each device reads its parts from their holders."""
         apart = not self.same_mesh and set(self.source.mesh.devices).isdisjoint(self.target.mesh.devices)
         if apart and not (self.spread or self.reduced):
             return sum(self.target.local_counts) * self.source.meta.dtype.itemsize
@@ -114,12 +123,7 @@ class Transfer:
             return self._traffic[0]
         # Matching asks this of many transfers that never run, so it is counted without finding routes.
         parts, elements = math.prod([self.source.mesh.shape[dim] for dim in self.reduced]), 0
-        indices = range(self.source.mesh.size())
-        if self.sums_in_transit and all(self.source.region(k) == self.target.region(k) for k in indices):
-            return (
-                2 * (parts - 1) * (sum(self.source.local_counts) // parts) * self.source.meta.dtype.itemsize
-            )
-        for index in indices:
+        for index in range(self.source.mesh.size()):
             wanted = own = 1
             for held, needed in zip(self.source.region(index), self.target.region(index), strict=True):
                 size = needed.size

@@ -135,11 +135,17 @@ class Runtime:
         return bool(self.mutex._is_owned())  # type: ignore[attr-defined]
 
 
+def _has_nccl(mesh: DeviceMesh) -> bool:
+    offered = plugins().manager.hook.dtorch_collective.get_hookimpls()
+    return bool(offered) and runtime().executor.owns_gpus(mesh)
+
+
 def note_costs(inferred: InferredOp, site: Site, cause: str | None) -> None:
     """Tell the open traces and the log of a collective or a fallback."""
     if inferred.transfer and inferred.transfer.bytes:
         moved = inferred.transfer
-        note_collective(moved.kind, moved.bytes, moved.mesh_dims, cause, site, inferred.operator)
+        size = moved.bytes if moved.sums_in_transit and _has_nccl(inferred.mesh) else moved.direct_bytes
+        note_collective(moved.kind, size, moved.mesh_dims, cause, site, inferred.operator)
     elif inferred.operator.fallback:
         note_fallback(
             inferred.operator.describe(), "it has no placement rule, so every device computes all of it", site

@@ -177,6 +177,9 @@ class ClusterExecutor(RemoteExecutor):
     def controller_device(self, mesh: dt.DeviceMesh) -> torch.device:
         return torch.device("cuda:0" if mesh.device_type == "cuda" and torch.cuda.device_count() else "cpu")
 
+    def owns_gpus(self, mesh: dt.DeviceMesh) -> bool:
+        return True
+
     def start_worker(self, device: dt.Device) -> None:
         if device.id >= len(self._ranks):
             raise dt.DeviceError(

@@ -75,6 +75,9 @@ class ProcessesExecutor(RemoteExecutor):
             return torch.device("cpu")
         return torch.device("cuda", mesh.devices[0].id % torch.cuda.device_count())
 
+    def owns_gpus(self, mesh: dt.DeviceMesh) -> bool:
+        return max(mesh.devices).id < torch.cuda.device_count()
+
     def start_worker(self, device: dt.Device) -> None:
         shared_memory.add_rings(self._files[0], device, self.workers)
         config = device, torch.cuda.device_count(), self._threads, dict(os.environ), self._cores
