@@ -13,7 +13,7 @@ from dtorch_ops_standard._elementwise.sampling import DropoutMask, Sample
 from dtorch_ops_standard._fallback.fallback import fallback_for
 from dtorch_ops_standard._fallback.intercepts import intercepts
 from dtorch_ops_standard._fallback.nn_functions import nn_function
-from dtorch_ops_standard._indexing.embedding_backward import EmbeddingBackward
+from dtorch_ops_standard._indexing.embedding_backward import EmbeddingBackward, TableGradient
 from dtorch_ops_standard._indexing.gather_scatter import Gather, MaskedScatter, Scatter
 from dtorch_ops_standard._indexing.index import Index, IndexPut, IndexWrite
 from dtorch_ops_standard._indexing.lookups import Embedding, IsIn
@@ -122,6 +122,7 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         SoftmaxBackward,
         Sort,
         Structured,
+        TableGradient,
         TopK,
         Triangle,
         WindowBackward,

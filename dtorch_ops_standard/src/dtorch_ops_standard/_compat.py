@@ -61,6 +61,11 @@ def acts_before_autograd(device: torch.device) -> bool:
     return bool(torch.is_autocast_enabled(device.type) or _C._are_functorch_transforms_active())
 
 
+def is_transformed() -> bool:
+    """Whether forward-mode AD or a transform such as vmap is active."""
+    return bool(torch.autograd.forward_ad._current_level >= 0 or _C._are_functorch_transforms_active())
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     """An overload's FunctionSchema."""
     return op._schema

@@ -24,6 +24,7 @@ IDLE_MODULE_FIELDS = frozenset(vars(torch.nn.Module())).difference(
     ["training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"]
 )
 MODULE_CALL = ("Module.__init__", "Module._call_impl", "Module._call_impl.<locals>.inner")
+running_node: Callable[[], Any] = _C._current_autograd_node
 VERSION = _C.TensorBase._version
 
 

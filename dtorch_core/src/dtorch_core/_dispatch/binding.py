@@ -126,9 +126,8 @@ def bind(
     binding.inferred = inferred = strategy.inferred
     padding = [None] * (len(inputs) - len(tensors))
     in_order = binding.positions == [*range(len(tensors)), *padding]
-    placed = (
-        all(isinstance(x, Tensor) for x in tensors) and not strategy.redistributions and not strategy.partial
-    )
+    moves = strategy.staged or strategy.redistributions or strategy.partial
+    placed = not moves and all(isinstance(x, Tensor) for x in tensors)
     if inferred and in_order and placed and binding.package is _single and len(inferred.outputs) == 1:
         simple = not inferred.written and not strategy.operator.fallback
         binding.view, binding.fresh = simple and bool(inferred.views), simple and not inferred.views

@@ -32,6 +32,8 @@ def apply(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any], site: Sit
     operands: list[Any] = [
         aliasing.current(rt, x._ref, site) if isinstance(x, Tensor) else None for x in tensors
     ]
+    for index, spec in strategy.staged.items():
+        operands[index] = data_movement.copy_to(rt, operands[index], spec, site)
     if strategy.partial and not inferred.views:
         strategy = _use_reduced(rt, strategy, operands)
 

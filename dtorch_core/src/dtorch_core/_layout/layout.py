@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from dtorch_core._errors import PlacementError
@@ -32,11 +33,13 @@ class Layout(NamedTuple):
     """A tensor's placements in normal form: which indices each device holds.
 
     `kinds` has an entry for each mesh dim, and `pieces` for each tensor dim: None if it is whole, or else the
-    Ranges at each position of the mesh dims that shard it, in row-major order.
+    Ranges at each position of the mesh dims that shard it, in row-major order. `stored` has the mesh dims of
+    its `Shard(stored=True)`.
     """
 
     kinds: tuple[Kind, ...]
     pieces: tuple[Cut | None, ...]
+    stored: tuple[int, ...] = ()
 
     @classmethod
     def replicated(cls, mesh: DeviceMesh, ndim: int) -> Layout:
@@ -57,7 +60,10 @@ class Layout(NamedTuple):
                 kinds.append(dim)
             else:
                 kinds.append(kind_of(placement))
-        return cls(tuple(kinds), tuple(pieces))
+        stored = [
+            k for k, placement in enumerate(placements) if isinstance(placement, Shard) and placement.stored
+        ]
+        return cls(tuple(kinds), tuple(pieces), tuple(stored))
 
     @property
     def reduce_op(self) -> str | None:
@@ -68,7 +74,26 @@ class Layout(NamedTuple):
 
     def reduced(self) -> Layout:
         """This layout with Replicate in place of Partial."""
-        return Layout(tuple([None if isinstance(kind, str) else kind for kind in self.kinds]), self.pieces)
+        return self._replace(kinds=tuple([None if isinstance(kind, str) else kind for kind in self.kinds]))
+
+    def storing(self, mesh_dims: Iterable[int]) -> Layout:
+        """This layout, with its shards stored on just these mesh dims."""
+        return self._replace(stored=tuple(sorted(k for k in mesh_dims if isinstance(self.kinds[k], int))))
+
+    def gathered(self, mesh: DeviceMesh) -> Layout:
+        """This layout with Replicate in place of its stored shards."""
+        pieces = list(self.pieces)
+        for dim, cut in enumerate(self.pieces):
+            cutting = self.mesh_dims(dim)
+            joined: dict[tuple[int, ...], Ranges] = {}
+            for at, piece in zip(product(*(range(mesh.shape[k]) for k in cutting)), cut or (), strict=False):
+                rest = tuple(
+                    [position for k, position in zip(cutting, at, strict=True) if k not in self.stored]
+                )
+                joined[rest] = joined.get(rest, piece) | piece
+            pieces[dim] = None if () in joined else tuple(joined.values()) or None
+        kinds = [None if k in self.stored else kind for k, kind in enumerate(self.kinds)]
+        return Layout(tuple(kinds), tuple(pieces))
 
     def region(self, mesh: DeviceMesh, shape: Sequence[int], coordinate: Sequence[int]) -> Region:
         """The indices that the device at `coordinate` holds."""
@@ -93,7 +118,7 @@ class Layout(NamedTuple):
             tuple(outer.locate(part) for part in parts[k * count : (k + 1) * count])
             for k, outer in enumerate(_merge(parts, count))
         )
-        return describe_cuts(kind, len(self.pieces), cuts)
+        return describe_cuts(kind, len(self.pieces), cuts, mesh_dim in self.stored)
 
 
 def _merge(pieces: Sequence[Ranges], count: int) -> list[Ranges]:

@@ -94,7 +94,10 @@ class Shard(Placement):
     `ranges` replaces those three, for any cut at all. For each piece that earlier mesh dims leave of the dim,
     it has each device's `(start, stop)` pairs, counted within that piece.
 
-    A Shard read from a tensor equals every Shard that would cut that tensor alike.
+    `stored` is for a weight that is cut only to save memory. A call that applies it to another tensor gathers
+    it first, and frees the copy after. Its views, casts and elementwise results stay cut, and are stored too.
+
+    A Shard read from a tensor equals every Shard that would cut that tensor alike, stored or not.
     """
 
     dim: int
@@ -102,6 +105,7 @@ class Shard(Placement):
     block: int
     groups: int | tuple[int, ...]
     _origin: _Origin | None
+    stored: bool = False
 
     def __init__(
         self,
@@ -111,6 +115,7 @@ class Shard(Placement):
         block: int = 1,
         groups: int | Sequence[int] = 1,
         ranges: Sequence[Sequence[Sequence[tuple[int, int]]]] | None = None,
+        stored: bool = False,
     ) -> None:
         if type(dim) is not int:
             raise PlacementError(f"Shard needs an integer dim, not {dim!r}")
@@ -124,8 +129,10 @@ class Shard(Placement):
             sizes = _counts(sizes, "sizes")
         if ranges is not None and (sizes, block, groups) != (None, 1, 1):
             raise PlacementError("ranges gives the whole cut, so it takes no sizes, block or groups")
+        if type(stored) is not bool:
+            raise PlacementError(f"stored must be True or False, not {stored!r}")
         origin = None if ranges is None else _Origin(0, _checked_cuts(ranges), irregular=True)
-        self.__dict__.update(dim=dim, sizes=sizes, block=block, groups=groups, _origin=origin)
+        self.__dict__.update(dim=dim, sizes=sizes, block=block, groups=groups, _origin=origin, stored=stored)
 
     def _fields(self) -> tuple[object, ...]:
         irregular = self._origin.cuts if self._origin and self._origin.irregular else None
@@ -151,8 +158,8 @@ class Shard(Placement):
 
     def __repr__(self) -> str:
         if self._origin and self._origin.irregular:
-            return f"Shard({self.dim}, ranges={self._origin.cuts})"
-        defaults = {"sizes": None, "block": 1, "groups": 1}
+            return f"Shard({self.dim}, ranges={self._origin.cuts}{', stored=True' * self.stored})"
+        defaults = {"sizes": None, "block": 1, "groups": 1, "stored": False}
         given = [
             f", {name}={getattr(self, name)}"
             for name, value in defaults.items()
@@ -163,7 +170,7 @@ class Shard(Placement):
 
 def placement_key(placement: Placement) -> object:
     """A cache key: unlike `==`, it never joins Shards that would cut some tensor differently."""
-    return placement._fields() if isinstance(placement, Shard) else placement
+    return (*placement._fields(), placement.stored) if isinstance(placement, Shard) else placement
 
 
 def cut_pieces(shard: Shard, lengths: Sequence[int], count: int) -> tuple[Cut, ...]:
@@ -225,10 +232,10 @@ def _spell(dim: int, cut: Cut) -> Shard:
     return Shard(dim, sizes=rows[0] if alike else rows, groups=groups)
 
 
-def describe_cuts(dim: int, ndim: int, cuts: tuple[Cut, ...]) -> Shard:
+def describe_cuts(dim: int, ndim: int, cuts: tuple[Cut, ...], stored: bool) -> Shard:
     """The Shard that a tensor reports for these cuts."""
     shard = _spell(dim, max(cuts, key=lambda cut: _lengths([cut])))
     if not _reproduces(shard, cuts):
         shard = Shard(dim)
-    shard.__dict__["_origin"] = _Origin(ndim, cuts, irregular=not _reproduces(shard, cuts))
+    shard.__dict__.update(_origin=_Origin(ndim, cuts, irregular=not _reproduces(shard, cuts)), stored=stored)
     return shard

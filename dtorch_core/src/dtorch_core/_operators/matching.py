@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import product
+from functools import reduce
+from itertools import compress, product
+from operator import or_
 from typing import Any, NamedTuple
 
 from dtorch_core._layout.layout import Kind, Layout, kind_of, subdivide
@@ -35,16 +37,23 @@ def match(
     mutated: Sequence[int],
 ) -> Match:
     """The match that needs no redistribution, or else the cheapest. An absent input is None."""
+    if any(spec and spec.layout.stored for spec in inputs):
+        bare = [spec and spec.moved(spec.layout.storing(())) for spec in inputs]
+        return _still_stored(match(rows, bare, outputs, mesh, mutated), inputs, mutated)
     given = tuple([spec.layout if spec else None for spec in inputs])
     kinds = [
         [layout.kinds[mesh_dim] if layout else None for layout in given] for mesh_dim in range(mesh.ndim)
     ]
     wanted = {row: [kind_of(p) if p else None for p in row.inputs] for row in rows}
 
-    for choice in product(*([row for row in rows if wanted[row] == have] for have in kinds)):
+    fitting = list(product(*([row for row in rows if wanted[row] == have] for have in kinds)))
+    for choice in fitting:
         found = _resolve(choice, inputs, outputs, mesh, mutated)
         if found and found.inputs == given:
             return found
+    for choice in fitting if len(inputs) == len(outputs) == 1 else ():
+        if inputs[0] and (layout := _crossed(choice, inputs[0], outputs[0])):
+            return Match(given, (layout,))
 
     options = []
     for have in kinds:
@@ -56,6 +65,18 @@ def match(
     matches = (_resolve(choice, inputs, outputs, mesh, mutated) for choice in product(*options))
     # min() keeps the first of equals, and the all-Replicate row comes first.
     return min(filter(None, matches), key=lambda found: _seconds(found, inputs, mutated))
+
+
+def _still_stored(found: Match, inputs: Sequence[Spec | None], mutated: Sequence[int]) -> Match:
+    """Rows know no stored shards. An input that stays keeps its own, and so does what is made of them."""
+    given = [spec and spec.layout for spec in inputs]
+    layouts = [
+        own if own and own.storing(()) == to else to for own, to in zip(given, found.inputs, strict=True)
+    ]
+    deciding = list(filter(None, [layouts[mutated[0]]] if mutated else given))
+    stored = {k for layout in deciding for k in layout.stored}
+    stored -= {k for x in deciding for k in stored if isinstance(x.kinds[k], int) and k not in x.stored}
+    return Match(tuple(layouts), tuple([layout.storing(stored) for layout in found.outputs]))
 
 
 def _worth_trying(have: Sequence[Kind], want: Sequence[Kind]) -> bool:
@@ -106,6 +127,45 @@ def _resolve(
             return None
         layouts.append(Layout(kinds, tuple(pieces[k])) if metas[k] else None)
     return Match(tuple(layouts[: len(inputs)]), tuple(layouts[len(inputs) :]))
+
+
+def _crossed(choice: Sequence[Row], given: Spec, output: TensorMeta) -> Layout | None:
+    """The output's layout where deriving rows share a tensor dim, as when a reshape merges two sharded dims.
+
+    Each row picks a set of elements, and a device holds those that all its rows pick.
+    """
+    mesh = given.mesh
+    dims = {
+        row: (kind_of(x), kind_of(row.outputs[0])) for row in choice if isinstance(x := row.inputs[0], Shard)
+    }
+    shared = any(len(set(side)) < len(dims) for side in zip(*dims.values(), strict=True))
+    if not shared or not all(row.derive and row.any_split and row.outputs[0].is_shard() for row in dims):
+        return None
+    kinds, devices = tuple([kind_of(row.outputs[0]) for row in choice]), range(mesh.size())
+    before = [[Ranges.span(0, length) for length in given.meta.shape] for _ in devices]
+    after = [[Ranges.span(0, length) for length in output.shape] for _ in devices]
+    source: Any
+    target: Any
+    for row, (source, target) in dims.items():
+        positions = [tuple(compress(at, [each is row for each in choice])) for at in mesh.coordinates]
+        for position in set(positions):
+            group = [k for k in devices if positions[k] == position]
+            held = reduce(or_, [given.region(k)[source] for k in group])
+            made = row.derive and held.blocks(row.inputs[0].block) is not None and row.derive(held)  # type: ignore[union-attr]
+            if not made:
+                return None
+            for k in group:
+                before[k][source] &= held
+                after[k][target] &= made[0]
+    if any(tuple(before[k]) != given.region(k) or max(map(len, after[k])) > _MAX_RANGES for k in devices):
+        return None
+
+    def cut(dim: int) -> Cut | None:
+        cutting = [kind == dim for kind in kinds]
+        found = {tuple(compress(at, cutting)): after[k][dim] for k, at in enumerate(mesh.coordinates)}
+        return tuple(found.values()) if dim in kinds else None
+
+    return Layout(kinds, tuple(map(cut, range(output.ndim))))
 
 
 def _cuts(

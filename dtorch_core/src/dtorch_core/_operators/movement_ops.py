@@ -44,7 +44,9 @@ class PresetOperator(Operator):
         return self.output_metas
 
 
-class _Builtin(PresetOperator):
+class BuiltinOperator(PresetOperator):
+    """The base of the core's own operators."""
+
     param_type = OpParam
 
     @classmethod
@@ -52,7 +54,7 @@ class _Builtin(PresetOperator):
         return InferredOp(cls._preset(param, inputs, outputs, (outputs or inputs)[0].mesh))
 
 
-class Redistribute(_Builtin):
+class Redistribute(BuiltinOperator):
     """One collective or local slice. Executors run it from its Transfer, which is its param."""
 
     op_type = "dtorch::redistribute"
@@ -64,7 +66,7 @@ class Redistribute(_Builtin):
         return f"{self.op_type} ({self.param.kind})"
 
 
-class Upload(_Builtin):
+class Upload(BuiltinOperator):
     """Takes each device's piece of a plain tensor from the payload. Its param says if pieces are shared."""
 
     op_type = "dtorch::upload"
@@ -73,7 +75,7 @@ class Upload(_Builtin):
         return [inputs[0].to(shard.device, copy=self.param)]
 
 
-class Read(_Builtin):
+class Read(BuiltinOperator):
     """Copies shards out for the controller. Its param says whether to copy every replica, or one of each."""
 
     op_type = "dtorch::read"
@@ -85,7 +87,7 @@ class Read(_Builtin):
         return None if spare and not self.param else inputs[0].to(self.inputs[0].dtype, copy=True)
 
 
-class Fill(_Builtin):
+class Fill(BuiltinOperator):
     """Makes a tensor of the constant that is its param, or of uninitialised memory if that is None."""
 
     op_type = "dtorch::fill"
@@ -102,7 +104,7 @@ class Fill(_Builtin):
         return [local]
 
 
-class Arange(_Builtin):
+class Arange(BuiltinOperator):
     """Makes a range of integers. Its param is the start and the step."""
 
     op_type = "dtorch::arange"
@@ -113,7 +115,7 @@ class Arange(_Builtin):
         return [(shard.output_ranges[0][0].indices(shard.device) * step + start).to(self.outputs[0].dtype)]
 
 
-class Assign(_Builtin):
+class Assign(BuiltinOperator):
     """Overwrites its first input with its second, which has the same layout."""
 
     op_type = "dtorch::assign"
@@ -137,7 +139,7 @@ class Touch(Assign):
         return Cost(0, 0)
 
 
-class Barrier(_Builtin):
+class Barrier(BuiltinOperator):
     """Answers once both streams of a device have run all earlier calls."""
 
     op_type = "dtorch::barrier"

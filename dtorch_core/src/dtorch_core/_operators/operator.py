@@ -152,7 +152,7 @@ class Operator(ABC):
 
     @property
     def ignores(self) -> Sequence[int]:
-        """Of a random operator: inputs whose values it never reads, and which are therefore not gathered."""
+        """Inputs whose values it never reads. Neither a random operator nor a stored Shard gathers them."""
         return ()
 
     @property

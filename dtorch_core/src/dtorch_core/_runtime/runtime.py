@@ -76,6 +76,7 @@ class Runtime:
         self.tape: Tape | None = None
         self.recorders: dict[int, Any] = {}  # of the threads that are inside a capture
         self.meshes: dict[DeviceMesh, None] = {}  # those that have held a tensor
+        self.gradients: Any = None  # those that wait to be reduced: see gradients.py
         self.observer = plugins().observer("dtorch_operator_created")
 
     def emit(

@@ -20,6 +20,7 @@ from dtorch_core._operators.matching import Match, match
 from dtorch_core._operators.operand import Operand
 from dtorch_core._operators.operator import Operator, OpParam
 from dtorch_core._runtime.runtime import Runtime
+from dtorch_core._runtime.stored_shards import staging
 from dtorch_core._tracing.trace import strictness
 
 _OWN_KEYS = frozenset({int, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format})
@@ -49,13 +50,14 @@ class CallStrategy:
     """How to serve a call: move each input in `redistributions` to its spec there, then run `inferred`.
 
     `inferred` is None for an operator that runs on the controller. `decomposition` replaces both once one has
-    been recorded.
+    been recorded. First the inputs in `staged` move as stored shards ask, and are `given` so.
     """
 
     def __init__(
         self, cls: type[Operator], param: OpParam, specs: Sequence[Spec | None], mesh: DeviceMesh
     ) -> None:
-        self.given = specs
+        self.staged = staging(cls, param, specs, mesh)
+        self.given = specs = [self.staged.get(index, spec) for index, spec in enumerate(specs)]
         self.operator = operator = create(cls, param, specs, mesh)
         self.inferred: InferredOp | None = None
         self.redistributions: dict[int, Spec] = {}

@@ -96,12 +96,16 @@ def _spec_from_shards(metas: list[TensorMeta], mesh: DeviceMesh, placements: Seq
         lengths.append([meta.shape[dim] for meta, counts in zip(metas, along, strict=True) if counts])
     meta = TensorMeta.contiguous([sum(sizes) for sizes in lengths], metas[0].dtype)
     spec = _spec(meta, mesh, placements)
-    spelt = {p.dim % ndim for p in placements if isinstance(p, Shard) and repr(p) != repr(Shard(p.dim))}
+    spelt = {
+        p.dim % ndim
+        for p in placements
+        if isinstance(p, Shard) and repr(p) != repr(Shard(p.dim, stored=p.stored))
+    }
     pieces = (
         cut if dim in spelt or not cut else tuple(consecutive(lengths[dim]))
         for dim, cut in enumerate(spec.layout.pieces)
     )
-    return spec.moved(Layout(kinds, tuple(pieces)))
+    return spec.moved(Layout(kinds, tuple(pieces), spec.layout.stored))
 
 
 def _check_replicas(tensors: Sequence[torch.Tensor], spec: Spec) -> None:

@@ -15,8 +15,9 @@ from dtorch_core import _compat
 from dtorch_core._errors import InputError
 from dtorch_core._runtime.runtime import runtime
 from dtorch_core._tensor.aliasing import new_epoch
+from dtorch_core._tensor.gradients import GradientPlacer
 from dtorch_core._tensor.plain_gradients import is_plain_hook
-from dtorch_core._tensor.tensor import Tensor, placing_hook, rebind, wrap_view
+from dtorch_core._tensor.tensor import Tensor, rebind, wrap_view
 
 _PLACING = -1  # the key of the placing hook. Torch's keys count up from 0
 
@@ -81,7 +82,7 @@ def set_data(tensor: torch.Tensor, value: Tensor) -> None:
         before = OrderedDict() if before is None else before  # the user's handles refer to this very table
         users = {key: hook for key, hook in before.items() if not is_plain_hook(hook)}
         before.clear()
-        before.update({_PLACING: placing_hook(vars(tensor))} | users)
+        before.update({_PLACING: GradientPlacer(vars(tensor))} | users)
         _compat.set_gradient_hooks(tensor, before, after)
     if old.requires_grad and _compat.is_in_use(old):
         _forward_gradients(old, tensor)

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils.hooks import unserializable_hook
 
 from dtorch_core import _compat
 from dtorch_core._call_site import Site, current_site
@@ -39,7 +38,7 @@ class Tensor(torch.Tensor):
     _ref: Ref
     _plain_class: type[torch.Tensor] | None = None  # of a subclass that `set_data` made: the user's class
     __torch_function__ = _compat.disabled_torch_function
-    # torch_dispatch.py adds __torch_dispatch__.
+    _gradient_hook: Any  # gradients.py adds this and `grad`, and torch_dispatch.py `__torch_dispatch__`
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Tensor:
         raise DTorchError("make a dt.Tensor with dt.distribute_tensor, dt.from_local_tensors or a factory")
@@ -158,7 +157,7 @@ class Tensor(torch.Tensor):
         """As in torch. A leaf's gradient gets the leaf's placements, so that optimisers move nothing."""
         torch.Tensor.requires_grad_(self, requires_grad)
         if requires_grad and self.is_leaf and not _compat.has_gradient_hooks(self):
-            self.register_hook(placing_hook(vars(self)))  # type: ignore[no-untyped-call]
+            self.register_hook(self._gradient_hook(vars(self)))  # type: ignore[no-untyped-call]
         return self
 
     def _set_requires_grad(self, value: bool) -> None:
@@ -344,7 +343,7 @@ def placements_like(old: Tensor, shape: Sequence[int]) -> list[Placement]:
     does everything if the number of dims differs.
     """
     return [
-        (p if shape[p.dim] == old.shape[p.dim] else Shard(p.dim))
+        (p if shape[p.dim] == old.shape[p.dim] else Shard(p.dim, stored=p.stored))
         if isinstance(p, Shard) and len(shape) == old.ndim
         else Replicate()
         for p in old.placements
@@ -398,26 +397,12 @@ def gather(rt: Runtime, values: Sequence[Any], site: Site, name: str) -> list[An
     return [futures[id(x)].result() if isinstance(x, Tensor) else x for x in values]
 
 
-def _as_gradient(grad: torch.Tensor, like: Spec) -> Tensor:
+def as_gradient(grad: torch.Tensor, like: Spec) -> Tensor:
     """The gradient placed as `like`. Values are global, so moving a tensor has the identity derivative."""
     spec = Spec.of(like.meta.compact(), like.mesh, like.layout.reduced())
     if isinstance(grad, Tensor):
         return grad.redistribute(spec.mesh, spec.placements)
     return lift(grad, spec)
-
-
-def placing_hook(leaf: dict[str, Any]) -> Any:
-    """A hook that gives a leaf's gradient the leaf's placements.
-
-    It holds the leaf's attributes, since the leaf itself would make a cycle that delays freeing it.
-    """
-
-    def place(grad: torch.Tensor | None) -> torch.Tensor | None:
-        if grad is None or grad.layout != torch.strided:
-            return grad
-        return _as_gradient(grad, leaf["_ref"].operand.spec)
-
-    return unserializable_hook(place)
 
 
 class _Redistribute(torch.autograd.Function):
@@ -428,11 +413,11 @@ class _Redistribute(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: torch.Tensor) -> torch.Tensor:
-        return _as_gradient(tangents[0], ctx.target).clone()
+        return as_gradient(tangents[0], ctx.target).clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[Tensor, None]:
-        return _as_gradient(grads[0], ctx.source), None
+        return as_gradient(grads[0], ctx.source), None
 
 
 class _Gather(torch.autograd.Function):
@@ -447,4 +432,4 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> Tensor:
-        return _as_gradient(grads[0], ctx.source)
+        return as_gradient(grads[0], ctx.source)

@@ -13,6 +13,7 @@ from dtorch_core import extend
 from dtorch_ops_standard import _compat
 from dtorch_ops_standard._common.base import overloads
 from dtorch_ops_standard._compat import OpOverload
+from dtorch_ops_standard._indexing.embedding_backward import look_up
 from dtorch_ops_standard._nn.attention.autograd import attend
 
 _aten = torch.ops.aten
@@ -115,6 +116,7 @@ def intercepts() -> dict[OpOverload, _Function]:
         _aten.ctc_loss.Tensor: _ctc_loss,
         _aten.ctc_loss.IntList: _without_cudnn,
         _aten.scaled_dot_product_attention.default: attend,
+        _aten.embedding.default: look_up,
         **dict.fromkeys(overloads(_READ_ON_HOST), _read_sizes),
         **{getattr(rank, variant): _rank_into for variant in rank.overloads() if "out" in variant},
         **{op: partial(_skip_vectors, function) for op, function in _compat.VALUES_ONLY.items()},

@@ -7,9 +7,11 @@ from collections.abc import Callable
 import torch
 
 import dtorch_core as dt
+from dtorch_core import extend
 from dtorch_models._checkpoint.read_operator import ReadWeight
 from dtorch_models._context_parallel.attention import decompose_attention, decompose_attention_backward
 from dtorch_models._context_parallel.operators import BlockAttention, MergeAttention, RepeatHeads
+from dtorch_models._fully_sharded.prefetch import prefetch
 from dtorch_models._generation.attention import CacheAttention, native_kernel
 from dtorch_models._patches.experts import EXPERTS_PRODUCT, experts_product, has_grouped_mm
 
@@ -26,6 +28,11 @@ def dtorch_decompositions() -> dict[str, Callable[..., object]]:
         "standard::fused_attention": decompose_attention,
         "standard::attention_backward": decompose_attention_backward,
     }
+
+
+@dt.hookimpl
+def dtorch_rewrites() -> list[Callable[[extend.LogicalGraph], None]]:
+    return [prefetch]
 
 
 @dt.hookimpl

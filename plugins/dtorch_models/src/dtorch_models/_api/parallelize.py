@@ -14,6 +14,7 @@ from dtorch_models._common.meshes import dim_names, dim_size, only
 from dtorch_models._context_parallel.install import install_context_parallel
 from dtorch_models._data_parallel.install import install_data_parallel
 from dtorch_models._dry_run.inputs import ModelInputs
+from dtorch_models._fully_sharded.placing import fully_sharded
 from dtorch_models._generation.install import install_generation
 from dtorch_models._patches.diffusers_pipeline import denoisers_of, plain_outputs
 from dtorch_models._patches.transformer_encoder import install_padded_encoders
@@ -55,7 +56,7 @@ def parallelize(
     Args:
         model: Any module. Or a diffusers pipeline, whose transformer or UNet is distributed, and then returns
             plain tensors.
-        mesh: The devices, with dims named `dp`, `tp`, `pp`, `ulysses` or `ring`.
+        mesh: The devices, with dims named `dp`, `fsdp`, `tp`, `pp`, `ulysses` or `ring`.
         plan: Patterns of module names, with the styles that replace those derived for `tp`.
         example_inputs: A tensor, a tuple or a dict, for the dry run that derives the styles. By default they
             are guessed from the config and the first layer.
@@ -101,6 +102,7 @@ def distribute_model(
         for tensor in _compat.own_tensors(module).values():
             wanted = only(meshes[module], "tp", placements.get(id(tensor), dt.Replicate()))
             if tensor.is_leaf and not isinstance(tensor, dt.Tensor):
+                wanted = fully_sharded(tensor, meshes[module], wanted)
                 targets.setdefault(id(tensor), Target(tensor, meshes[module], wanted))
     for module in model.modules():
         for tensor in attribute_tensors(module):

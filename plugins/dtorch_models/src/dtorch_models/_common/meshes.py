@@ -7,7 +7,8 @@ from collections.abc import Mapping
 import dtorch_core as dt
 
 CONTEXT_DIMS = ("ulysses", "ring")
-MESH_DIMS = ("dp", "tp", "pp", *CONTEXT_DIMS)
+BATCH_DIMS = ("dp", "fsdp", "ep")
+MESH_DIMS = ("dp", "fsdp", "tp", "pp", *CONTEXT_DIMS)
 
 
 def mesh_text(sizes: Mapping[str, int]) -> str:
@@ -29,6 +30,16 @@ def dim_names(mesh: dt.DeviceMesh) -> tuple[str, ...]:
 def dim_size(mesh: dt.DeviceMesh, name: str) -> int:
     """The length of a dim, or 1 if the mesh lacks it."""
     return mesh.size(name) if name in (mesh.mesh_dim_names or ()) else 1
+
+
+def batch_dims(mesh: dt.DeviceMesh) -> list[str]:
+    """The names of a mesh's dims that split the batch."""
+    return [name for name in mesh.mesh_dim_names or () if name in BATCH_DIMS]
+
+
+def by_rows(mesh: dt.DeviceMesh) -> list[dt.Placement]:
+    """The placements of a batch: its rows are sharded on each dim that splits it."""
+    return [dt.Shard(0) if name in BATCH_DIMS else dt.Replicate() for name in mesh.mesh_dim_names or [""]]
 
 
 def only(mesh: dt.DeviceMesh, name: str, placement: dt.Placement) -> list[dt.Placement]:

@@ -42,8 +42,10 @@ def decompose_attention(operator: dt.Operator, inputs: Sequence[dt.Tensor]) -> _
 def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[dt.Tensor]) -> _Outputs | None:
     """The backward inside KV groups: a KV head that several devices read gets the sum of their gradients."""
     grad, q, k, v, *rest = inputs
-    if not all(x.numel() for x in inputs) or (copies := _copies_needed(*operator.inputs[1:3])) == 1:
+    if not all(x.numel() for x in inputs):
         return None
+    if (copies := _copies_needed(*operator.inputs[1:3])) == 1:
+        return _backward_by_heads(operator, inputs)
     k, v = (dt.call(RepeatHeadsParam(copies), x) for x in (k, v))
     of_queries, of_keys, of_values, *of_mask = dt.call(operator.param, grad, q, k, v, *rest)
 
@@ -52,6 +54,24 @@ def decompose_attention_backward(operator: dt.Operator, inputs: Sequence[dt.Tens
         return torch.unflatten(x.transpose(1, 2), 2, (-1, copies)).sum(3).contiguous().transpose(1, 2)
 
     return of_queries, summed(of_keys), summed(of_values), *of_mask
+
+
+def _backward_by_heads(operator: dt.Operator, inputs: Sequence[dt.Tensor]) -> _Outputs | None:
+    """The backward over a sharded sequence: shard whole KV groups in its place, and move the results back."""
+    (grad, q, k, v, output, sums, *rest), names = inputs, operator.device_mesh.mesh_dim_names or ()
+    given = [Sharding.of(x) for x in operator.inputs[1:4]]
+    queries, group = given[0], q.shape[_HEADS] // k.shape[_HEADS]
+    dims = queries.mesh_dims(_SEQUENCE)
+    regular = names and all(names[dim] in CONTEXT_DIMS for dim in dims) and not queries.mesh_dims(-1)
+    if not (dims and regular) or any(held.blocks(group) is None for held in queries.cuts.get(_HEADS, ())):
+        return None
+    for mesh_dim in reversed(dims):
+        queries = queries.whole_along(mesh_dim).split_along(mesh_dim, _HEADS, q.shape[_HEADS], group)
+    cut: Any = [held.blocks(group) for held in queries.cuts[_HEADS]]
+    keys = queries.with_cut(_HEADS, cut, queries.mesh_dims(_HEADS))
+    moved = queries.move(grad), queries.move(q), keys.move(k), keys.move(v), queries.move(output)
+    found = dt.call(operator.param, *moved, queries.move(sums.unsqueeze(-1)).squeeze(-1), *rest)
+    return *(back.move(x) for back, x in zip(given, found, strict=False)), *found[3:]
 
 
 def _copies_needed(q: dt.Operand, k: dt.Operand) -> int:

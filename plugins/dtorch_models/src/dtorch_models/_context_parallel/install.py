@@ -134,5 +134,7 @@ def install_context_parallel(model: nn.Module, mesh: dt.DeviceMesh, meshes: Modu
             hook = _SplitSequence(meshes[block], causal, takes_ids=block is model)
             block.register_forward_pre_hook(hook, with_kwargs=True)
         # What follows the blocks is known to take each token alone only up to one of these two layers.
-        last = head if head is not None and owner is stacks[-1][0] else getattr(owner, "proj_out", None)
+        if isinstance(head, nn.Linear) and owner is stacks[-1][0]:
+            continue  # `GatherLogits` does it, unless a loss has taken the logits as they lie
+        last = getattr(owner, "proj_out", None)
         (last if isinstance(last, nn.Linear) else blocks[-1]).register_forward_hook(_GatherSequence(names))

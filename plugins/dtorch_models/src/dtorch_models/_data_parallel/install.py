@@ -1,4 +1,4 @@
-"""The hooks that shard the batch over `dp`, at whichever module the program enters the model."""
+"""The hooks that shard the batch over `dp`, `fsdp` and `ep`, wherever the program enters the model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._common.meshes import moved, named_placements, only
+from dtorch_models._common.meshes import BATCH_DIMS, batch_dims, by_rows, moved, named_placements
 from dtorch_models._common.modules import Arguments, ModuleMeshes, StandIn
 from dtorch_models._generation.install import generating_parts
 
@@ -62,7 +62,7 @@ def _is_batch(value: object) -> bool:
 
 @dataclass(frozen=True)
 class SplitBatch:
-    """A pre-forward hook that shards the main inputs over `dp`. Masks are sliced where they meet them.
+    """A pre-forward hook that shards the rows of the main inputs. Masks are sliced where they meet them.
 
     An `inner` module does so only if no call around it has, since its input may be no batch at all.
     """
@@ -102,13 +102,15 @@ class SplitBatch:
             return value
         if self.inner and isinstance(value, dt.Tensor):
             own = named_placements(value)
-            whole = own.get("dp") == dt.Replicate() and not any(p.is_shard(0) for p in own.values())
-            return moved(value, dt.Shard(0), "dp") if whole else value
+            whole = not any(
+                p != dt.Replicate() if name in BATCH_DIMS else p.is_shard(0) for name, p in own.items()
+            )
+            return moved(value, dt.Shard(0), *BATCH_DIMS) if whole else value
         if not isinstance(value, dt.Tensor) and not value.requires_grad:
-            return dt.distribute_tensor(value, self.mesh, only(self.mesh, "dp", dt.Shard(0)))
+            return dt.distribute_tensor(value, self.mesh, by_rows(self.mesh))
         if not isinstance(value, dt.Tensor):  # a copy keeps the input in the autograd graph
             value = dt.empty(value.shape, dtype=value.dtype, device_mesh=self.mesh).copy_(value)
-        return value.redistribute(self.mesh, only(self.mesh, "dp", dt.Shard(0)))
+        return value.redistribute(self.mesh, by_rows(self.mesh))
 
 
 def finish_call(module: nn.Module, args: object, output: object) -> None:
@@ -164,8 +166,8 @@ def split_batches(module: nn.Module, mesh: dt.DeviceMesh, inner: bool = True) ->
 
 
 def install_data_parallel(model: nn.Module, mesh: dt.DeviceMesh, meshes: ModuleMeshes) -> None:
-    """Add the hooks that shard the batch, if the mesh has a `dp` dim."""
-    if "dp" not in (mesh.mesh_dim_names or ()):
+    """Add the hooks that shard the batch, if the mesh has a dim that splits it."""
+    if not batch_dims(mesh):
         return
     # generate() calls an encoder by itself, and a PeftModel's calls the model inside it.
     callers: list[Any] = [model, *generating_parts(model)]

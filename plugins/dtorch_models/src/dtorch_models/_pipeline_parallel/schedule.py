@@ -6,6 +6,7 @@ The head and the loss usually lie outside the stack. They see the whole batch, s
 from __future__ import annotations
 
 import inspect
+import math
 import warnings
 import weakref
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_models import _compat
-from dtorch_models._common.meshes import dim_size, moved, named_placements
+from dtorch_models._common.meshes import BATCH_DIMS, batch_dims, named_placements
 from dtorch_models._common.modules import StandIn
 from dtorch_models._pipeline_parallel.micro_batches import (
     Call,
@@ -67,7 +68,7 @@ class MicroBatched(StandIn):
         names += [f"argument {k}" for k in range(len(names), len(args))]
         forward, call = self._forward(), Call(dict(zip(names, args, strict=False)), kwargs)
         batch = call.batch_size()
-        count = min(self._count, batch // dim_size(self._first, "dp"))
+        count = min(self._count, batch // math.prod(map(self._first.size, batch_dims(self._first))))
         if count < 2:
             return call.run(forward)
         sizes = [batch // count + (k < batch % count) for k in range(count)]
@@ -139,14 +140,20 @@ def _fetch(mesh: dt.DeviceMesh, x: torch.Tensor) -> torch.Tensor:
     return send(x, mesh) if isinstance(x, dt.Tensor) and x.device_mesh != mesh else x
 
 
-def _row_shard(x: torch.Tensor) -> dt.Placement | None:
-    placement = named_placements(x).get("dp") if isinstance(x, dt.Tensor) else None
-    return placement if placement is not None and placement.is_shard(0) else None
+def _row_shards(x: torch.Tensor) -> dict[str, dt.Placement]:
+    own = named_placements(x) if isinstance(x, dt.Tensor) else {}
+    return {name: p for name, p in own.items() if name in BATCH_DIMS and p.is_shard(0)}
 
 
 def _spread(part: Call) -> Call:
-    """Neighbouring rows lie on one `dp` replica. Share them among all, or as a cache has them."""
+    """Neighbouring rows lie on one replica. Share them among all, or as a cache has them."""
     caches = [x for _, x in leaves(part) if not isinstance(x, torch.Tensor)]
-    wanted = next(filter(None, map(_row_shard, tensors_in(caches))), dt.Shard(0))
-    spread: Call = replace_tensors(part, lambda x: moved(x, wanted, "dp") if _row_shard(x) else x)
+    wanted = next(filter(None, map(_row_shards, tensors_in(caches))), {})
+
+    def move(x: Any) -> Any:
+        if not (rows := {name: wanted.get(name, dt.Shard(0)) for name in _row_shards(x)}):
+            return x
+        return x.redistribute(placements=list((named_placements(x) | rows).values()))
+
+    spread: Call = replace_tensors(part, move)
     return spread

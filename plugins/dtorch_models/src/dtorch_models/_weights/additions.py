@@ -21,9 +21,10 @@ import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_models import _compat
 from dtorch_models._checkpoint.saving import save_adapters_whole
-from dtorch_models._common.meshes import named_placements, only
+from dtorch_models._common.meshes import batch_dims, named_placements, only
 from dtorch_models._common.modules import ModuleMeshes, is_layer, is_transposed
 from dtorch_models._data_parallel.install import SplitBatch, finish_call, split_batches
+from dtorch_models._fully_sharded.placing import fully_sharded
 from dtorch_models._tensor_parallel.install import ReplicateOutput
 from dtorch_models._tensor_parallel.plan import PLAN_ATTRIBUTE
 from dtorch_models._weights.distribute import (
@@ -81,6 +82,10 @@ def _target(tensor: torch.Tensor, old: torch.Tensor | None, mesh: dt.DeviceMesh)
     if isinstance(old, dt.Tensor):
         return Target(tensor, old.device_mesh, extend.placements_like(old, tensor.shape))
     return Target(tensor, mesh, [dt.Replicate()] * mesh.ndim)
+
+
+def _stored(target: Target) -> Target:
+    return target._replace(placements=fully_sharded(target.tensor, target.mesh, target.placements or ()))
 
 
 def _adapter_target(layer: nn.Module, weight: torch.Tensor, location: Location) -> Target | None:
@@ -151,7 +156,7 @@ def _distribute(targets: Sequence[Target]) -> None:
 
 def _on_parameter(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     if location := _location(module):
-        _distribute([_target(parameter, _compat.own_tensors(module).get(name), location.mesh)])
+        _distribute([_stored(_target(parameter, _compat.own_tensors(module).get(name), location.mesh))])
 
 
 def _on_module(parent: nn.Module, name: str, new: nn.Module | None) -> None:
@@ -176,13 +181,13 @@ def _adopt(new: nn.Module, old: nn.Module | None, outer: Location, targets: list
     _set_location(new, location)
     if old is not None:
         _inherit_hooks(new, old)
-    if "dp" in (location.mesh.mesh_dim_names or ()):
+    if batch_dims(location.mesh):
         split_batches(new, location.mesh)
     before = {} if old is None else _compat.own_tensors(old)
     for name, tensor in _compat.own_tensors(new).items():
         adapting = name == "weight" and not before and has_memory(tensor)
         found = _adapter_target(new, tensor, location) if adapting else None
-        targets.append(found or _target(tensor, before.get(name), location.mesh))
+        targets.append(_stored(found or _target(tensor, before.get(name), location.mesh)))
     for name, inner in new.named_children():
         _adopt(inner, None if old is None else _compat.child(old, name), location, targets)
 

@@ -1,0 +1,121 @@
+"""When and how the pending sums on parameters' gradients are reduced."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import dtorch_core as dt
+
+SHAPES = [(5, 3), (3,), (4, 3), (), (7, 3)]
+
+
+class Program:
+    """The same loss on parameters that are placed, and on plain ones."""
+
+    def __init__(self, mesh, placement=lambda shape: dt.Replicate(), shapes=SHAPES):
+        torch.manual_seed(0)
+        self.mesh, self.plain = mesh, [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
+        self.weights = [
+            torch.nn.Parameter(dt.distribute_tensor(x.detach(), mesh, [placement(x.shape)]))
+            for x in self.plain
+        ]
+
+    def losses(self):
+        x = torch.randn(6, 3)
+        given = (dt.distribute_tensor(x, self.mesh, [dt.Shard(0)]), self.weights), (x, self.plain)
+        return [sum((x @ w.T if w.ndim == 2 else x * w).sin().sum() for w in weights) for x, weights in given]
+
+    def backward(self):
+        """The collectives of one pass."""
+        losses = self.losses()
+        with dt.strict(), dt.trace() as trace:
+            torch.autograd.backward(losses)
+        return [each.kind for each in trace.collectives if each.kind != "all_gather"]
+
+    def step(self, set_to_none=True):
+        """The collectives of reading the gradients."""
+        with dt.strict(), dt.trace() as trace:
+            grads = [weight.grad for weight in self.weights]
+        assert [x.placements for x in grads] == [x.placements for x in self.weights]
+        assert_close([x.full_tensor() for x in grads], [x.grad for x in self.plain])
+        torch.optim.SGD([*self.weights, *self.plain]).zero_grad(set_to_none)
+        return [each.kind for each in trace.collectives]
+
+
+@pytest.fixture
+def three():
+    return dt.init_device_mesh("cpu", (3,))
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_a_step_has_one_all_reduce_which_moves_into_its_last_pass(three, passes):
+    program = Program(three)
+    for step in range(4):
+        found = [program.backward() for _ in range(passes)] + [program.step()]
+        assert found[passes - (step >= 2)] == ["all_reduce"] and sum(map(len, found)) == 1
+
+
+def test_steps_of_changing_length_are_right(three):
+    program = Program(three)
+    for passes in (2, 2, 2, 1, 2, 4, 1):
+        for _ in range(passes):
+            program.backward()
+        program.step()
+
+
+def test_stored_shards_share_a_reduce_scatter(three):
+    program = Program(three, lambda shape: dt.Shard(0, stored=True) if len(shape) == 2 else dt.Replicate())
+    assert sorted(program.backward() + program.backward() + program.step()) == [
+        "all_reduce",
+        "reduce_scatter",
+    ]
+
+
+def test_a_large_stored_gradient_is_not_kept_whole(three):
+    program = Program(three, lambda shape: dt.Shard(0, stored=True), [(100_000, 3)])
+    assert program.backward() == program.backward() == ["reduce_scatter"] and not program.step()
+
+
+def test_a_gradient_that_the_program_holds_is_up_to_date_after_backward(three):
+    program = Program(three)
+    program.backward()
+    held = program.weights[0].grad
+    program.step(set_to_none=False)
+    assert program.backward() == ["all_reduce"]
+    assert_close(held.full_tensor(), program.plain[0].grad)
+
+
+def test_hooks_and_autograd_grad_get_reduced_gradients(three):
+    program, seen = Program(three), []
+    program.weights[0].register_hook(lambda grad: seen.append(grad.placements))
+    program.weights[1].register_post_accumulate_grad_hook(lambda x: seen.append(x.grad.placements))
+    program.backward()
+    program.step()
+    seen += [x.placements for x in torch.autograd.grad(program.losses()[0], program.weights[2:])]
+    assert seen == [(dt.Replicate(),)] * 5 and all(x.grad is None for x in program.weights)
+
+
+def test_assigning_a_gradient_drops_the_sum_that_waits(three):
+    program = Program(three)
+    program.backward()
+    for weight in (*program.weights, *program.plain):
+        weight.grad = None
+    program.backward()
+    program.step()
+
+
+def test_a_sum_that_waits_goes_with_its_parameter(three):
+    program = Program(three)
+    program.backward()
+    waiting = weakref.ref(next(iter(program.weights[0]._backward_hooks.values())).sum)
+    gc.disable()
+    try:
+        del program
+        assert waiting() is None
+    finally:
+        gc.enable()
+    (other := Program(three)).backward()
+    other.step()
