@@ -78,8 +78,9 @@ class Library:
             ),
             [hashlib.sha256(path.read_bytes()).hexdigest() for path in (*self.units, *self.headers)],
         )
-        # Without torch's folder in the key, environments with the same torch share a build.
-        key = hashlib.sha256(repr(inputs).replace(str(_TORCH), "").encode()).hexdigest()[:20]
+        # Without these folders in the key, environments with the same torch share a build.
+        text = repr(inputs).replace(str(_TORCH), "").replace(str(Path(__file__).parent), "")
+        key = hashlib.sha256(text.encode()).hexdigest()[:20]
         return {
             "library": str(_cache_folder() / f"{self.name}-{key}.so"),
             "units": [

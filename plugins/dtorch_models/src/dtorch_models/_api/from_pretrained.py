@@ -10,6 +10,7 @@ import dtorch_core as dt
 from dtorch_models._api.parallelize import distribute_model
 from dtorch_models._checkpoint.loading import WeightReader, load_deferred
 from dtorch_models._common.meshes import dim_names
+from dtorch_models._common.quantization import checked_scheme
 from dtorch_models._dry_run.inputs import ModelInputs
 from dtorch_models._pipeline_parallel.install import check_micro_batches
 from dtorch_models._tensor_parallel.styles import Style
@@ -24,6 +25,7 @@ def from_pretrained(
     plan: Mapping[str, Style] | None = None,
     example_inputs: ModelInputs | None = None,
     micro_batches: int = 1,
+    quantize: str | None = None,
     **options: Any,
 ) -> Any:
     """Load a transformers or diffusers checkpoint onto a mesh, distributed as `parallelize` does it.
@@ -39,6 +41,7 @@ def from_pretrained(
         plan: As for `parallelize`.
         example_inputs: As for `parallelize`.
         micro_batches: As for `parallelize`.
+        quantize: As for `parallelize`. Each device quantizes its slices as it reads them.
         **options: Passed to the model's own library, as `dtype`, `revision` and `subfolder` are.
 
     Returns:
@@ -49,11 +52,18 @@ def from_pretrained(
     """
     dim_names(mesh)
     check_micro_batches(mesh, micro_batches)
+    quantize = checked_scheme(quantize)
     model = load_deferred(name_or_path, model_class, strict, options)
     reader = WeightReader(model)
     try:
         distribute_model(
-            model, mesh, reader.place, plan=plan, example_inputs=example_inputs, micro_batches=micro_batches
+            model,
+            mesh,
+            reader.place,
+            plan=plan,
+            example_inputs=example_inputs,
+            micro_batches=micro_batches,
+            quantize=quantize,
         )
         reader.wait()
     finally:

@@ -36,6 +36,7 @@ from dtorch_models._weights.distribute import (
     refreshing_views,
 )
 from dtorch_models._weights.pickling import install_pickling
+from dtorch_models._weights.quantization import Quantization
 
 _Module = TypeVar("_Module", bound=nn.Module)
 
@@ -47,6 +48,7 @@ def parallelize(
     plan: Mapping[str, Style] | None = None,
     example_inputs: ModelInputs | None = None,
     micro_batches: int = 1,
+    quantize: str | None = None,
 ) -> _Module:
     """Distribute a model over a mesh, in place.
 
@@ -61,6 +63,8 @@ def parallelize(
         example_inputs: A tensor, a tuple or a dict, for the dry run that derives the styles. By default they
             are guessed from the config and the first layer.
         micro_batches: With a `pp` dim, each call's batch is cut into up to this many parts.
+        quantize: "int8" or "int4" replaces the weights of linear layers and vocabularies by codes and scales,
+            which changes the results a little. It needs the pack dtorch-ops-quantized.
 
     Returns:
         `model` itself.
@@ -71,7 +75,13 @@ def parallelize(
     denoisers = denoisers_of(model)
     for part in denoisers or [model]:
         distribute_model(
-            part, mesh, copy_weight, plan=plan, example_inputs=example_inputs, micro_batches=micro_batches
+            part,
+            mesh,
+            copy_weight,
+            plan=plan,
+            example_inputs=example_inputs,
+            micro_batches=micro_batches,
+            quantize=quantize,
         )
     for part in denoisers:
         part.register_forward_hook(plain_outputs)
@@ -86,6 +96,7 @@ def distribute_model(
     plan: Mapping[str, Style] | None = None,
     example_inputs: ModelInputs | None = None,
     micro_batches: int = 1,
+    quantize: str | None = None,
 ) -> _Module:
     """Do the work of `parallelize` for one module, with each weight and buffer made by `place`."""
     dim_names(mesh)
@@ -93,7 +104,8 @@ def distribute_model(
     if not isinstance(model, nn.Module):
         raise dt.InputError(f"expected a torch.nn.Module, not {type(model).__name__}")
     check_plain(model, mesh)
-    tp_plan = make_plan(model, dim_size(mesh, "tp"), plan, example_inputs)
+    quantized = Quantization(model, quantize)
+    tp_plan = make_plan(model, dim_size(mesh, "tp"), plan, example_inputs, quantized.group)
     placements = tp_plan.placements(model)
     meshes = assign_stages(model, mesh)
 
@@ -107,8 +119,10 @@ def distribute_model(
     for module in model.modules():
         for tensor in attribute_tensors(module):
             targets.setdefault(id(tensor), Target(tensor, meshes[module], None))
+    quantized.distribute(targets, place)
     with refreshing_views(model):
         distribute_all(list(targets.values()), place)
+    quantized.install()
 
     install_tensor_parallel(model, mesh, tp_plan)
     install_data_parallel(model, mesh, meshes)

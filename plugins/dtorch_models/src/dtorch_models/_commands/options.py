@@ -8,9 +8,11 @@ from typing import Any
 
 import click
 
+import dtorch_core as dt
 from dtorch_models._common.dtypes import DTYPE_NAMES, dtype_name
 from dtorch_models._common.limits import LONGEST_RING, MOST_PLANNED_DEVICES
 from dtorch_models._common.meshes import MESH_DIMS
+from dtorch_models._common.quantization import SCHEMES, checked_scheme
 
 _PREFIXES = {"k": 1, "m": 2, "g": 3, "t": 4}
 
@@ -22,6 +24,21 @@ def parse_dtype(ctx: click.Context, parameter: click.Parameter, text: str | None
             f"expected one of {', '.join(DTYPE_NAMES)}, or bf16, fp16 or fp32; got {text!r}"
         )
     return None if text is None or dtype_name(text) == "auto" else dtype_name(text)
+
+
+def _parse_scheme(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    try:
+        return checked_scheme(text)
+    except dt.InputError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+quantize_option = click.option(
+    "--quantize",
+    callback=_parse_scheme,
+    metavar="|".join(SCHEMES),
+    help="Hold the weights in 8 or 4 bits, which changes the results a little.",
+)
 
 
 def _words(text: str) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,7 +20,7 @@ from dtorch_models._common.meshes import dim_names, dim_size
 from dtorch_models._common.modules import is_layer, output_head
 from dtorch_models._dry_run.inputs import ModelInputs, as_arguments
 from dtorch_models._tensor_parallel.derive.kv_heads import shared_heads
-from dtorch_models._tensor_parallel.derive.pairs import Segment
+from dtorch_models._tensor_parallel.derive.pairs import Pair, Segment
 from dtorch_models._tensor_parallel.derive.search import Findings, search
 from dtorch_models._tensor_parallel.plan import PLAN_ATTRIBUTE, Entry, TensorParallelPlan
 from dtorch_models._tensor_parallel.styles import (
@@ -64,12 +65,20 @@ class _Planner:
         self.owners = {name: model.get_submodule(_parent(name)) for name in self.weights}
         self.entries: dict[str, Entry] = {}
 
-    def add_pairs(self, found: Findings) -> None:
+    def _joined_units(self, pair: Pair, group: int) -> int:
+        """How many units must stay together for a pair's sums to be cut at multiples of `group`."""
+        rows = [segment for cut in pair.rows.values() for segment in cut]
+        count = math.lcm(*[group // math.gcd(group, block) for _, block in rows])
+        units = [segment.units for cut in (pair.columns | pair.rows).values() for segment in cut]
+        return count if all(each % count == 0 and each >= count * self.devices for each in units) else 1
+
+    def add_pairs(self, found: Findings, group: int) -> None:
         """Give styles to the column-then-row pairs that the dry run found."""
         for pair in found.pairs:
             shared = shared_heads(pair, found.uses, self.devices)
             if not shared and pair.fewest_units == 1:
                 continue
+            joined = self._joined_units(pair, group)
             for (name, dim), segments in (pair.columns | pair.rows).items():
                 style: Style
                 if shared and name in shared.weights:
@@ -77,7 +86,9 @@ class _Planner:
                     style = Replicated() if cheap and shared.weights[name] else ColumnParallel(gather=True)
                 else:
                     count = shared.parts if shared else 1
-                    cut = [Segment(units * count, block // count) for units, block in segments]
+                    cut = [
+                        Segment(units * count // joined, block * joined // count) for units, block in segments
+                    ]
                     style = self._style(ColumnParallel if (name, dim) in pair.columns else RowParallel, cut)
                     if style.split_dim(self.owners[name], self.weights[name].ndim) != dim:
                         style = replace(style, dim=dim)
@@ -143,7 +154,7 @@ class _Planner:
         """Give styles to vocabularies, and to large layers that are in no pair."""
         least = self._usual_size() / _MINOR
         tables = {n: w for n, w in self.weights.items() if isinstance(self.owners[n], nn.Embedding)}
-        shapes = {table.weight.shape for table in _input_tables(self.model)}
+        shapes = {table.weight.shape for table in input_tables(self.model)}
         if not shapes and tables and not hasattr(self.model, "get_input_embeddings"):
             shapes = {w.shape for w in [max(tables.values(), key=torch.numel)] if w.numel() >= least}
         vocabularies = {id(table) for table in tables.values() if table.shape in shapes}
@@ -206,7 +217,8 @@ class _Planner:
         self.entries[name] = Entry(style, "override", known.module if known else _parent(name))
 
 
-def _input_tables(model: nn.Module) -> Iterator[nn.Embedding]:
+def input_tables(model: nn.Module) -> Iterator[nn.Embedding]:
+    """The vocabularies that a transformers model, and those inside it, look their inputs up in."""
     for module in model.modules():
         with suppress(NotImplementedError, AttributeError):  # it is not a transformers model of text
             if isinstance(table := module.get_input_embeddings(), nn.Embedding):  # type: ignore[operator]
@@ -226,9 +238,16 @@ def _checked(overrides: object) -> Mapping[str, Style]:
 
 
 def make_plan(
-    model: nn.Module, devices: int, overrides: Mapping[str, Style] | None, example_inputs: ModelInputs | None
+    model: nn.Module,
+    devices: int,
+    overrides: Mapping[str, Style] | None,
+    example_inputs: ModelInputs | None,
+    group: int = 1,
 ) -> TensorParallelPlan:
-    """The plan for so many `tp` devices. It warns if the dry run failed, or much of the model stays whole."""
+    """The plan for so many `tp` devices. It warns if the dry run failed, or much of the model stays whole.
+
+    Where it can, it cuts a layer's input features at multiples of `group`, as quantized weights need.
+    """
     planner, name = _Planner(model, devices), type(model).__name__
     inputs = None if example_inputs is None else as_arguments(example_inputs)
     given = _checked({} if overrides is None else overrides)
@@ -238,7 +257,7 @@ def make_plan(
         chosen |= dict.fromkeys([pattern] if exact else planner.matching(pattern, style), style)
     if devices > 1:
         found = search(model, inputs)
-        planner.add_pairs(found)
+        planner.add_pairs(found, group)
         planner.add_config()
         covered = any(entry.source == "config" for entry in planner.entries.values())
         planner.add_unpaired(found)

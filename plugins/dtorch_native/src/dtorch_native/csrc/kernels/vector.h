@@ -34,6 +34,7 @@ typedef float Floats __attribute__((vector_size(lanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(lanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(lanes * 4)));
 typedef uint16_t Shorts __attribute__((vector_size(lanes * 2)));
+typedef int16_t Halves __attribute__((vector_size(lanes * 4), may_alias)); // two for each lane
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
@@ -81,6 +82,32 @@ DTORCH_INLINE Words load_bytes(const uint8_t* from) {
     return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(bytes_as<int64_t>(from)));
 #else
     return Words{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+DTORCH_INLINE Halves load_halves(const int8_t* from) {
+#if defined(__AVX512F__)
+    return (Halves)_mm512_maskz_cvtepi8_epi16(0xffffffff, bytes_as<__m256i>(from));
+#elif defined(__AVX2__)
+    return (Halves)_mm256_cvtepi8_epi16(bytes_as<__m128i>(from));
+#else
+    typedef int8_t Bytes __attribute__((vector_size(lanes * 2)));
+    return __builtin_convertvector(bytes_as<Bytes>(from), Halves);
+#endif
+}
+
+// Each lane is the sum of the products of its two halves.
+DTORCH_INLINE Ints multiply_pairs(Halves a, Halves b) {
+#if defined(__AVX512F__)
+    return (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+    return (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif defined(DTORCH_NEON)
+    const int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
+    return vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));
+#else
+    return ((Ints)((Words)a << 16) >> 16) * ((Ints)((Words)b << 16) >> 16) +
+           ((Ints)a >> 16) * ((Ints)b >> 16);
 #endif
 }
 

@@ -1,0 +1,57 @@
+"""The vector kernel of products on a CPU. The native pack builds it, and may not be installed."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import dtorch_core as dt
+from dtorch_ops_quantized._formats import GROUP
+from dtorch_ops_quantized._operators import Linear
+
+_SOURCES = Path(__file__).parent / "csrc"
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+
+_lock = threading.Lock()
+
+
+@cache
+def _load() -> str | None:
+    if not find_spec("dtorch_native"):
+        return "dtorch-native is not installed"
+    import dtorch_native
+
+    if not dtorch_native.available():
+        return "the native pack is not in use"
+    try:
+        dtorch_native.load_ops("quantized", sorted(_SOURCES.iterdir()), vectors=True)
+    except dtorch_native.BuildError as error:
+        return str(error)
+    return None
+
+
+def problem() -> str | None:
+    """Why the kernel cannot run, or None if it can. The first call builds it, unless the cache has it."""
+    with _lock:
+        return _load()
+
+
+def linear_kernel(operator: Linear, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
+    """The kernel for a product on one device, if its groups are whole multiples of `GROUP`."""
+    width, groups = shard.input_shapes[0][-1], shard.input_shapes[2][1]
+    floats = all(x is None or x.dtype in _FLOATS for x in (operator.inputs[0], *operator.inputs[2:]))
+    if shard.device.type != "cpu" or not floats or not width or width % (groups * GROUP) or problem():
+        return None
+    adds_bias = operator.adds_bias(shard)
+
+    def kernel(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> Any:
+        return torch.ops.dtorch_quantized.vector_linear.default(x, codes, scales, bias if adds_bias else None)
+
+    vars(kernel)["narrow_inputs"] = operator.narrow_inputs
+    return kernel
