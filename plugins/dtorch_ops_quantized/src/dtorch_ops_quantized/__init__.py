@@ -28,10 +28,3 @@ def dtorch_operators() -> list[type[dt.Operator]]:
 def dtorch_kernel(operator: dt.Operator, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
     """Offer the vector kernel for a product on a CPU."""
     return _native.linear_kernel(operator, shard) if type(operator) is Linear else None
-
-
-@dt.hookimpl
-def dtorch_status() -> str | None:
-    """Say why CPU devices lack the vector kernel, if they do."""
-    problem = _native.problem()
-    return problem and f"CPU devices dequantize the weights for each product, since {problem}"

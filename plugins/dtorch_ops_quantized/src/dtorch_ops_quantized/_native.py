@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
@@ -22,22 +23,23 @@ _lock = threading.Lock()
 
 
 @cache
-def _load() -> str | None:
+def _load() -> bool:
     if not find_spec("dtorch_native"):
-        return "dtorch-native is not installed"
+        return False
     import dtorch_native
 
-    if not dtorch_native.available():
-        return "the native pack is not in use"
+    if not dtorch_native.available():  # `dtorch plugins` says why
+        return False
     try:
         dtorch_native.load_ops("quantized", sorted(_SOURCES.iterdir()), vectors=True)
     except dtorch_native.BuildError as error:
-        return str(error)
-    return None
+        warnings.warn(f"quantized products run several times slower, since {error}", stacklevel=1)
+        return False
+    return True
 
 
-def problem() -> str | None:
-    """Why the kernel cannot run, or None if it can. The first call builds it, unless the cache has it."""
+def available() -> bool:
+    """Whether the kernel can run. The first call builds it, unless the cache has it."""
     with _lock:
         return _load()
 
@@ -46,7 +48,7 @@ def linear_kernel(operator: Linear, shard: dt.ShardInfo) -> Callable[..., torch.
     """The kernel for a product on one device, if its groups are whole multiples of `GROUP`."""
     width, groups = shard.input_shapes[0][-1], shard.input_shapes[2][1]
     floats = all(x is None or x.dtype in _FLOATS for x in (operator.inputs[0], *operator.inputs[2:]))
-    if shard.device.type != "cpu" or not floats or not width or width % (groups * GROUP) or problem():
+    if shard.device.type != "cpu" or not floats or not width or width % (groups * GROUP) or not available():
         return None
     adds_bias = operator.adds_bias(shard)
 
