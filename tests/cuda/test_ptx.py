@@ -33,14 +33,11 @@ def test_kernels_load_and_store_whole_vectors(tmp_path):
     pytest.importorskip("triton")
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     if ON_STANDIN:  # what gives it values cannot take the compiler's fake tensors
-        environment["PYTHONPATH"] = ""
+        del environment["STANDIN_GPUS"]
     done = subprocess.run([sys.executable, "-c", PROGRAM, tmp_path], env=environment, capture_output=True)
     assert not done.returncode, done.stderr.decode()
     for spec in SPECS:
         ptx = "".join(file.read_text() for file in (tmp_path / spec.formula).rglob("*.ptx"))
         accesses = re.findall(r"(?:ld|st)\.global\S*", ptx)
         wide = [each for each in accesses if re.search(r"\.v[24]\.b32$", each)]
-        if "rotary" in spec.formula:  # its second read of x, with the partners swapped, is by element
-            assert len(wide) >= 4 and all(each in wide for each in accesses if each.startswith("st"))
-        else:
-            assert wide and wide == accesses, spec
+        assert wide and wide == accesses, spec

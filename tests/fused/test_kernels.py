@@ -20,6 +20,7 @@ import dtorch_ops_fused as fused
 from dtorch_ops_fused._kernels import native as _native
 from dtorch_ops_fused._kernels import selection, store, triton
 from dtorch_ops_fused._kernels import toolchain as _compiler
+from dtorch_ops_fused._kernels.build import evaluate
 from dtorch_ops_fused._kernels.formulas import FORMULAS
 from dtorch_ops_fused._kernels.spec import KernelSpec
 from fused import spellings as eager
@@ -193,12 +194,15 @@ def test_the_way_to_a_triton_kernel_with_the_cpu_standing_in(nothing_compiled, c
         assert capfd.readouterr().err.count("DTorch is compiling") == 1
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("formula", FORMULAS)
-def test_what_is_compiled_for_cuda_is_what_the_cpu_kernels_compute(native, formula):
+def test_what_is_compiled_for_cuda_is_what_the_cpu_kernels_compute(native, formula, dtype):
     count = {"layer_norm_mul_add": 5, "rms_norm": 2, "silu_mul": 2}.get(formula, 3)
     inputs, constants = [noise(3, WIDTH, seed=k) for k in range(count)], (1e-3,) * ("norm" in formula)
-    order = KernelSpec(formula, "cpu", ("float32",) * count, "float32", WIDTH, constants)
-    assert_close(FORMULAS[formula](*inputs, *constants), _native.launch(order, inputs, (0, 1)))
+    inputs = [x.to(getattr(torch, dtype)) for x in inputs]
+    order = KernelSpec(formula, "cpu", (dtype,) * count, dtype, WIDTH, constants)
+    found = evaluate(formula, inputs, constants, inputs[0].dtype).view(3, WIDTH)
+    assert_close(found, _native.launch(order, inputs, (0, 1)))
 
 
 @pytest.mark.parametrize("weight_first", [True, False])

@@ -16,10 +16,11 @@ from typing import Any
 import torch
 
 from dtorch_ops_fused import _compat
-from dtorch_ops_fused._kernels.formulas import FORMULAS
+from dtorch_ops_fused._kernels.formulas import FORMULAS, PAIRED, Pair
 from dtorch_ops_fused._kernels.spec import KernelSpec, digest_of
 
 _LENGTHS, _DYNAMIC_WIDTH = (2, 3, 131), 1000
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 _OPTIONS = {
     "size_asserts": False,  # they would refuse lengths of 1, which the loops take like any other
     "alignment_asserts": False,
@@ -60,19 +61,38 @@ def _describe(argument: Any, samples: list[Any]) -> list[Any]:
     raise RuntimeError(f"the compiled function takes {argument!r}, which is not among its inputs")
 
 
+def _split(x: torch.Tensor) -> Pair:
+    """Read each pair as one integer. Triton loads every other element singly, and those as vectors."""
+    words, half = x.view(_INTEGERS[2 * x.itemsize]), _INTEGERS[x.itemsize]
+    return words.to(half).view(x.dtype).float(), (words >> 8 * x.itemsize).to(half).view(x.dtype).float()
+
+
+def _join(pair: Pair, dtype: torch.dtype) -> torch.Tensor:
+    size = dtype.itemsize
+    low, high = (y.to(dtype).view(_INTEGERS[size]).to(_INTEGERS[2 * size]) for y in pair)
+    return ((low & (256**size - 1)) | (high << 8 * size)).contiguous().view(dtype)
+
+
+def evaluate(name: str, inputs: list[Any], constants: tuple[float, ...], dtype: torch.dtype) -> Any:
+    """What a kernel computes: the elements of a formula's result, in order."""
+    if name in PAIRED:
+        return _join(FORMULAS[name](*[_split(x) for x in inputs]), dtype)
+    return FORMULAS[name](*[x if x is None else x.float() for x in inputs], *constants).to(dtype).contiguous()
+
+
 def compile_kernel(spec: KernelSpec) -> tuple[dict[str, Any], torch.Tensor, torch.Tensor]:
     """A kernel's source and arguments, its result on samples, and the formula's."""
-    formula, dtype, samples = FORMULAS[spec.formula], getattr(torch, spec.output), _samples(spec)
+    name, dtype, samples = spec.formula, getattr(torch, spec.output), _samples(spec)
     constants = tuple(spec.constants)
     unit, last = spec.unit, 1 if spec.width else spec.unit
 
     def read(x: torch.Tensor) -> torch.Tensor:
         """Multiplying by the unit here is what tells the compiler that each row is aligned."""
         shape, stride = (*x.shape[:3], x.shape[3] * last), (*[x.stride(dim) * unit for dim in range(3)], 1)
-        return x.as_strided(shape, stride).float()
+        return x.as_strided(shape, stride)
 
     def function(*inputs: Any) -> Any:
-        return formula(*[x if x is None else read(x) for x in inputs], *constants).to(dtype).contiguous()
+        return evaluate(name, [x if x is None else read(x) for x in inputs], constants, dtype)
 
     result, source, arguments = _compat.compile_to_source(function, samples, _OPTIONS)
     record = {"arguments": [_describe(x, samples) for x in arguments], "source": source}

@@ -1,26 +1,28 @@
 """The maths compiled for CUDA. Each formula acts along the last dim and broadcasts over the others.
 
-The first argument has the result's shape. All tensors are in float32 or wider.
+The first argument has the result's elements. All tensors are in float32 or wider.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+Pair = tuple[Tensor, Tensor]  # the even and the odd elements of each row
 
-def rotary_pairs(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    x, cos, sin = (each.unflatten(-1, (-1, 2)) for each in (x, cos, sin))
-    sign = torch.arange(2, device=x.device) * 2 - 1
-    return (x * cos + x.flip(-1) * sign * sin).flatten(-2)
+
+def rotary_pairs(x: Pair, cos: Pair, sin: Pair) -> Pair:
+    return x[0] * cos[0] - x[1] * sin[0], x[1] * cos[1] + x[0] * sin[1]
 
 
 def rotary_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """The halves stay apart, since with one index for both Triton would load the partners one by one."""
     x, cos, sin = (each.unflatten(-1, (2, -1)) for each in (x, cos, sin))
     sign = torch.arange(2, device=x.device)[:, None] * 2 - 1
-    return (x * cos + x.flip(-2) * sign * sin).flatten(-2)
+    return x * cos + x.flip(-2) * sign * sin
 
 
 def _mean(x: Tensor) -> Tensor:
@@ -45,7 +47,8 @@ def silu_mul(a: Tensor, b: Tensor) -> Tensor:
 
 
 ELEMENTWISE = frozenset(["silu_mul"])  # to these, the last dim is like any other
-FORMULAS: dict[str, Callable[..., Tensor]] = {
+PAIRED = frozenset(["rotary_pairs"])  # these take and return Pairs
+FORMULAS: dict[str, Callable[..., Any]] = {
     formula.__name__: formula
     for formula in (rotary_pairs, rotary_halves, rms_norm, layer_norm_mul_add, silu_mul)
 }
