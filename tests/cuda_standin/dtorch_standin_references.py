@@ -149,6 +149,16 @@ def _batch_norm(x, *rest):
     return x, *torch.zeros(2, x.shape[1], device="cpu")
 
 
+def _log_sigmoid_backward(grad, x, buffer):
+    """Only the CPU's kernels fill and read the buffer."""
+    return grad * (-x).sigmoid()
+
+
+def _with_long_targets(op, position):
+    """CUDA's host code looks at the dtype of the targets only if there are any."""
+    return lambda *args: op(*args[:position], args[position].long(), *args[position + 1 :])
+
+
 def _in_own_dtype(op):
     return lambda grad, out, dim, input_dtype: op(grad, out, dim, grad.dtype)
 
@@ -162,6 +172,9 @@ REFERENCES = {
     _aten._thnn_fused_gru_cell_backward.default: _gru_cell_backward,
     _aten._thnn_fused_lstm_cell.default: _lstm_cell,
     _aten._thnn_fused_lstm_cell_backward_impl.default: _lstm_cell_backward,
+    _aten.log_sigmoid_backward.default: _log_sigmoid_backward,
+    _aten.nll_loss2d_forward.default: _with_long_targets(_aten.nll_loss2d_forward.default, 1),
+    _aten.nll_loss2d_backward.default: _with_long_targets(_aten.nll_loss2d_backward.default, 2),
     _aten.native_batch_norm.default: _batch_norm,
     _aten.native_dropout.default: _fused_dropout,
     _aten._fused_rms_norm.default: _rms_norm,

@@ -54,6 +54,7 @@ def build() -> Path:
             (draft / "symbols.inc").write_text(listed_symbols(), encoding="utf-8")
             command = [os.environ.get("CC", "cc"), "-O2", "-Wall", "-fwrapv", "-shared", "-fPIC"]
             command += [f"-I{draft}", f"-isystem{cuda}", f"-idirafter{crt}", str(LIBRARY / "standin.c")]
+            command += ["-Wl,-soname,libnvrtc.so.13"]  # an alias would lose to the one on torch's RPATH
             subprocess.run([*command, "-o", draft / "libstandin.so", "-ldl", "-lpthread"], check=True)
             for alias in ALIASES:
                 (draft / alias).symlink_to("libstandin.so")
@@ -68,7 +69,7 @@ def main() -> None:
     library = build()
     with tempfile.TemporaryDirectory(prefix="cuda-standin-", ignore_cleanup_errors=True) as messages:
         environment = os.environ | {"STANDIN_GPUS": sys.argv[1], "STANDIN_MESSAGES": messages}
-        environment |= {"CUDA_CACHE_DISABLE": "1", "PYTORCH_KERNEL_CACHE_PATH": str(library.parent)}
+        environment |= {"CUDA_CACHE_DISABLE": "1", "USE_PYTORCH_KERNEL_CACHE": "0"}
         # The environment is installed with no bytecode, and compiling torch would take each process 5 s.
         environment |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(BUILD / "bytecode")}
         for name, first in ("PYTHONPATH", HERE), ("LD_LIBRARY_PATH", library.parent), ("LD_PRELOAD", library):

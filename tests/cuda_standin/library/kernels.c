@@ -52,8 +52,19 @@ int cuFuncGetAttribute(int* value, int which, void* kernel) {
     return 0;
 }
 
-// NVRTC, which torch compiles some kernels with, asks the driver for private tables, and works without them.
+// CUDA's libraries ask the driver for private tables, and work without them.
 int cuGetExportTable(const void** table, const void* id) { return cudaErrorNotSupported; }
+
+// NVRTC makes no code. torch compiles a hundred kernels with it at first use, which takes a second each.
+int nvrtcVersion(int* major, int* minor) {
+    *major = 13;
+    *minor = 0;
+    return 0;
+}
+int nvrtcGetCUBINSize(void* program, size_t* bytes) {
+    *bytes = 1;
+    return 0;
+}
 
 static void* handle; // stands for every module, function and library handle
 void** __cudaRegisterFatBinary(void* binary) { return &handle; }

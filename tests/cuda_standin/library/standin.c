@@ -1,5 +1,5 @@
-// A stand-in for the CUDA runtime, the driver, NVML, cuBLAS and NCCL, to be preloaded under torch's CUDA
-// wheel. Device memory is host memory and every call finishes before it returns. Kernels do nothing:
+// A stand-in for the CUDA runtime, the driver, NVML, NVRTC, cuBLAS and NCCL, to be preloaded under torch's
+// CUDA wheel. Device memory is host memory and every call finishes before it returns. Kernels do nothing:
 // dtorch_standin.py writes their results. The symbols with no body of their own are listed in symbols.txt.
 #define _GNU_SOURCE
 #include <dlfcn.h>
