@@ -105,14 +105,15 @@ class Collective:
         wait = nccl.launch(plan.members, node, partial(self._call, *buffers), buffers)
         if self._meta is None:
             return []
-        unpack = partial(device.guard(node), self._unpack, buffers[0], build)
+        inbox = buffers[0]
 
-        def finish() -> torch.Tensor | dt.WorkerError:
+        def unpack() -> torch.Tensor:
             if wait is not None:
                 wait()
-            result: torch.Tensor | dt.WorkerError = unpack()
-            return result
+            return self._unpack(inbox, build)
 
+        # The wait raises in a spoilt capture. Its reader may be a collective, which must still get to vote.
+        finish = partial(device.guard(node), unpack)
         return [finish() if wait is None else extend.Pending(finish)]
 
     def _copy(self, node: extend.Node, shard: torch.Tensor | dt.WorkerError | None, build: _Build) -> object:

@@ -35,6 +35,8 @@ class GraphMemory:
     def capture(self, function: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """Capture what `function` launches. If that raises, the generator and the allocator stay usable."""
         with _one_capture, _no_collection(), torch.cuda.stream(self.stream):
+            # A capture can neither use the blocks that the run before it left cached, nor free them.
+            torch.cuda.empty_cache()
             living = [graph for ref in self._graphs if (graph := ref())]  # a pool ends with its last graph
             pool = living[0].pool() if living else torch.cuda.graph_pool_handle()
             graph, self._graphs = torch.cuda.CUDAGraph(), []
@@ -55,9 +57,8 @@ class GraphMemory:
         except RuntimeError:
             _refused.append(graph)
             _compat.abandon_pool(self.device, pool)
-            self.stream = torch.cuda.Stream(
-                self.device, priority=-1
-            )  # cuBLAS's workspace lies in the old pool
+            # cuBLAS keeps a workspace for each stream, and this one's lies in the old pool.
+            self.stream = torch.cuda.Stream(self.device, priority=-1)
             raise
 
 
