@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import faulthandler
 import gc
 import json
-import os
-import re
 import sys
-import tempfile
 import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import asdict
+from itertools import chain
 
 import click
 
-from dtorch_testing._api import checks
-from dtorch_testing._report import Report
+import dtorch_core as dt
+from dtorch_testing._api import Check, checks
+from dtorch_testing._report import Failure, Report
 from dtorch_testing._suggest import Suggestion, suggest_rows
-
-_TORCH_WARNING = re.compile(rb"\[W\d+ ")
+from dtorch_testing._workers import Crash, run_in_workers, without_torch_warnings
 
 
 @click.command()
@@ -37,6 +33,14 @@ _TORCH_WARNING = re.compile(rb"\[W\d+ ")
 )
 @click.option("--seed", type=int, default=0, show_default=True, help="The same seed gives the same cases.")
 @click.option("--no-shrink", is_flag=True, help="Report an operator's first failure as it was found.")
+@click.option(
+    "--jobs",
+    "-j",
+    type=click.IntRange(min=0),
+    default=1,
+    metavar="N",
+    help="Processes that check on the CPU. Default: 1. With 0 this one does, as a debugger needs.",
+)
 @click.option("--suggest", is_flag=True, help="Also search for sound rows that an operator lacks.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(
@@ -45,6 +49,7 @@ def command(
     examples: int | None,
     seed: int,
     no_shrink: bool,
+    jobs: int,
     suggest: bool,
     as_json: bool,
 ) -> int:
@@ -55,23 +60,36 @@ def command(
     todo = checks(*targets, device=device, examples=examples, seed=seed, shrink=not no_shrink)
     if not todo:
         raise click.ClickException("no operator is installed, so there is nothing to check")
-    gc.freeze()  # or an eighth of the time goes into collections that walk torch's own objects
+    gc.freeze()  # so that no collection walks torch's own objects
     click.get_current_context().call_on_close(gc.unfreeze)
-    reports: list[Report] = []
+    done: dict[Check, Report] = {}
     suggestions: dict[str, list[Suggestion]] = {}
+
+    def run(check: Check) -> tuple[Report, list[Suggestion] | None]:
+        with without_torch_warnings():
+            report = check.run()
+        if not suggest or report.status != "passed" or report.op_type in suggestions:
+            return report, None
+        return report, suggest_rows(check.operator, device=check.device, seed=seed)
+
+    forked = [check for check in todo if jobs and check.device == "cpu"]  # CUDA does not survive a fork
+    outcomes = chain(
+        run_in_workers(run, forked, jobs), ((check, run(check)) for check in todo if check not in forked)
+    )
     bar = click.progressbar(
-        todo,
+        outcomes,
+        length=len(todo),
         file=sys.stderr,
         show_pos=True,
-        item_show_func=lambda check: check and str(check),
+        item_show_func=lambda outcome: outcome and str(outcome[0]),
         hidden=not sys.stderr.isatty(),
     )
     with bar:
-        for check in bar:
-            with _without_torch_warnings():
-                reports.append(report := check.run())
-            if suggest and report.status == "passed" and report.op_type not in suggestions:
-                suggestions[report.op_type] = suggest_rows(check.operator, device=check.device, seed=seed)
+        for check, outcome in bar:
+            done[check], rows = (_crashed(check, outcome), None) if isinstance(outcome, Crash) else outcome
+            if rows is not None:
+                suggestions[check.operator.op_type] = rows
+    reports = [done[check] for check in todo]
     if as_json:
         found = {op_type: [asdict(each) for each in rows] for op_type, rows in suggestions.items()}
         result = {"seed": seed, "reports": [report.to_json() for report in reports]}
@@ -81,19 +99,11 @@ def command(
     return int(any(report.failures for report in reports))
 
 
-@contextmanager
-def _without_torch_warnings() -> Iterator[None]:
-    """Torch's C++ warns straight on stderr of the odd calls that the kit makes on purpose. Keep the rest."""
-    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
-        faulthandler.enable(stderr)  # a kernel that crashes the process is at least named
-        os.dup2(held.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(stderr.fileno(), 2)
-            faulthandler.enable(2)
-            held.seek(0)
-            stderr.writelines(line for line in held if not _TORCH_WARNING.match(line))
+def _crashed(check: Check, crash: Crash) -> Report:
+    op_type, plugin = check.operator.op_type, dt.OperatorFactory.default().plugin_of(check.operator)
+    problem = f"the process ended with {crash.cause}; check_input must refuse a call that crashes its kernel"
+    failure = Failure("crash", op_type, problem, values=[f"last call: {crash.trail}"] if crash.trail else [])
+    return Report(op_type, plugin, check.device, failures=[failure])
 
 
 def _print(reports: Sequence[Report], suggestions: dict[str, list[Suggestion]], seed: int) -> None:

@@ -11,8 +11,8 @@ _MAX_LINE = 4000
 
 @dataclass(frozen=True)
 class Failure:
-    """One fault. `check` is meta, torch, placement, decomposition, kernel, gradient, draws, replay, contract
-    or coverage.
+    """One fault. `check` is meta, torch, placement, decomposition, kernel, gradient, draws, replay,
+    contract, coverage or crash.
 
     `rows` has the row of each mesh dim, and `snippet` is a script that fails in the same way. `falsifying` is
     hypothesis's own note of the case, unless an example failed as it is.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -59,6 +60,8 @@ def session(device: str) -> Iterator[None]:
         stack.enter_context(torch.random.fork_rng([0] if device == "cuda" else []))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)  # on tensors this small, more threads only wait for each other
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(50_000)  # at Python's 700, collections take an eighth of the time
         # Torch warns of many odd cases that the kit makes on purpose.
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         if device == "cuda":  # with TF32, a float32 convolution is only as exact as a float16 one

@@ -112,32 +112,67 @@ class Expected:
         exact, sensitivity = self._conditioning[position]
         drift = min(largest(wanted - exact), max(scale, largest(exact)) / 8)  # one device's own error
         close |= _close(got, exact, tolerance + _MARGIN * (drift + sensitivity))
-        # Near the end of the dtype's range, the order of a sum decides whether it overflows.
-        reach = exact.abs() + sensitivity / self._rounding
-        overflows = (reach * 2 * _MARGIN > min(each.max for each in self._formats)) | ~wanted.isfinite()
-        return ~(close | (exact.isfinite() & overflows & ~(got.isfinite() & wanted.isfinite())))
+        if (close | (got.isfinite() & wanted.isfinite())).all():
+            return ~close
+        return ~(close | self._is_out_of_range(position, got))
+
+    def _is_out_of_range(self, position: int, got: torch.Tensor) -> torch.Tensor:
+        """Where a difference in NaN and infinities may only come from the order of a sum or a product.
+
+        No partial sum or product exceeds the result for inputs whose magnitudes are raised to at least 1.
+        That run, in float64, tells where some order overflows. On reciprocals it tells where one underflows.
+        """
+        wanted, (exact, sensitivity) = wide(self.results[position]), self._conditioning[position]
+        limit = min(each.max for each in self._formats) / (2 * _MARGIN)
+
+        def result_for(magnitude: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+            # The noise keeps the magnitudes off a pole at 1, and apart from each other.
+            results = self._try(self._changed(lambda x, noise: magnitude(x.abs()) * (1 + noise.abs() / 1000)))
+            return results[position].abs() if results else torch.full(exact.shape, math.nan)
+
+        overflows = result_for(lambda x: x.nan_to_num(1, 1).clamp(min=1)) > limit
+        underflows = result_for(lambda x: x.reciprocal().nan_to_num(1, 1).clamp(min=1)) > limit
+        from_finite = exact.isfinite() | result_for(lambda x: x * 0 + 1).isfinite()
+        overflows |= exact.isfinite() & (exact.abs() + sensitivity / self._rounding > limit)
+        return torch.where(
+            got.isfinite(),
+            overflows
+            & from_finite
+            & ~exact.isfinite(),  # float64 overflowed too, so nothing knows the answer
+            torch.where(
+                wanted.isfinite(), overflows & from_finite, overflows | underflows | exact.isfinite()
+            ),
+        )
+
+    @cached_property
+    def _exact(self) -> list[torch.Tensor] | None:
+        """The results in float64, or None if the operator takes no float64."""
+        return self._try(
+            [x if x is None or not is_inexact(x) else _as_input(wide(x), x) for x in self.inputs]
+        )
 
     @cached_property
     def _conditioning(self) -> list[_Conditioning]:
         """Computed only for a result that is not close at first sight, since it takes several runs."""
-        widen = True
-        exact = self._try(self._nudged(0, 0, widen))
-        if exact is None:  # the operator takes no float64
-            widen, exact = False, [wide(y) for y in self.results]
+        exact = self._exact or [wide(y) for y in self.results]
         moves = [torch.zeros(y.shape, dtype=torch.float64) for y in exact]
         for seed in range(_NUDGES):
-            for k, y in enumerate(self._try(self._nudged(self._rounding, seed, widen)) or ()):
+            nudged = self._changed(lambda x, noise: x * (1 + self._rounding * noise), seed)
+            for k, y in enumerate(self._try(nudged) or ()):
                 moves[k] = moves[k].maximum((y - exact[k]).abs().nan_to_num(0, 0, 0))
         return list(map(_Conditioning, exact, moves))
 
-    def _nudged(self, by: float, seed: int, widen: bool) -> Inputs:
+    def _changed(self, change: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], seed: int = 0) -> Inputs:
+        """The inputs, with `change(x, normal noise)` for each float. They are in float64 if that runs."""
         generator = torch.Generator().manual_seed(seed)
 
-        def nudge(x: torch.Tensor) -> torch.Tensor:
-            values = wide(x) * (1 + by * torch.randn(x.shape, generator=generator, dtype=torch.float64))
-            return laid_out_like(values if widen else values.to(x.dtype), x, x.device)
+        def changed(x: torch.Tensor) -> torch.Tensor:
+            values = change(
+                widened := wide(x), torch.randn(x.shape, generator=generator, dtype=torch.float64)
+            )
+            return _as_input(values.to(widened.dtype if self._exact else x.dtype), x)
 
-        return [nudge(x) if x is not None and is_inexact(x) else x for x in self.inputs]
+        return [changed(x) if x is not None and is_inexact(x) else x for x in self.inputs]
 
     def _try(self, inputs: Inputs) -> list[torch.Tensor] | None:
         assert self.rerun is not None
@@ -146,6 +181,10 @@ class Expected:
         except Exception:
             return None
         return results if [y.shape for y in results] == [y.shape for y in self.results] else None
+
+
+def _as_input(values: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    return laid_out_like(values, original, original.device)
 
 
 def _close(a: torch.Tensor, b: torch.Tensor, tolerance: float | torch.Tensor) -> torch.Tensor:

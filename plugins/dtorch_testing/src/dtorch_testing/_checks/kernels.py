@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -12,7 +13,7 @@ import dtorch_core as dt
 from dtorch_testing._call import Call, Inputs
 from dtorch_testing._checks.compare import Expected, identical
 from dtorch_testing._errors import Fault, blame
-from dtorch_testing._memory import duplicates, shares_memory
+from dtorch_testing._memory import duplicates, is_inexact, shares_memory
 from dtorch_testing._shards import torch_device
 
 _Kernel = Callable[..., torch.Tensor]
@@ -52,13 +53,29 @@ def result_name(operator: dt.Operator, count: int, position: int) -> str:
     return f"output {position}" if written < 0 else f"the mutated input {operator.mutates[written]}"
 
 
+def param_for(param: dt.OpParam, inputs: Inputs) -> dt.OpParam:
+    """The param of a rerun. If that is in float64, so is each dtype that the param names."""
+
+    def widened(value: Any) -> Any:
+        if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+            return torch.complex128 if value.is_complex else torch.float64
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(
+                value, **{f.name: widened(getattr(value, f.name)) for f in fields(value) if f.init}
+            )
+        return tuple(map(widened, value)) if type(value) is tuple else value
+
+    floats = [x.dtype.to_real() for x in inputs if x is not None and is_inexact(x)]
+    return widened(param) if set(floats) <= {torch.float64} else param
+
+
 def rerun(operator: dt.Operator, shard: dt.ShardInfo, inputs: Inputs) -> list[torch.Tensor]:
     """The results of an inferred operator for other values, which may be of other dtypes."""
     operands = [
         None if y is None else dt.Operand.of(replace(x.meta, dtype=y.dtype), x.device_mesh, x.placements)
         for x, y in zip(operator.inputs, inputs, strict=True)
     ]
-    other = type(operator)(operator.param, operands, operator.device_mesh)
+    other = type(operator)(param_for(operator.param, inputs), operands, operator.device_mesh)
     other.infer()
     inputs = duplicates(inputs, shard.device)
     with torch.inference_mode():

@@ -17,6 +17,7 @@ from dtorch_testing._checks.kernels import (
     check_aliasing,
     compute,
     is_inferred,
+    param_for,
     rerun,
     reseed,
     result_name,
@@ -26,6 +27,7 @@ from dtorch_testing._checks.kernels import (
 from dtorch_testing._errors import Fault, Refused, about, blame, summary
 from dtorch_testing._memory import duplicates, is_inexact, laid_out_like, same_strides
 from dtorch_testing._shards import torch_device
+from dtorch_testing._workers import leave_trail
 
 _MAX_OUTPUT = 100_000  # elements; a varied param may multiply sizes
 _MAX_FLOPS = 10_000_000
@@ -58,6 +60,7 @@ def check_one_device(call: Call, *, given: bool = False) -> Reference:
 
     Unless the call is `given` by the author, so does one that `from_torch` declines or that is too large.
     """
+    leave_trail(call)
     with about(replace(call, mesh_shape=(1,), placements=None)):
         if call.device == "cuda" and not given:
             rehearse_on_cpu(call)
@@ -133,8 +136,24 @@ def rehearse_on_cpu(call: Call) -> None:
         return  # inference on CUDA judges it
     bound = torch_call(on_cpu, duplicates(inputs, torch_device("cpu")))
     error = _error_of(bound.run if bound else lambda: _run(on_cpu, _infer(on_cpu, True), inputs))
-    if error and _takes_other_values(on_cpu, None):  # otherwise it is the metas, or it has no CPU kernel
+    if error is None or isinstance(error, Fault):  # a Fault is no refusal, and the GPU's own run judges it
+        return
+    if _takes_other_values(on_cpu, None):  # otherwise it is the metas, or it has no CPU kernel
+        if not (bound or _is_deliberate(call, error)):
+            raise _crash_on_values(error) from error
         raise Refused(f"on the CPU these values raise {summary(error)}")
+
+
+def _is_deliberate(call: Call, error: Exception) -> bool:
+    """Whether `compute` meant to refuse. Torch's kernels meet a bad index with RuntimeError or IndexError."""
+    may_be_torchs = call.hints.late_errors or not all(map(is_inexact, call.tensors))
+    return isinstance(error, dt.InputError) or (
+        may_be_torchs and (is_refusal(error) or type(error) is IndexError)
+    )
+
+
+def _crash_on_values(error: Exception) -> Fault:
+    return Fault("meta", f"compute raised {summary(error)}; to refuse values, raise dt.InputError")
 
 
 def _judge_early_error(call: Call, error: Exception) -> Exception:
@@ -165,14 +184,9 @@ def _judge_late_error(call: Call, operator: dt.Operator, error: Exception) -> Ex
         return Fault("torch", f"{bound.op} takes this call, but compute raised {summary(error)}")
     if call.device == "cuda" and isinstance(error, NotImplementedError):  # torch lacks some CUDA kernels
         return Refused(summary(error))
-    # Torch's kernels meet a bad index with a RuntimeError or an IndexError.
-    has_indices = not all(map(is_inexact, call.tensors))
-    deliberate = bool(bound) or isinstance(error, dt.InputError)
-    deliberate |= (has_indices or call.hints.late_errors) and (is_refusal(error) or type(error) is IndexError)
+    deliberate = bool(bound) or _is_deliberate(call, error)
     if not is_inferred(operator) or _takes_other_values(call, operator):
-        if not deliberate:
-            return Fault("meta", f"compute raised {summary(error)}; to refuse values, raise dt.InputError")
-        return BadValues(summary(error), operator)
+        return BadValues(summary(error), operator) if deliberate else _crash_on_values(error)
     if deliberate and call.hints.late_errors:
         return Refused(summary(error))
     return Fault(
@@ -260,6 +274,6 @@ def _outputs_of(bound: TorchCall, operator: dt.Operator) -> list[torch.Tensor]:
 
 def _in_torch(call: Call, operator: dt.Operator, values: Inputs) -> list[torch.Tensor]:
     inputs = duplicates(values, torch_device(call.device))
-    bound = torch_call(call, inputs)
+    bound = torch_call(replace(call, param=param_for(call.param, inputs)), inputs)
     assert bound is not None
     return with_mutated(operator, inputs, _outputs_of(bound, operator))

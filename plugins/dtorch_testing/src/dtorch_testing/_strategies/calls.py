@@ -15,7 +15,7 @@ from dtorch_testing._errors import ConformanceError, Fault, Refused, blame
 from dtorch_testing._session import Target, as_call, check_device, examples_of, select_one
 from dtorch_testing._strategies.changes import Change, Kind, Variations
 from dtorch_testing._strategies.placements import MESH_SHAPES, anywhere, on_rows
-from dtorch_testing._strategies.shapes import chance
+from dtorch_testing._strategies.shapes import chance, pick
 from dtorch_testing._strategies.tensors import seeds
 
 
@@ -80,7 +80,7 @@ def varied(draw: st.DrawFn, variations: Variations, kinds: Collection[Kind] | No
 @st.composite
 def _offered(draw: st.DrawFn, example: Call, strategies: Sequence[st.SearchStrategy[object]]) -> Drawn:
     """A call from a strategy of the hook `dtorch_test_strategies`."""
-    pair, seed = draw(draw(st.sampled_from(strategies))), draw(seeds)
+    pair, seed = draw(pick(draw, strategies)), draw(seeds)
     try:
         return _attempt(replace(as_call(example.operator, pair, example.device), seed=seed))
     except Fault as fault:
@@ -96,14 +96,14 @@ def placed(
         drawn = draw(_offered(examples[0].example, offered))
     else:
         drawn = draw(varied(examples[draw(_indices(len(examples)))]))
-    if not isinstance(drawn.outcome, Reference) or not (mesh := draw(st.sampled_from([(), *MESH_SHAPES]))):
+    if not isinstance(drawn.outcome, Reference) or not (mesh := pick(draw, [(), *MESH_SHAPES])):
         return drawn
     rows = drawn.outcome.operator.rows
     if len(rows) < 2 or draw(
         chance(2 if dt.OperatorFactory.default().decompositions(drawn.call.operator) else 4)
     ):
         return replace(drawn, call=draw(anywhere(drawn.call, mesh)))
-    chosen = [draw(st.sampled_from([*rows[1:], rows[0]] if dim else rows[1:])) for dim in range(len(mesh))]
+    chosen = [pick(draw, [*rows[1:], rows[0]] if dim else rows[1:]) for dim in range(len(mesh))]
     return replace(drawn, call=draw(on_rows(drawn.call, mesh, chosen)))
 
 

@@ -13,11 +13,12 @@ from hypothesis import strategies as st
 from dtorch_testing._call import Call
 from dtorch_testing._memory import is_inexact, laid_out_like, rearranged
 from dtorch_testing._strategies import params, tensors
-from dtorch_testing._strategies.shapes import LARGE_LENGTHS, SMALL_LENGTHS, chance, fits
+from dtorch_testing._strategies.shapes import LARGE_LENGTHS, SMALL_LENGTHS, chance, fits, pick
 
 Kind = Literal["rank", "size", "broadcast", "dtype", "layout", "param", "values"]
 
 _NEW_DIM = -1  # among the example's lengths, stands for that of an added dim
+_VALUES = st.none() | tensors.values | tensors.values | tensors.values
 
 
 @dataclass
@@ -105,19 +106,17 @@ class Variations:
         changes += self._layouts(draw)
         for name, value in params.changes(draw, self.field_strategies(ndim)):
             changes.append(Change("param", lambda sketch, new={name: value}: sketch.fields.update(new)))  # type: ignore[misc]
-        if (values := draw(st.none() | tensors.values | tensors.values | tensors.values)) is not None:
+        if (values := draw(_VALUES)) is not None:
             changes.append(Change("values", lambda sketch: setattr(sketch, "values", values)))
         return [change for change in changes if kinds is None or change.kind in kinds]
 
     def _rank(self, draw: st.DrawFn, ndim: int) -> tuple[Change, int]:
         """Drop one dim or add one or two: in the inputs of the largest rank, in all inputs, or in one."""
         widest = [index for index, x in self._inputs.items() if x.ndim == ndim]
-        chosen = draw(
-            st.sampled_from([widest, widest, list(self._inputs), widest[:1], list(self._inputs)[-1:]])
-        )
-        step = draw(st.sampled_from([-1, 1, -1, 1, 1, 2, -2]))
-        at = draw(st.sampled_from([0, 0, *range(ndim + (step > 0))]))
-        length = draw(st.sampled_from((2, 3, 1)))
+        chosen = pick(draw, [widest, widest, list(self._inputs), widest[:1], list(self._inputs)[-1:]])
+        step = pick(draw, [-1, 1, -1, 1, 1, 2, -2])
+        at = pick(draw, [0, 0, *range(ndim + (step > 0))])
+        length = pick(draw, (2, 3, 1))
 
         def apply(sketch: _Sketch) -> None:
             sketch.lengths[_NEW_DIM] = length
@@ -128,10 +127,10 @@ class Variations:
 
     def _sizes(self, draw: st.DrawFn) -> Iterator[Change]:
         """Dims of equal length vary together. Multiples, and ints of that value in the param, may follow."""
-        large = draw(st.sampled_from(self._lengths)) if len(self._lengths) > 0 and draw(chance(3)) else None
+        large = pick(draw, self._lengths) if len(self._lengths) > 0 and draw(chance(3)) else None
         for old in self._lengths:
             # The example's own length comes last, so that shrinking makes tensors smaller than the example's.
-            new = draw(st.sampled_from(LARGE_LENGTHS if old == large else (*SMALL_LENGTHS, *[old] * 3)))
+            new = pick(draw, LARGE_LENGTHS if old == large else (*SMALL_LENGTHS, *[old] * 3))
             multiples = [n for n in self._lengths if n > old and n % old == 0]
             lengths = {
                 n: n // old * new
@@ -169,7 +168,7 @@ class Variations:
 
     def _broadcast(self, draw: st.DrawFn) -> Change:
         """Give one dim of one input the length 1."""
-        index = draw(st.sampled_from(list(self._inputs)))
+        index = pick(draw, list(self._inputs))
         dim = draw(st.integers(0, max(self._inputs[index].ndim - 1, 0)))
 
         def apply(sketch: _Sketch) -> None:
@@ -182,9 +181,9 @@ class Variations:
         for dtype in dict.fromkeys(x.dtype for x in self.example.tensors):
             group = [index for index, x in self._inputs.items() if x.dtype == dtype]
             others = tensors.dtypes_like(dtype, self.example.device)
-            changes = [dict.fromkeys(group, draw(st.sampled_from([dtype, dtype, *others])))]
+            changes = [dict.fromkeys(group, pick(draw, [dtype, dtype, *others]))]
             if len(group) > 1 and draw(chance(6)):
-                changes.append({draw(st.sampled_from(group)): draw(st.sampled_from(others))})
+                changes.append({pick(draw, group): pick(draw, others)})
             for new in changes:
                 if new != dict.fromkeys(group, dtype):
                     yield Change("dtype", lambda sketch, new=new: sketch.dtypes.update(new))  # type: ignore[misc]

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import dtorch_core as dt
 from dtorch_testing._call import Call
 from dtorch_testing._shards import distribute
+from dtorch_testing._strategies.shapes import pick
 from dtorch_testing._strategies.tensors import as_strategy, seeds, tensors
 
 # Small meshes come more often, since a check takes time in proportion to its devices or worse.
@@ -83,9 +84,9 @@ def any_placements(
     found: list[dt.Placement] = []
     shards, partials = [dt.Shard(dim) for dim in range(len(shape))], ["sum", "sum", "max", "min"]
     for count in mesh_shape:
-        p = draw(st.sampled_from([dt.Replicate(), *shards * 2, dt.Partial()]))
+        p = pick(draw, [dt.Replicate(), *shards * 2, dt.Partial()])
         if p.is_partial():
-            p = dt.Partial(draw(st.sampled_from(partials)))
+            p = dt.Partial(pick(draw, partials))
         elif isinstance(p, dt.Shard) and count > 1 and not any(q.is_shard(p.dim) for q in found):
             p = _shard(p.dim, draw(_cuts(_STYLES, shape[p.dim], count)), 1)
         found.append(p if _can_be(dtype, p, found) else dt.Replicate())
@@ -98,7 +99,7 @@ def _cuts(draw: st.DrawFn, styles: Sequence[str], length: int, count: int) -> Cu
         stops = sorted(draw(st.integers(0, total)) for _ in range(count - 1))
         return [b - a for a, b in pairwise([0, *stops, total])]
 
-    style = draw(st.sampled_from(styles))
+    style = pick(draw, styles)
     if style == "uneven":
         return {"sizes": sizes(length)}
     if style == "hole":
@@ -112,7 +113,7 @@ def _cuts(draw: st.DrawFn, styles: Sequence[str], length: int, count: int) -> Cu
             return {"groups": groups, "sizes": [sizes(n) for n in groups]}
         return {"groups": groups}
     if style == "periodic" and (counts := [n for n in range(2, min(length // 2, 32) + 1) if length % n == 0]):
-        period = length // draw(st.sampled_from(counts))
+        period = length // pick(draw, counts)
         return {"groups": [period] * (length // period), "sizes": sizes(period)}
     return {}
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -46,6 +47,7 @@ def dtypes_like(dtype: torch.dtype, device: str) -> Sequence[torch.dtype]:
     return next((kind for kind in (floats, INTEGERS, COMPLEX) if dtype in kind), [dtype])
 
 
+@cache
 def layouts(ndim: int) -> st.SearchStrategy[tuple[str, int]]:
     """The arguments of `rearranged`."""
     return st.tuples(st.sampled_from(LAYOUTS), st.integers(0, max(ndim - 1, 0)))
