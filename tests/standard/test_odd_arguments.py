@@ -51,6 +51,18 @@ def test_an_infinite_scale_gives_torchs_nan_in_the_gradient_of_a_layer_norms_wei
     assert_close(of_weight(sharded(x, mesh, 1)).full_tensor(), of_weight(x), equal_nan=True)
 
 
+def test_broadcast_statistics_are_not_read_past_their_end(mesh):
+    x, one = torch.randn(64, 4), torch.ones(1, 1)
+
+    def of_input(x, statistic):
+        return aten.native_layer_norm_backward(
+            x, x, [4], statistic, statistic, None, None, [True, False, False]
+        )[0]
+
+    got = of_input(dt.distribute_tensor(x, mesh), dt.distribute_tensor(one, mesh).expand(64, 1))
+    assert_close(got.full_tensor(), of_input(x, one.repeat(64, 1)))
+
+
 def test_attention_to_no_keys_takes_both_masks(mesh):
     def attend(q, k, mask):
         return torch.nn.functional.scaled_dot_product_attention(q, k, k, mask, is_causal=True)
@@ -65,6 +77,9 @@ def test_attention_to_no_keys_takes_both_masks(mesh):
         (lambda x: aten._scaled_dot_product_flash_attention_for_cpu(x, x, x[..., :1]), "one head size"),
         (lambda x: aten.soft_margin_loss(x, x, 3), "reduction must be"),
         (lambda x: aten.binary_cross_entropy_backward(x[..., :1], x, x), "expected grad_output"),
+        (lambda x: aten._upsample_bicubic2d_aa(x, [5, 5], False, 1e-6, None), "reach past"),
+        (lambda x: aten._upsample_bilinear2d_aa(x, [4, 50], False, None, 2.0), "reach past"),
+        (lambda x: aten.log_sigmoid_backward(x, x, x.new_empty(0)), "the buffer must have"),
         (lambda x: aten._fft_r2c(x, [8, 2], 0, True), "distinct dims"),
         (lambda x: aten._fft_r2c(x, [2], 5, True), "normalization"),
         (
@@ -86,6 +101,9 @@ def test_attention_to_no_keys_takes_both_masks(mesh):
         "head sizes",
         "unknown reduction",
         "a broadcast gradient",
+        "a tiny scale",
+        "too many outputs for the scale",
+        "an empty buffer",
         "fft dims",
         "fft normalization",
         "a vector of steps",

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 import tomllib
@@ -56,6 +57,36 @@ def test_check_exits_with_1_on_a_failure(dtorch, register):
     assert (status, result["seed"]) == (1, 7)
     assert [(r["device"], r["status"]) for r in result["reports"]] == [("cpu", "failed"), ("cuda", "skipped")]
     assert result["reports"][0]["failures"][0]["check"] == "placement"
+
+
+def test_a_crash_is_one_operators_failure_and_the_rest_are_checked(dtorch, register):
+    class Crashing(planted.Relu):
+        def kernel(self, x, shard):
+            return (
+                x
+                if x.shape == (4, 6) or self.device_mesh.size() > 1
+                else os.kill(os.getpid(), signal.SIGKILL)
+            )
+
+    register(Crashing)
+    names = ["planted::operator", "example::decay", "example::row_dot"]
+    for jobs in "12":
+        status, out, _ = dtorch("check", *names, "--device", "cpu", "--examples", "3", "--json", "-j", jobs)
+        reports = json.loads(out)["reports"]
+        assert (status, [r["op_type"] for r in reports]) == (1, names)
+        assert [r["status"] for r in reports] == ["failed", "passed", "passed"]
+        (failure,) = reports[0]["failures"]
+        assert (failure["check"], "SIGKILL" in failure["problem"]) == ("crash", True)
+        assert failure["values"][0].startswith(
+            "last call: Call(planted::operator, Param(value=2.0), inputs=["
+        )
+
+
+def test_with_no_jobs_the_check_runs_in_this_process(dtorch, register):
+    seen = set()
+    register(type("Here", (planted.Relu,), {"kernel": lambda self, x, shard: seen.add(os.getpid()) or x}))
+    assert dtorch("check", "planted::operator", "--examples", "0", "--jobs", "0")[0] == 0
+    assert seen == {os.getpid()}
 
 
 def test_check_suggests_rows(dtorch, register):

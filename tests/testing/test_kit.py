@@ -1,6 +1,7 @@
 """The kit's own behaviour: what it varies, its hints and hooks, and what it leaves alone."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import pytest
@@ -12,8 +13,9 @@ from hypothesis.database import InMemoryExampleDatabase
 import dtorch_core as dt
 import dtorch_testing
 from dtorch_testing import _compat
+from dtorch_testing._checks.compare import Expected
 from dtorch_testing._checks.one_device import check_one_device, rehearse_on_cpu
-from dtorch_testing._errors import Refused
+from dtorch_testing._errors import Fault, Refused
 from dtorch_testing._memory import laid_out_like, rearranged
 from dtorch_testing._shards import unequal_terms
 from testing import planted
@@ -258,6 +260,44 @@ def test_a_bad_index_never_reaches_a_gpu(register):
     rehearse_on_cpu(on_cuda(2))
     with pytest.raises(Refused, match="index out of range"):
         check_one_device(on_cuda(3))
+
+
+@pytest.mark.parametrize(
+    ("cls", "value", "outcome"),
+    [
+        (planted.RaisesOnSomeValues, torch.nan, pytest.raises(Fault, match="to refuse values")),
+        (planted.WrongForLargeValues, 1e4, nullcontext()),
+    ],
+)
+def test_the_rehearsal_for_a_gpu_takes_no_fault_for_a_refusal(register, cls, value, outcome):
+    with outcome:
+        rehearse_on_cpu(
+            dtorch_testing.Call(register(cls), planted.Param(), [torch.full((4, 6), value)], "cuda")
+        )
+
+
+@pytest.mark.parametrize(
+    ("function", "values", "dtype", "got", "same"),
+    [
+        (torch.prod, [0, 300, 300], torch.float16, torch.nan, True),
+        (torch.prod, [1e200, 1e200, 0], torch.float64, 0, True),
+        (torch.prod, [torch.inf, 1e-30, 1e-30], torch.float32, torch.nan, True),
+        (torch.sum, [torch.inf, -4e4, -4e4], torch.float16, torch.nan, True),
+        (torch.prod, [0, 300, 300], torch.float32, torch.nan, False),
+        (torch.prod, [0, 300, 300], torch.float16, 1, False),
+        (torch.prod, [torch.inf, 300, 300], torch.float16, 0, False),
+        (torch.sum, [torch.inf, -4, -4], torch.float16, torch.nan, False),
+        (torch.sum, [4e4, 4e4], torch.float16, 65504 / 2, False),
+        (torch.atanh, 0.5, torch.float32, torch.nan, False),
+        (torch.sqrt, -1, torch.float32, 1, False),
+    ],
+)
+def test_nan_and_infinity_may_differ_only_where_some_order_overflows(function, values, dtype, got, same):
+    inputs = [torch.tensor(values, dtype=dtype)]
+    call = dtorch_testing.Call(planted.Relu, planted.Param(), inputs)
+    expected = Expected(call, inputs, [function(*inputs)], lambda others: [function(*others)])
+    with nullcontext() if same else pytest.raises(Fault, match="differs"):
+        expected.compare("placement", "it", 0, torch.tensor(got, dtype=dtype))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 
@@ -135,6 +135,9 @@ def _listed(result: Any) -> Sequence[Any]:
 class Gradients(Layer):
     """A backward overload whose `output_mask` picks the results. Only those are outputs."""
 
+    packed: ClassVar[Sequence[str]] = ()
+    """The arguments that the kernel reads as contiguous without checking, even past their end."""
+
     def wanted(self, results: Sequence[Any]) -> list[Any]:
         """The results that `output_mask` asks for."""
         return [y for y, asked in zip(results, self.options["output_mask"], strict=True) if asked]
@@ -160,7 +163,8 @@ class Gradients(Layer):
     def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
         if self.has_empty_shard(inputs):
             return self.zeros(shard)
-        return self.wanted(self.rerun(inputs, **self.local_changes(inputs)))
+        packed = {name: inputs[k].contiguous() for name, k in self.slots.items() if name in self.packed}
+        return self.wanted(self.rerun(inputs, **packed, **self.local_changes(inputs)))
 
     def as_declared(self, results: Sequence[Any]) -> list[torch.Tensor]:
         """A decomposition's results, less those not asked for, in the outputs' dtypes."""

@@ -261,11 +261,17 @@ class LogSigmoid(TorchOperator):
         return 1 if "buffer" in self.options else 2
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
-        x, results = self.inputs[0], self.probe([self.inputs[0].shape and [1]] * len(self.inputs))
-        if "buffer" in self.options:
-            return [formatted_meta(x, results.dtype, None)]
-        kept = x.shape if self.device_mesh.device_type == "cpu" else (0,)
-        return [dt.TensorMeta.contiguous(shape, x.dtype) for shape in (x.shape, kept)]
+        x, on_cpu = self.inputs[0], self.device_mesh.device_type == "cpu"
+        shapes = [x.shape and [1]] * len(self.inputs)
+        if "buffer" not in self.options:
+            self.probe(shapes)
+            return [
+                dt.TensorMeta.contiguous(shape, x.dtype) for shape in (x.shape, x.shape if on_cpu else (0,))
+            ]
+        if on_cpu and self.inputs[2].shape != x.shape:
+            raise dt.InputError(f"{self.op_name}: on the CPU the buffer must have the shape {list(x.shape)}")
+        unread = {} if on_cpu else {"buffer": torch.ones((), dtype=x.dtype, device="cpu")}
+        return [formatted_meta(x, self.probe(shapes, **unread).dtype, None)]
 
     def placement_signature(self) -> dt.PlacementSignature:
         rules, shape = dt.PlacementSignature.builder(), self.inputs[0].shape

@@ -157,6 +157,7 @@ class BatchNormBackward(Gradients):
 
     op_type = "standard::batch_norm_backward"
     torch_ops = overloads("native_batch_norm_backward")
+    packed = ("weight", "running_mean", "running_var", "save_mean", "save_invstd")
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         shape, training = self.inputs[1].shape, self.options["train"]

@@ -69,7 +69,13 @@ class _ConvolutionBase(Layer):
         ]
         small = (batch, x.shape[1], *lengths)
         shapes = {"input": small, "weight": weight.shape, "bias": bias and bias.shape}
-        metas = self.dry_run(shapes | {"grad_output": _result_shape(self.arguments(self.inputs), small)})
+        changes = {}
+        if self._transposed:  # its result grows with the strides, so take the least that are as valid
+            changes["stride"] = [
+                min(a.stride, 2 + max(2 * a.padding, a.output_padding, 0)) for a in self._axes
+            ]
+        result = _result_shape(self.arguments(self.inputs) | changes, small)
+        metas = self.dry_run(shapes | {"grad_output": result}, **changes)
         if not self.on_cuda:
             return metas
         self.expect_cuda_dtypes("input weight bias")

@@ -99,6 +99,7 @@ class LayerNormBackward(Gradients):
 
     op_type = "standard::layer_norm_backward"
     torch_ops = overloads("native_layer_norm_backward")
+    packed = ("mean", "rstd")
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         (x,) = self.given("input")

@@ -104,6 +104,19 @@ class Planes(_Planewise):
     op_type = "standard::planes"
     torch_ops = overloads(" ".join(_RANKS))
 
+    def check_input(self) -> None:
+        super().check_input()
+        if not self.op_name.endswith("_aa") or self.options["align_corners"]:
+            return
+        # Antialiasing kernels read the first element under each filter, even one that starts past the end.
+        radius, lengths = 2 if "cubic" in self.op_name else 1, self.inputs[0].shape[self._leading :]
+        scales = self.options["scales_h"], self.options["scales_w"]
+        for length, size, scale in zip(lengths, self.options["output_size"], scales, strict=False):
+            if scale and scale > 0 and (size - 0.5) / scale - radius / min(scale, 1) + 0.5 >= length:
+                raise dt.InputError(
+                    f"{self.op_name}: at a scale of {scale}, {size} outputs reach past an input of {length}"
+                )
+
     @cached_property
     def _sliding(self) -> dict[int, Sliding]:
         """Of a pool, the dims along which all windows lie inside the input."""
@@ -153,6 +166,10 @@ class Planes(_Planewise):
     def examples(cls) -> Iterator[Example]:
         for name, args in cls.cases():
             yield cls.example(getattr(aten, name).default, *args)
+
+    @classmethod
+    def check_hints(cls, param: TorchCall) -> dt.CheckHints:
+        return dt.CheckHints(trusts_arguments="_aa" in param.op)
 
 
 class PlanesBackward(_Planewise):

@@ -136,7 +136,8 @@ class EncoderLayer(_FusedAttention):
 
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         x, bias = self.given("src ffn_bias_1")
-        self.expect("ffn_weight_1", (*bias.shape, x.shape[2]))
+        self.expect("ffn_bias_1", [bias.meta.numel])
+        self.expect("ffn_weight_1", (bias.meta.numel, x.shape[2]))
         self.expect("ffn_weight_2", (x.shape[2], bias.meta.numel))
         return [dt.TensorMeta.contiguous(x.shape, x.dtype)]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, cast
 
 import torch
@@ -109,6 +110,16 @@ class Moments(Reduction):
 class AMinMax(Reduction):
     op_type = "standard::aminmax"
     torch_ops = overloads("aminmax")
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """With no `dim`, CUDA's kernel gives scalars whatever `keepdim` says."""
+        given = super().options
+        scalars = given["dim"] is None and self.device_mesh.device_type == "cuda"
+        return given | {"keepdim": False} if scalars else given
+
+    def compute(self, inputs: Shards, shard: dt.ShardInfo) -> Shards:
+        return cast(Shards, self.rerun(inputs, keepdim=self.options["keepdim"]))
 
     def decompose(self, inputs: Sequence[torch.Tensor]) -> Results:
         (x,), keepdim = inputs, self.options["keepdim"]

@@ -134,14 +134,10 @@ class Expected:
         underflows = result_for(lambda x: x.reciprocal().nan_to_num(1, 1).clamp(min=1)) > limit
         from_finite = exact.isfinite() | result_for(lambda x: x * 0 + 1).isfinite()
         overflows |= exact.isfinite() & (exact.abs() + sensitivity / self._rounding > limit)
-        return torch.where(
-            got.isfinite(),
-            overflows
-            & from_finite
-            & ~exact.isfinite(),  # float64 overflowed too, so nothing knows the answer
-            torch.where(
-                wanted.isfinite(), overflows & from_finite, overflows | underflows | exact.isfinite()
-            ),
+        neither_finite = ~got.isfinite() & ~wanted.isfinite()
+        # A finite result must be near the float64 one, unless that overflowed too.
+        return (overflows & from_finite & ~(got.isfinite() & exact.isfinite())) | (
+            neither_finite & (overflows | underflows | exact.isfinite())
         )
 
     @cached_property
@@ -167,10 +163,8 @@ class Expected:
         generator = torch.Generator().manual_seed(seed)
 
         def changed(x: torch.Tensor) -> torch.Tensor:
-            values = change(
-                widened := wide(x), torch.randn(x.shape, generator=generator, dtype=torch.float64)
-            )
-            return _as_input(values.to(widened.dtype if self._exact else x.dtype), x)
+            widened, noise = wide(x), torch.randn(x.shape, generator=generator, dtype=torch.float64)
+            return _as_input(change(widened, noise).to(widened.dtype if self._exact else x.dtype), x)
 
         return [changed(x) if x is not None and is_inexact(x) else x for x in self.inputs]
 
