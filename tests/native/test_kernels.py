@@ -168,6 +168,32 @@ def test_attention_can_skip_what_the_mask_hides(inputs):
     assert_rounds(got, attention_by_torch(q, k, v, mask, False), q.dtype, 5)
 
 
+@pytest.mark.parametrize(("queries", "window"), [(1, None), (1, 40), (3, None), (70, None), (70, 20)])
+def test_paged_attention_reads_only_a_rows_own_keys(queries, window):
+    torch.manual_seed(0)
+    q, (k, v) = torch.randn(4, 6, queries, 24), torch.randn(2, 4, 2, 608, 24)
+    positions = torch.tensor([[0], [15], [250], [530]]) + torch.arange(queries)
+    age = positions[:, None, :, None] - torch.arange(608)
+    expected = attention_by_torch(q, k, v, (age >= 0) & (age < (window or 608)), False, 0.3)
+
+    def paged(positions):
+        table = torch.cat([torch.randperm(76), torch.randperm(76)]).view(4, 38)
+        slots = (table[:, :, None] * 16 + torch.arange(16)).flatten(1)
+        pools = torch.full((2, 2, 2, 76 * 16, 24), math.nan)
+        for row, end in enumerate(positions.amax(1) + 1):
+            pools[:, row // 2, :, slots[row, :end]] = torch.stack([k, v])[:, row, :, :end]
+        return ops.paged_attention(q, *pools, table, positions, 16, 0.3, window)
+
+    got = paged(positions)
+    assert_rounds(got, expected, q.dtype, 5)
+    # Elsewhere in memory, and beside other queries, the first half gets the same bits.
+    half = queries // 2 + 1
+    assert torch.equal(paged(positions.minimum(positions[:, half - 1 : half]))[:, :, :half], got[:, :, :half])
+    for table, at in ((torch.zeros(4, 2).long(), 32), (torch.full((4, 2), 38), 0), (-positions, 0)):
+        with pytest.raises(IndexError):
+            ops.paged_attention(q, k, v, table, torch.full((4, 1), at), 16, 0.3)
+
+
 @pytest.mark.parametrize("queries", [2, 30])
 @pytest.mark.parametrize("value", ODD)
 @pytest.mark.parametrize("key", [1, 3, 290])

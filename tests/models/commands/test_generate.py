@@ -49,6 +49,12 @@ def test_a_folder_is_sampled_repeatably_up_to_its_context_length(generate, folde
     assert out == again
 
 
+def test_a_tiny_temperature_is_greedy(generate, folder):
+    typed = ["--temperature", "1e-50", "--device", "CPU", "--dtype", "fp32", "--executor", " Threads"]
+    tiny, greedy = (generate(folder, "--prompt", "Hi", *options)[:2] for options in (typed, []))
+    assert tiny == greedy and greedy[1].strip()
+
+
 def test_a_timeline_shows_the_steps(generate, folder, tmp_path):
     args = folder, "--mesh", "tp=2", "--prompt", "Hi", "--trace"
     assert generate(*args, tmp_path / "run.json")[0] == 0

@@ -81,14 +81,6 @@ def test_refusals_are_one_line_and_need_no_torch(tmp_path, args, message):
     assert result.returncode and re.fullmatch(f"Error: .*{message}.*\n", result.stderr)
 
 
-def test_a_tiny_temperature_is_greedy(dtorch, monkeypatch):
-    requests = []
-    monkeypatch.setattr("dtorch_models._commands.generate_run.generate", requests.append)
-    typed = ["--temperature", "1e-50", "--device", "CPU", "--dtype", "fp16", "--executor", " Threads"]
-    assert dtorch("generate", "model", "--prompt", "a", *typed)[0] == 0
-    assert [(each.temperature, each.device, each.dtype) for each in requests] == [(0, "cpu", "float16")]
-
-
 def test_the_same_in_python(tmp_path):
     plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, vocab_size=8))
     plain.save_pretrained(tmp_path)

@@ -29,7 +29,7 @@ ONE = PADDED[1:2]
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
     """The devices run as far ahead on a busy machine as on a quiet one."""
-    monkeypatch.setattr("dtorch_models._generation.steps._MOST_SECONDS_AHEAD", 1e6)
+    monkeypatch.setattr("dtorch_models._generation.steps.MOST_SECONDS_AHEAD", 1e6)
 
 
 def small(kind=transformers.LlamaConfig, **options):

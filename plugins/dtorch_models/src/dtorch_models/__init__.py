@@ -14,9 +14,14 @@ __all__ = [
     "ColumnParallel",
     "Divergence",
     "EmbeddingParallel",
+    "Engine",
+    "ModelOptions",
     "Replicated",
+    "Reply",
     "RowParallel",
+    "Sampling",
     "TensorParallelPlan",
+    "Token",
     "find_divergence",
     "from_pretrained",
     "full_state_dict",
@@ -29,6 +34,10 @@ if TYPE_CHECKING:
     from dtorch_models._api.from_pretrained import from_pretrained
     from dtorch_models._api.parallelize import parallelize
     from dtorch_models._checkpoint.saving import full_state_dict
+    from dtorch_models._commands.model_options import ModelOptions
+    from dtorch_models._engine.engine import Engine
+    from dtorch_models._engine.reply import Reply, Token
+    from dtorch_models._engine.sampling import Sampling
     from dtorch_models._generation.reserving import CapturedGenerate
     from dtorch_models._tensor_parallel.plan import TensorParallelPlan
     from dtorch_models._tensor_parallel.planner import tensor_parallel_plan
@@ -44,9 +53,14 @@ else:
         "ColumnParallel": "_tensor_parallel.styles",
         "Divergence": "_api.find_divergence",
         "EmbeddingParallel": "_tensor_parallel.styles",
+        "Engine": "_engine.engine",
+        "ModelOptions": "_commands.model_options",
         "Replicated": "_tensor_parallel.styles",
+        "Reply": "_engine.reply",
         "RowParallel": "_tensor_parallel.styles",
+        "Sampling": "_engine.sampling",
         "TensorParallelPlan": "_tensor_parallel.plan",
+        "Token": "_engine.reply",
         "find_divergence": "_api.find_divergence",
         "from_pretrained": "_api.from_pretrained",
         "full_state_dict": "_checkpoint.saving",

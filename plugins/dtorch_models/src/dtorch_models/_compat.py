@@ -180,6 +180,12 @@ def has_static_step(model: nn.Module) -> bool:
     return bool(getattr(model, "_can_compile_fullgraph", False))
 
 
+def masks_windows(model: nn.Module) -> bool:
+    """Whether a model's code has a sliding mask. Without one, only a growing cache forgets old tokens."""
+    modules = {sys.modules.get(type(part).__module__) for part in model.modules()}
+    return any(hasattr(module, "create_sliding_window_causal_mask") for module in modules)
+
+
 def overrides(model: nn.Module, method: str) -> bool:
     """Whether the model or its class replaces this method of GenerationMixin."""
     return getattr(getattr(model, method), "__func__", None) is not getattr(generation_mixin(), method)

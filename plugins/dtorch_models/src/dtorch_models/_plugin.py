@@ -12,13 +12,21 @@ from dtorch_models._checkpoint.read_operator import ReadWeight
 from dtorch_models._context_parallel.attention import decompose_attention, decompose_attention_backward
 from dtorch_models._context_parallel.operators import BlockAttention, MergeAttention, RepeatHeads
 from dtorch_models._fully_sharded.prefetch import prefetch
-from dtorch_models._generation.attention import CacheAttention, native_kernel
+from dtorch_models._generation.attention import CacheAttention, PagedAttention, PagedWrite, native_kernel
 from dtorch_models._patches.experts import EXPERTS_PRODUCT, experts_product, has_grouped_mm
 
 
 @dt.hookimpl
 def dtorch_operators() -> list[type[dt.Operator]]:
-    return [BlockAttention, CacheAttention, MergeAttention, ReadWeight, RepeatHeads]
+    return [
+        BlockAttention,
+        CacheAttention,
+        MergeAttention,
+        PagedAttention,
+        PagedWrite,
+        ReadWeight,
+        RepeatHeads,
+    ]
 
 
 @dt.hookimpl
@@ -37,7 +45,7 @@ def dtorch_rewrites() -> list[Callable[[extend.LogicalGraph], None]]:
 
 @dt.hookimpl
 def dtorch_kernel(operator: dt.Operator, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
-    return native_kernel(operator, shard) if type(operator) is CacheAttention else None
+    return native_kernel(operator, shard) if isinstance(operator, CacheAttention) else None
 
 
 @dt.hookimpl(tryfirst=True)

@@ -17,6 +17,17 @@ from dtorch_models._common.quantization import SCHEMES, checked_scheme
 _PREFIXES = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
+def check_text(ctx: click.Context, parameter: click.Parameter, text: str) -> str:
+    """Refuse an argument that is not valid UTF-8, on which a tokenizer would fail obscurely."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise click.BadParameter(
+            f"character {error.start + 1} is not valid UTF-8: convert the text"
+        ) from None
+    return text
+
+
 def parse_dtype(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
     """torch's name for the dtype, or None for `auto`, which leaves the choice to the command."""
     if text is not None and dtype_name(text) is None:

@@ -14,6 +14,7 @@ MOST_LAYERS = 1024
 MOST_TOKENS = 2**24  # in a row
 MOST_ROWS = 2**20
 MOST_MICRO_BATCHES = 1024
+COLDEST, HOTTEST = 1e-5, 1e4  # a lower temperature is greedy, since dividing by it would overflow
 
 
 def check_layers(config: Mapping[str, object]) -> None:

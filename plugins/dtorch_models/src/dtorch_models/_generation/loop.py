@@ -29,7 +29,7 @@ step_options = ContextVar("dtorch_step_options", default=(0, True))
 
 
 @contextmanager
-def _one_thread(wanted: bool) -> Iterator[None]:
+def one_thread(wanted: bool) -> Iterator[None]:
     """Give the client one intra-op thread, since idle OpenMP threads would spin on the devices' cores."""
     threads = torch.get_num_threads()
     _compat.set_own_threads(1 if wanted else threads)
@@ -62,7 +62,7 @@ def decode(
     outputs = _compat.prefill(model, ids, config, arguments)
     steps.note(outputs)
     logits = Form.of(outputs.logits[:, -1], next(model.parameters()).device_mesh)  # type: ignore[attr-defined]
-    with _one_thread(logits.shape[0] * logits.shape[-1] < _FEW_LOGITS):
+    with one_thread(logits.shape[0] * logits.shape[-1] < _FEW_LOGITS):
         text.choose(outputs.logits[:, -1])
         del outputs
         # On the devices a row that has ended is not given padding, which only its cache would show.

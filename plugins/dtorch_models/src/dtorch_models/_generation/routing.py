@@ -3,31 +3,61 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 import dtorch_core as dt
 from dtorch_models._compat import make_wrapper, tree_map_only
-from dtorch_models._generation.attention import CacheAttention, CacheAttentionParam
+from dtorch_models._generation.attention import (
+    CacheAttention,
+    CacheAttentionParam,
+    PagedAttention,
+    PagedAttentionParam,
+)
+from dtorch_models._generation.refusal import Uncapturable
 
 _NEW_AXIS = (slice(None), slice(None), None, slice(None), slice(None))
+
+
+_ATTRIBUTES = (torch.Tensor.ndim, torch.Tensor.dtype, torch.Tensor.device)
+
+
+class Pages(NamedTuple):
+    """What PagedAttention needs besides q, k and v."""
+
+    table: torch.Tensor
+    positions: torch.Tensor
+    window: int | None
 
 
 class CachedStates(torch.Tensor):
     """What a model gets for the keys or values in its cache, and for each step of `repeat_kv` on them.
 
     `scaled_dot_product_attention` reads `states` themselves, so they are never repeated. Any other call gets
-    the tensor that this one stands for, from `make`.
+    the tensor that this one stands for, from `make`. A paged cache has no such tensor, and refuses.
     """
 
     states: torch.Tensor
     sizes: torch.Size
     make: Callable[[], torch.Tensor]
+    pages: Pages | None
 
     @staticmethod
     def of(states: torch.Tensor) -> CachedStates:
-        return _stand_in(states, states.shape, lambda: states)
+        return _stand_in(states, states.shape, lambda: states, None)
+
+    @staticmethod
+    def paged(pool: torch.Tensor, pages: Pages) -> CachedStates:
+        """The keys or values of each row of the table, of which the model sees only as many as are new."""
+        (rows, length), (_, heads, _, depth) = pages.positions.shape, pool.shape
+        return _stand_in(pool, (rows, heads, length, depth), _refuse, pages)
+
+    @staticmethod
+    def mask_for_pages(positions: torch.Tensor) -> CachedStates:
+        """The attention mask to give a model with a paged cache. It may only pass that on to attention."""
+        rows, length = positions.shape
+        return _stand_in(positions, (rows, 1, length, length), _refuse, None)
 
     @classmethod
     def __torch_function__(
@@ -38,10 +68,12 @@ class CachedStates(torch.Tensor):
             if (output := _attend(*args, **kwargs or {})) is not None:
                 return output
         elif isinstance(first, CachedStates) and not kwargs:
-            if getattr(func, "__self__", None) is torch.Tensor.shape:
+            if (attribute := getattr(func, "__self__", None)) is torch.Tensor.shape:
                 return first.sizes
+            if any(attribute is each for each in _ATTRIBUTES):
+                return super().__torch_function__(func, (), args)  # type: ignore[no-untyped-call]
             if shape := _repeat_step(func, first, args[1:]):
-                return _stand_in(first.states, shape, lambda: func(first.make(), *args[1:]))
+                return _stand_in(first.states, shape, lambda: func(first.make(), *args[1:]), first.pages)
         return _with_real_tensors(func, args, kwargs)
 
     @classmethod
@@ -51,9 +83,15 @@ class CachedStates(torch.Tensor):
         return _with_real_tensors(func, args, kwargs)
 
 
-def _stand_in(states: torch.Tensor, shape: Sequence[int], make: Callable[[], torch.Tensor]) -> CachedStates:
+def _refuse() -> NoReturn:
+    raise Uncapturable("its attention is more than scaled_dot_product_attention on the cache and the mask")
+
+
+def _stand_in(
+    states: torch.Tensor, shape: Sequence[int], make: Callable[[], torch.Tensor], pages: Pages | None
+) -> CachedStates:
     tensor: CachedStates = make_wrapper(CachedStates, shape, dtype=states.dtype, device=states.device)
-    tensor.states, tensor.sizes, tensor.make = states, torch.Size(shape), make
+    tensor.states, tensor.sizes, tensor.make, tensor.pages = states, torch.Size(shape), make, pages
     return tensor
 
 
@@ -64,10 +102,12 @@ def _with_real_tensors(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 def _repeat_step(func: Any, x: CachedStates, args: Sequence[Any]) -> tuple[int, ...] | None:
     """The result's shape, if the call is one of `x[:, :, None, :, :].expand(...).reshape(...)`."""
-    batch, heads, *rest = x.states.shape
+    if x.states.ndim != 4:
+        return None
+    batch, heads, rest = x.sizes[0], x.states.shape[1], x.sizes[-2:]
     if func is torch.Tensor.__getitem__:
         whole = type(args[0]) is tuple and all(k is None or type(k) is slice for k in args[0])
-        fits = whole and args[0] == _NEW_AXIS and x.sizes == x.states.shape
+        fits = whole and args[0] == _NEW_AXIS and x.sizes == (batch, heads, *rest)
         return (batch, heads, 1, *rest) if fits else None
     shape = tuple(args)
     if len(x.sizes) != 5 or not all(type(size) is int and size > 0 for size in shape):
@@ -93,16 +133,24 @@ def _attend(
     """Call CacheAttention, if it computes just what `scaled_dot_product_attention` would, or give None."""
     if not (isinstance(key, CachedStates) and isinstance(value, CachedStates)) or dropout_p or is_causal:
         return None
-    inputs = query, key.states, value.states, attn_mask
+    scale = query.shape[-1] ** -0.5 if scale is None else float(scale)
+    inputs: tuple[torch.Tensor | None, ...] = query, key.states, value.states
+    if key.pages is None:
+        operator, inputs = CacheAttention, (*inputs, attn_mask)
+        param: dt.OpParam = CacheAttentionParam(scale)
+    elif isinstance(attn_mask, CachedStates):
+        operator, inputs = PagedAttention, (*inputs, key.pages.table, key.pages.positions)
+        param = PagedAttentionParam(scale, key.pages.window)
+    else:
+        return None
     if (
         not isinstance(key.states, dt.Tensor)  # as in the dry run that proves micro-batches
-        or not CacheAttention.fits(*inputs)
+        or not operator.fits(*inputs)
         or not (len(key.sizes) == 4 and key.sizes[:3] == value.sizes[:3])
         or (query.shape[1] % key.sizes[1] if enable_gqa else query.shape[1] != key.sizes[1])
         or torch.is_autocast_enabled(query.device.type)
         or len({x.device_mesh for x in inputs if isinstance(x, dt.Tensor)}) > 1
     ):
         return None
-    param = CacheAttentionParam(query.shape[-1] ** -0.5 if scale is None else float(scale))
     output: torch.Tensor = dt.call(param, *inputs)
     return output

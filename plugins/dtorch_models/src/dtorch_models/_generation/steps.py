@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils.generic import ModelOutput
 
 import dtorch_core as dt
@@ -23,8 +23,25 @@ from dtorch_models._generation.refusal import Uncapturable
 from dtorch_models._generation.source import pad_source
 from dtorch_models._generation.text import Text
 
-_MOST_SECONDS_AHEAD = 0.1
+MOST_SECONDS_AHEAD = 0.1
 _POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+
+
+def position_limit(config: PreTrainedConfig) -> int | None:
+    """The longest text that a model's config allows, if it says."""
+    config = config.get_text_config(decoder=True)
+    return min(
+        [x for name in _POSITION_LIMITS if isinstance(x := getattr(config, name, None), int)], default=None
+    )
+
+
+def balanced_run(generated: int) -> int:
+    """How many steps to run for one read, once a text has this many new tokens.
+
+    Each read costs a part of a step, and each step past the end of the text a whole one. Their sum is least
+    for runs that grow as the root of the text's length.
+    """
+    return 2 + math.isqrt(generated) * 2 // 3
 
 
 class PlainSteps:
@@ -86,9 +103,9 @@ class CapturedSteps:
         config = self._model.config.get_text_config(decoder=True)
         window = getattr(config, "sliding_window", None)
         window = window if set(self._cache.windows) == {window} else None
-        limits = [limit for name in _POSITION_LIMITS if isinstance(limit := getattr(config, name, None), int)]
+        limit = position_limit(self._model.config)
         ahead = 0 if inputs.positions is None else max(0, int(inputs.positions.max()) - inputs.length)
-        self._last_position = min([self._longest - 1, *(limit - ahead for limit in limits)])
+        self._last_position = self._longest - 1 if limit is None else min(self._longest - 1, limit - ahead)
 
         states = states_of(self._cache.layers)
         self._padded, cross = pad_source(self._model, inputs, states_of(self._cache.cross))
@@ -168,7 +185,7 @@ class CapturedSteps:
             text.move(device)
 
     def _run_greedy(self, rules: Rules) -> None:
-        text, seconds = self._text, _MOST_SECONDS_AHEAD
+        text, seconds = self._text, MOST_SECONDS_AHEAD
         self._decoder.step.chooser.load(rules, text.ids)
         loaded = self._length
         while not text.finished:
@@ -189,13 +206,10 @@ class CapturedSteps:
                     break
 
     def _steps_ahead(self, seconds: float) -> int:
-        """Each read costs a part of a step, and each step past the end of the text a whole one.
-
-        Their sum is least for runs that grow as the root of the text's length. A streamer waits for each run.
-        """
+        """A streamer waits for each run, so its time is bounded."""
         room = min(self._decoder.capacity, self._last_position) - self._length
-        balanced = 2 + math.isqrt(self._length - self._first.length) * 2 // 3
-        return max(1, min(room, balanced, int(_MOST_SECONDS_AHEAD / seconds)))
+        balanced = balanced_run(self._length - self._first.length)
+        return max(1, min(room, balanced, int(MOST_SECONDS_AHEAD / seconds)))
 
     def restore_cache(self) -> None:
         """Put the text's keys and values back into transformers' cache."""

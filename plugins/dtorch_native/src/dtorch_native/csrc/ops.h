@@ -206,6 +206,58 @@ inline Tensor attention(const IValue* args) {
     return out;
 }
 
+inline Tensor paged_attention(const IValue* args) {
+    const char* op = "paged_attention";
+    const Tensor &q = tensor(args[0]), &given_k = tensor(args[1]), &given_v = tensor(args[2]);
+    const Tensor &given_table = tensor(args[3]), &positions = tensor(args[4]);
+    const auto qs = q.sizes(), ks = given_k.sizes(), vs = given_v.sizes();
+    if (qs.size() != 4 || ks.size() != 4 || vs.size() != 4 || !ks[0] || !ks[1] || qs[0] % ks[0] ||
+        qs[1] % ks[1] || qs[3] != ks[3] || ks.slice(0, 3) != vs.slice(0, 3))
+        bad_arguments(op,
+                      "q [B, H, L, D], k [N, G, S, D] and v [N, G, S, E], where N divides B and G divides H",
+                      {q, given_k, given_v});
+    for (const Tensor* x : {&given_table, &positions})
+        if (x->dim() != 2 || x->scalar_type() != at::kLong || x->sizes()[0] != qs[0] ||
+            (x == &positions && x->sizes()[1] != qs[2] && x->sizes()[1] != 1))
+            bad_arguments(op, "an int64 table [B, P] and positions [B, L] or [B, 1]",
+                          {q, given_table, positions});
+    const Tensor k = with_dense_rows(given_k), v = with_dense_rows(given_v),
+                 table = with_dense_rows(given_table);
+    kernels::Attention a{};
+    a.batch = qs[0], a.heads = qs[1], a.queries = qs[2], a.depth = qs[3];
+    a.kv_heads = ks[1], a.value_depth = vs[3], a.scale = args[6].toDouble();
+    a.q = heads(q), a.k = heads(k), a.v = heads(v);
+    kernels::Pages& p = a.pages;
+    p.size = args[5].toInt(), p.window = args[7].isNone() ? INT64_MAX / 2 : args[7].toInt();
+    TORCH_CHECK(
+        p.size > 0 && p.size % 16 == 0 && p.window > 0,
+        "dtorch_native::paged_attention needs a `page` that is a multiple of 16, and a positive `window`");
+    Tensor out = allocate({a.batch, a.heads, a.queries, a.value_depth}, q.scalar_type(), {0, 1, 2, 3});
+    if (!out.numel())
+        return out;
+    p.table = static_cast<const int64_t*>(address(op, table)), p.table_stride = table.strides()[0];
+    p.positions = static_cast<const int64_t*>(address(op, positions)), p.rows_per_pool = qs[0] / ks[0];
+    p.position_strides[0] = positions.strides()[0];
+    p.position_strides[1] = positions.sizes()[1] > 1 ? positions.strides()[1] : 0;
+    for (int64_t row = 0; row < a.batch; row++) {
+        int64_t last = 0;
+        for (int64_t query = 0; query < a.queries; query++) {
+            const int64_t at = p.positions[row * p.position_strides[0] + query * p.position_strides[1]];
+            TORCH_CHECK_INDEX(at >= 0 && at / p.size < table.sizes()[1],
+                              "a position is outside the page table");
+            last = std::max(last, at);
+        }
+        for (int64_t i = 0, pages = ks[2] / p.size; i <= last / p.size; i++) {
+            const int64_t page = p.table[row * p.table_stride + i];
+            TORCH_CHECK_INDEX(page >= 0 && page < pages, "a page is outside the cache");
+        }
+        a.keys = std::max(a.keys, last + 1);
+    }
+    a.out = heads(out);
+    vector_kernels().attention(a, parallel);
+    return out;
+}
+
 // Runs a rowwise formula. `tensors` are its `count` inputs, and `options` the arguments `dtype` and `order`.
 inline Tensor rowwise(const char* op, kernels::Formula formula, const IValue* tensors, int count, double eps,
                       const IValue* options) {
@@ -337,6 +389,9 @@ TORCH_LIBRARY_FRAGMENT(dtorch_native, library) {
     define<attention, 8>(library, "attention",
                          "Tensor q, Tensor k, Tensor v, Tensor? mask=None, bool is_causal=False, "
                          "float? scale=None, bool skip_masked=False, int[]? order=None");
+    define<paged_attention, 8>(library, "paged_attention",
+                               "Tensor q, Tensor k, Tensor v, Tensor table, Tensor positions, int page, "
+                               "float scale, int? window=None");
     define<rms_norm, 5>(library, "rms_norm", "Tensor x, Tensor? weight, float eps" DTORCH_RESULT);
     define<layer_norm, 8>(library, "layer_norm",
                           "Tensor x, Tensor? weight, Tensor? bias, Tensor? gain, Tensor? shift, "

@@ -45,12 +45,21 @@ struct Heads {
     int64_t strides[4];
 };
 
+// Where the keys of a paged cache lie. Key i of batch row b is in the page table[b][i / size], in row
+// b / rows_per_pool of `k` and `v`. A query sees the `window` keys that end at its position.
+struct Pages {
+    const int64_t *table = nullptr, *positions = nullptr;
+    int64_t table_stride = 0, position_strides[2] = {};
+    int64_t size = 0, rows_per_pool = 1, window = 0;
+};
+
 // The columns of `k`, `v` and `out` have stride 1. The mask is boolean or is added to the scores.
 struct Attention {
     int64_t batch, heads, kv_heads, queries, keys, depth, value_depth;
     Heads q, k, v, mask, out;
     float scale;
     bool is_causal, skip_masked;
+    Pages pages = {}; // in place of a mask. Their size is a multiple of 16
 };
 
 // Each formula's inputs, in order. Those in brackets may be absent.

@@ -1,6 +1,6 @@
 // Scaled dot-product attention, by blocks of queries and of keys with an online softmax.
 // The query heads that share a KV head are rows of one product, so keys and values are read once for them
-// all.
+// all. Over pages, a query's bits depend neither on where they lie nor on the other queries.
 #pragma once
 
 #include "gemm.h"
@@ -13,7 +13,8 @@ public:
     static constexpr int64_t block_rows = 8 * tile_rows, block_keys = 256;
 
     explicit FlashAttention(const Attention& a)
-        : a_(a), group_(a.heads / a.kv_heads), all_rows_(group_ * a.queries), packs_(all_rows_ > gemv_rows),
+        : a_(a), group_(a.heads / a.kv_heads), all_rows_(group_ * a.queries), paged_(a.pages.table),
+          packs_(all_rows_ > gemv_rows || (paged_ && a.pages.position_strides[1])),
           height_(min(block_rows, all_rows_)), padded_keys_(round_up(a.keys, panel_width)),
           width_(round_up(a.value_depth, panel_width)), skips_(a.skip_masked && a.mask.at.data),
           q_(height_ * a.depth), scores_(height_ * block_keys), out_(height_ * width_),
@@ -36,10 +37,10 @@ public:
         std::memset(out_.data(), 0, rows_ * width_ * sizeof(float));
         const int64_t end = find_visible(top_, rows_);
         if (packs_) {
-            for (int64_t key = next(0, end, true) / panel_width * panel_width; key < end; key += block_keys)
+            for (int64_t key = first_visible(end, panel_width); key < end; key += block_keys)
                 attend_packed(key, min(block_keys, end - key));
         } else {
-            for (int64_t key = next(0, end, true), stop; key < end; key = next(stop, end, true)) {
+            for (int64_t key = first_visible(end, 1), stop; key < end; key = next(stop, end, true)) {
                 stop = next(key, min(key + block_keys, end), false);
                 attend_in_place(key, stop - key);
             }
@@ -59,7 +60,34 @@ private:
 
     Pointer key_of(const Heads& x, int64_t key) const {
         const int64_t batch = kv_head_ / a_.kv_heads, head = kv_head_ % a_.kv_heads;
-        return x.at + (batch * x.strides[0] + head * x.strides[1] + key * x.strides[2]);
+        const Pages& p = a_.pages;
+        if (paged_)
+            key = p.table[batch * p.table_stride + key / p.size] * p.size + key % p.size;
+        return x.at + (batch / p.rows_per_pool * x.strides[0] + head * x.strides[1] + key * x.strides[2]);
+    }
+
+    // Calls f(offset, count) for each part of these keys that lies together.
+    template <class F>
+    void each_run(int64_t key, int64_t count, F f) const {
+        for (int64_t at = 0, run; at < count; at += run) {
+            run = paged_ ? min(count - at, a_.pages.size - (key + at) % a_.pages.size) : count;
+            f(at, run);
+        }
+    }
+
+    // The end of the keys that a row sees, unless a mask hides them.
+    int64_t end_for(int64_t row) const {
+        const Pages& p = a_.pages;
+        if (!paged_)
+            return a_.is_causal ? row / group_ + 1 : a_.keys;
+        return p.positions[kv_head_ / a_.kv_heads * p.position_strides[0] +
+                           row / group_ * p.position_strides[1]] +
+               1;
+    }
+
+    // Where the first block of keys starts. Paged ones start at fixed places, whichever rows there are.
+    int64_t first_visible(int64_t end, int64_t multiple) const {
+        return paged_ ? oldest_ / block_keys * block_keys : next(0, end, true) / multiple * multiple;
     }
 
     bool has_finite_values() {
@@ -85,7 +113,12 @@ private:
 
     // Flags the keys that any of these rows sees, and returns the end of the last.
     int64_t find_visible(int64_t top, int64_t rows) {
-        int64_t end = a_.is_causal ? min(a_.keys, (top + rows - 1) / group_ + 1) : a_.keys;
+        int64_t end = min(a_.keys, end_for(top + rows - 1));
+        if (paged_) {
+            oldest_ = end;
+            for (int64_t row = top; row < top + rows; row++)
+                end = max(end, end_for(row)), oldest_ = min(oldest_, max(0, end_for(row) - a_.pages.window));
+        }
         if (!skips_)
             return reads_later_ ? min(a_.keys, round_up(end, torch_tile)) : end;
         typedef uint8_t Bytes __attribute__((vector_size(16)));
@@ -129,12 +162,14 @@ private:
     // Packs the keys and values that any row sees. The others become zeros.
     void pack_head() {
         const int64_t end = find_visible(0, all_rows_);
-        for (int64_t key = 0; key < end; key += panel_width) {
+        for (int64_t key = first_visible(end, panel_width); key < end; key += panel_width) {
             const int64_t stop = min(key + panel_width, end);
             if (next(key, stop, false) == stop) {
-                pack({key_of(a_.k, key), 1, a_.k.strides[2]}, a_.depth, stop - key, key_panel(key),
-                     panel_width);
-                pack_values(key, stop - key);
+                each_run(key, stop - key, [&](int64_t at, int64_t run) {
+                    pack({key_of(a_.k, key + at), 1, a_.k.strides[2]}, a_.depth, run, key_panel(key) + at,
+                         panel_width);
+                    pack_values(key + at, run);
+                });
                 continue;
             }
             const Scratch some(panel_width * a_.depth);
@@ -160,11 +195,15 @@ private:
 
     void attend_in_place(int64_t key, int64_t count) {
         const Rows<float> scores{scores_.data(), block_keys};
-        dot_products({q_.data(), a_.depth}, rows_, key_of(a_.k, key), a_.k.strides[2], count, a_.depth,
-                     scores);
+        each_run(key, count, [&](int64_t at, int64_t run) {
+            dot_products({q_.data(), a_.depth}, rows_, key_of(a_.k, key + at), a_.k.strides[2], run, a_.depth,
+                         scores.from(0, at));
+        });
         update_softmax(key, count);
-        add_products(scores, rows_, key_of(a_.v, key), a_.v.strides[2], a_.value_depth, count,
-                     {out_.data(), width_});
+        each_run(key, count, [&](int64_t at, int64_t run) {
+            add_products(scores.from(0, at), rows_, key_of(a_.v, key + at), a_.v.strides[2], a_.value_depth,
+                         run, {out_.data(), width_});
+        });
     }
 
     void attend_packed(int64_t key, int64_t count) {
@@ -205,7 +244,8 @@ private:
                     read_mask(mask, count);
             }
             float* scores = scores_.data() + row * block_keys;
-            const int64_t seen = a_.is_causal ? max(0, min(count, (top_ + row) / group_ + 1 - key)) : count;
+            const int64_t end = end_for(top_ + row) - key, seen = max(0, min(count, end));
+            const int64_t too_old = paged_ ? min(count, end - a_.pages.window) : 0;
             Floats high = splat(row_max_[row]);
             for (int64_t at = 0; at < count; at += lanes) {
                 Floats score = load(scores + at);
@@ -213,6 +253,8 @@ private:
                     score = lane_numbers() < static_cast<int32_t>(seen - at) ? score * scale : hidden;
                 else
                     score *= scale;
+                if (at < too_old)
+                    score = lane_numbers() < static_cast<int32_t>(too_old - at) ? hidden : score;
                 if (masked) {
                     const Floats added = load(addend_ + at);
                     score = skips ? (added == hidden ? hidden : score + added) : score + added;
@@ -243,13 +285,14 @@ private:
 
     const Attention& a_;
     const int64_t group_, all_rows_;
+    const bool paged_;
     const bool packs_; // whether there are enough rows to pay for packing the keys and values
     const int64_t height_, padded_keys_, width_;
     const bool skips_;
     // torch weighs the later values of a query's tile by zero, which shows only if one is not finite.
     static constexpr int64_t torch_tile = 512;
     bool reads_later_ = false;
-    int64_t kv_head_ = -1, top_ = 0, rows_ = 0;
+    int64_t kv_head_ = -1, top_ = 0, rows_ = 0, oldest_ = 0;
     float row_max_[block_rows], row_sum_[block_rows], addend_[block_keys];
     const Scratch q_, scores_, out_, packed_, flags_;
 };

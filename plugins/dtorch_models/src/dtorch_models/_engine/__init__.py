@@ -1,0 +1,1 @@
+"""Generating for many requests at once: continuous batching over a paged cache."""
