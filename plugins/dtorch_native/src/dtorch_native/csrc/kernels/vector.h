@@ -219,14 +219,26 @@ DTORCH_INLINE Ints lane_numbers() {
     return bytes_as<Ints>(numbers);
 }
 
-DTORCH_INLINE Floats add_neighbours(Floats a, Floats b) { return shuffle<evens>(a, b) + shuffle<odds>(a, b); }
+// Shuffles within runs of four lanes are much quicker than those across them.
+constexpr int evens_of_four(int lane) { return lane / 4 * 4 + lane % 2 * 2 + lane / 2 % 2 * lanes; }
+constexpr int odds_of_four(int lane) { return evens_of_four(lane) + 1; }
+
+template <int distance>
+constexpr int swapped(int lane) {
+    return (lane ^ distance) % lanes;
+}
+
+DTORCH_INLINE Floats add_neighbours(Floats a, Floats b) {
+    return shuffle<evens_of_four>(a, b) + shuffle<odds_of_four>(a, b);
+}
 
 // The first four lanes of the result are the sums of the four vectors.
 DTORCH_INLINE Floats sums(Floats a, Floats b, Floats c, Floats d) {
     Floats x = add_neighbours(add_neighbours(a, b), add_neighbours(c, d));
-    DTORCH_UNROLL
-    for (int left = lanes; left > 4; left /= 2)
-        x = add_neighbours(x, x);
+    if constexpr (lanes > 4)
+        x += shuffle<swapped<4>>(x, x);
+    if constexpr (lanes > 8)
+        x += shuffle<swapped<8>>(x, x);
     return x;
 }
 
@@ -236,9 +248,12 @@ DTORCH_INLINE float sum(Floats x) { return sums(x, x, x, x)[0]; }
 DTORCH_INLINE Floats larger(Floats a, Floats b) { return b > a ? b : a; }
 
 DTORCH_INLINE float largest(Floats x) {
-    DTORCH_UNROLL
-    for (int left = lanes; left > 1; left /= 2)
-        x = larger(shuffle<evens>(x, x), shuffle<odds>(x, x));
+    x = larger(x, shuffle<swapped<1>>(x, x));
+    x = larger(x, shuffle<swapped<2>>(x, x));
+    if constexpr (lanes > 4)
+        x = larger(x, shuffle<swapped<4>>(x, x));
+    if constexpr (lanes > 8)
+        x = larger(x, shuffle<swapped<8>>(x, x));
     return x[0];
 }
 
