@@ -50,6 +50,16 @@ class Context:
             raise RuntimeError(f"llama_decode returned {code}")
         return np.ctypeslib.as_array(self.api.llama_get_logits_ith(self.context, -1), (self.vocabulary,))
 
+    def all_logits(self, tokens: list[int]) -> np.ndarray:
+        """The logits after each token of a new sequence. They are valid until the next call."""
+        self.clear()
+        array = (ctypes.c_int32 * len(tokens))(*tokens)
+        batch = self.api.llama_batch_get_one(array, len(tokens))
+        batch.logits = (ctypes.c_int8 * len(tokens))(*[1] * len(tokens))
+        if code := self.api.llama_decode(self.context, batch):
+            raise RuntimeError(f"llama_decode returned {code}")
+        return np.ctypeslib.as_array(self.api.llama_get_logits(self.context), (len(tokens), self.vocabulary))
+
 
 def decoding(prompt: list[int], text: list[int], context: Context) -> tuple[float, Any]:
     """Milliseconds a token after the first, and the greedy choice at each step.
@@ -70,7 +80,8 @@ def prefilling(prompt: list[int], context: Context) -> tuple[float, Any]:
     return (time.perf_counter() - started) * 1000, logits
 
 
-def _timers(work: str, file: Path, run: Callable[[Context], tuple[float, Any]]) -> Timers:
+def contexts(file: Path) -> dict[str, Context]:
+    """The model of a file, with each of the settings."""
     import llama_cpp as api
 
     logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)
@@ -79,16 +90,27 @@ def _timers(work: str, file: Path, run: Callable[[Context], tuple[float, Any]]) 
     options.n_gpu_layers = 0
     if not (model := api.llama_model_load_from_file(bytes(file), options)):
         raise RuntimeError(f"llama.cpp could not load {file}")
-    return {(work, name): partial(run, Context(api, model, *setting)) for name, setting in SETTINGS.items()}
+    return {name: Context(api, model, *setting) for name, setting in SETTINGS.items()}
 
 
-def contenders(
-    work: str, kinds: list[str], run: Callable[[Context], tuple[float, Any]]
-) -> dict[str, tuple[Any, ...]]:
-    """SmolLM2 with weights of each kind, for `measure_apart`. Empty if llama.cpp is not installed."""
+def _timers(work: str, file: Path, run: Callable[[Context], tuple[float, Any]]) -> Timers:
+    return {(work, name): partial(run, context) for name, context in contexts(file).items()}
+
+
+def files(work: str, kinds: list[str]) -> dict[str, Path]:
+    """SmolLM2 with weights of each kind. Empty if llama.cpp is not installed."""
     if not (find_spec("llama_cpp") and find_spec("gguf")):
         print(f"Skipped {NAME} in {work}: llama-cpp-python or gguf is not installed\n")
         return {}
     from to_gguf import converted
 
-    return {f"{NAME} {kind}": (partial(_timers, work, converted(SMOL, kind), run),) for kind in kinds}
+    return {kind: converted(SMOL, kind) for kind in kinds}
+
+
+def contenders(
+    work: str, kinds: list[str], run: Callable[[Context], tuple[float, Any]]
+) -> dict[str, tuple[Any, ...]]:
+    """Those of `files`, for `measure_apart`."""
+    return {
+        f"{NAME} {kind}": (partial(_timers, work, file, run),) for kind, file in files(work, kinds).items()
+    }

@@ -8,6 +8,9 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <time.h>
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
 
 #if defined(__AVX512F__)
 #define VECTOR_BYTES 64
@@ -86,6 +89,36 @@ static const Words* multiply(const Words* weights, Shape shape, const Floats* x,
     return weights + shape.rows * vectors;
 }
 
+// The same for int8 weights and inputs, with no scales.
+static const Words* multiply_bytes(const Words* weights, Shape shape, const int8_t* x, float* y) {
+    const size_t rows = shape.rows / STREAMS;
+    const int8_t* bytes = (const int8_t*)weights;
+    for (size_t row = 0; row < rows; row++) {
+        typedef int32_t Sums __attribute__((vector_size(32)));
+        Sums sums[STREAMS] = {0};
+        for (size_t i = 0; i < shape.columns; i += 32) {
+            for (size_t stream = 0; stream < STREAMS; stream++) {
+                const int8_t* w = bytes + (stream * rows + row) * shape.columns + i;
+#ifdef __AVX2__
+                const __m256i a = *(const __m256i*)w, b = *(const __m256i*)(x + i);
+                const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(a), _mm256_sign_epi8(b, a));
+                sums[stream] += (Sums)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#else
+                for (size_t k = 0; k < 32; k++)
+                    sums[stream][0] += w[k] * x[i + k];
+#endif
+            }
+        }
+        for (size_t stream = 0; stream < STREAMS; stream++) {
+            int32_t sum = 0;
+            for (size_t lane = 0; lane < 8; lane++)
+                sum += sums[stream][lane];
+            y[stream * rows + row] = sum;
+        }
+    }
+    return weights + bytes_of(shape) / VECTOR_BYTES;
+}
+
 static void* decode(void* is_first) {
     const Shape layer[] = {share(hidden + 2 * kv_width, hidden), share(hidden, hidden),
                            share(2 * intermediate, hidden), share(hidden, intermediate)};
@@ -99,10 +132,11 @@ static void* decode(void* is_first) {
     Words* weights = allocate(bytes);
     Floats* x = allocate(longest * sizeof(float));
     float* y = allocate(longest * sizeof(float));
+    const uint32_t ones = weight_bytes == 4 ? 0x3f800000 : weight_bytes == 2 ? 0x3f803f80 : 0x01010101;
     for (size_t i = 0; i < bytes / VECTOR_BYTES; i++)
-        weights[i] = (Words){0} + (weight_bytes == 4 ? 0x3f800000u : 0x3f803f80u);
+        weights[i] = (Words){0} + ones;
     for (size_t i = 0; i < longest / LANES; i++)
-        x[i] = (Floats){0} + 1.0f;
+        x[i] = weight_bytes == 1 ? (Floats)weights[0] : (Floats){0} + 1.0f;
 
     meet(&awaited);
     const double started = now();
@@ -110,7 +144,8 @@ static void* decode(void* is_first) {
         const Words* next = weights;
         for (size_t k = 0; k <= 4 * layers; k++) {
             const Shape shape = k < 4 * layers ? layer[k % 4] : head;
-            next = multiply(next, shape, x, y);
+            next = weight_bytes == 1 ? multiply_bytes(next, shape, (const int8_t*)x, y)
+                                     : multiply(next, shape, x, y);
             if (y[step % shape.rows] != (float)shape.columns) {
                 fputs("a product is wrong: the widths must be multiples of 32\n", stderr);
                 exit(1);
@@ -129,8 +164,9 @@ int main(int argc, char** argv) {
                            &hidden,       &intermediate, &kv_width, &vocabulary};
     for (int k = 1; k < argc && argc == 9; k++)
         *arguments[k - 1] = strtoul(argv[k], NULL, 10);
-    if ((weight_bytes != 2 && weight_bytes != 4) || !threads || threads > MAX_THREADS || !steps) {
-        fputs("usage: products 2|4 THREADS STEPS LAYERS HIDDEN INTERMEDIATE KV_WIDTH VOCABULARY\n", stderr);
+    if ((weight_bytes != 1 && weight_bytes != 2 && weight_bytes != 4) || !threads || threads > MAX_THREADS ||
+        !steps) {
+        fputs("usage: products 1|2|4 THREADS STEPS LAYERS HIDDEN INTERMEDIATE KV_WIDTH VOCABULARY\n", stderr);
         return 2;
     }
     pthread_t others[MAX_THREADS];

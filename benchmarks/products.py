@@ -50,7 +50,7 @@ def _timers(work: str, program: Path, kinds: list[str]) -> Timers:
 
 
 def contenders(work: str, kinds: list[str]) -> dict[str, tuple[Any, ...]]:
-    """With weights of each kind and float32 sums, for `measure_apart`. Empty if it cannot be built."""
+    """With weights of each kind, for `measure_apart`; int8 has int8 inputs. Empty if it cannot be built."""
     try:
         program = _build()
     except (OSError, subprocess.CalledProcessError) as error:

@@ -1,5 +1,7 @@
 """Write a Llama checkpoint as a GGUF file for llama.cpp, without a tokenizer."""
 
+import ctypes
+import logging
 import os
 from pathlib import Path
 
@@ -48,12 +50,27 @@ def write(model: transformers.LlamaForCausalLM, kind: str, path: Path) -> None:
     writer.close()
 
 
+def quantize(source: Path, kind: str, path: Path) -> None:
+    """As llama.cpp's own tool does, which keeps a tied vocabulary in more bits."""
+    import llama_cpp as api
+
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)
+    options = api.llama_model_quantize_default_params()
+    options.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if api.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(options)):
+        raise RuntimeError(f"llama.cpp could not quantize {source} to {kind}")
+
+
 def converted(name: str, kind: str) -> Path:
     """The file of a hub model with matrices of this kind. It is written once."""
     path = FOLDER / f"{name.replace('/', '--')}-{kind}.gguf"
     if not path.exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         unfinished = path.with_suffix(f".{os.getpid()}")
-        write(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), kind, unfinished)
+        if kind in TYPES:
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+            write(model, kind, unfinished)
+        else:
+            quantize(converted(name, "bfloat16"), kind, unfinished)
         unfinished.replace(path)
     return path
