@@ -196,10 +196,12 @@ class BatchNormBackward(Gradients):
         if not self.options["train"] or not is_split(x, _others(x)):
             return None
         grad, ndim, count = widened(grad), x.ndim, x.numel() // x.shape[1]
-        unit = (widened(x) - per_channel(mean, ndim)) * per_channel(scale, ndim)
-        grad_weight, grad_bias = reduced((grad * unit).sum(_others(x))), reduced(grad.sum(_others(x)))
-        inner = grad - per_channel(grad_bias / count, ndim) - unit * per_channel(grad_weight / count, ndim)
-        grad_x = inner * per_channel(scale if weight is None else widened(scale) * weight, ndim)
+        # As in torch's kernels the sum comes before its scale, which decides where infinities cancel to NaN.
+        centred, scale = widened(x) - per_channel(mean, ndim), widened(scale)
+        grad_weight = reduced((grad * centred).sum(_others(x))) * scale
+        grad_bias, slope = reduced(grad.sum(_others(x))), grad_weight * scale / count
+        inner = grad - per_channel(grad_bias / count, ndim) - centred * per_channel(slope, ndim)
+        grad_x = inner * per_channel(scale if weight is None else scale * weight, ndim)
         return self.as_declared([grad_x, grad_weight, grad_bias])
 
     @classmethod
