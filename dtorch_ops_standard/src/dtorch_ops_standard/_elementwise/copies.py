@@ -93,8 +93,10 @@ class Constant(_SameMesh):
 
     def placement_signature(self) -> dt.PlacementSignature:
         (x,), rules = self.inputs, dt.PlacementSignature.builder()
+        shape = self.output_metas[0].shape
         for dim in range(x.ndim):
-            alike = self.output_metas[0].shape == x.shape
+            # With other features, it is still the same batch and heads.
+            alike = shape[:-1] == x.shape[:-1] and shape[dim : dim + 1] == (x.shape[dim],)
             rules.add([dt.Shard(dim)], [dt.Shard(dim) if alike else dt.Replicate()], any_split=True)
         for partial in partials(x.dtype):
             rules.add([partial], [dt.Replicate()])
@@ -115,5 +117,6 @@ class Constant(_SameMesh):
             aten.full_like.default, torch.randn(4, 6), 2.5, memory_format=torch.contiguous_format
         )
         yield cls.example(aten.new_zeros.default, torch.randn(4, 6), [4, 6])
+        yield cls.example(aten.new_zeros.default, torch.randn(4, 6), [4, 3])
         yield cls.example(aten.new_ones.default, torch.randint(0, 9, (4, 6)), [3])
         yield cls.example(aten.new_full.default, torch.randn(4, 6), [2, 5], 7, dtype=torch.float64)
