@@ -50,6 +50,7 @@ test-user-programs: $(READY)
 test-models: $(READY)
 	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/test_architectures.py tests/models/test_pretrained_models.py $(ARGS)
 	DTORCH_TEST_MODELS=all $(BIN)/pytest -s tests/models/checkpoint/test_loading_memory.py
+	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/expert_parallel tests/models/commands/test_plan_training.py
 	PYTHONPATH=tests $(BIN)/python -m models.architectures
 
 test-cluster: $(READY)

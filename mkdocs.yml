@@ -15,6 +15,7 @@ nav:
       - running/generation.md
       - running/tensor-parallel.md
       - running/pipeline.md
+      - running/experts.md
       - running/context.md
       - running/training.md
       - running/capture.md

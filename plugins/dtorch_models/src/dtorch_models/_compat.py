@@ -130,6 +130,14 @@ def use_torch_attention(config: Any) -> None:
         config._attn_implementation = "eager"
 
 
+def apply_gate(experts: Any, gate_up: torch.Tensor) -> Any:
+    return experts._apply_gate(gate_up)
+
+
+def apply_expert_norm(experts: Any, rows: torch.Tensor, ids: torch.Tensor) -> Any:
+    return experts._apply_post_expert_norm(rows, ids)
+
+
 def write_count(tensor: torch.Tensor) -> int | None:
     """The writes so far to a plain or distributed tensor, or None if they are not counted."""
     if hasattr(tensor, "write_count"):

@@ -11,6 +11,8 @@ from dtorch_core import extend
 from dtorch_models._checkpoint.read_operator import ReadWeight
 from dtorch_models._context_parallel.attention import decompose_attention, decompose_attention_backward
 from dtorch_models._context_parallel.operators import BlockAttention, MergeAttention, RepeatHeads
+from dtorch_models._expert_parallel.products import ExpertLinear, ExpertOuter
+from dtorch_models._expert_parallel.rows import AddRows, TakeRows
 from dtorch_models._fully_sharded.prefetch import prefetch
 from dtorch_models._generation.attention import CacheAttention, PagedAttention, PagedWrite, native_kernel
 from dtorch_models._patches.experts import EXPERTS_PRODUCT, experts_product, has_grouped_mm
@@ -19,13 +21,17 @@ from dtorch_models._patches.experts import EXPERTS_PRODUCT, experts_product, has
 @dt.hookimpl
 def dtorch_operators() -> list[type[dt.Operator]]:
     return [
+        AddRows,
         BlockAttention,
         CacheAttention,
+        ExpertLinear,
+        ExpertOuter,
         MergeAttention,
         PagedAttention,
         PagedWrite,
         ReadWeight,
         RepeatHeads,
+        TakeRows,
     ]
 
 

@@ -10,10 +10,11 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_models import _compat
 from dtorch_models._checkpoint.saving import install_saving
-from dtorch_models._common.meshes import dim_names, dim_size, only
+from dtorch_models._common.meshes import dim_names, dim_size
 from dtorch_models._context_parallel.install import install_context_parallel
 from dtorch_models._data_parallel.install import install_data_parallel
 from dtorch_models._dry_run.inputs import ModelInputs
+from dtorch_models._expert_parallel.install import expert_placements, install_expert_parallel
 from dtorch_models._fully_sharded.placing import fully_sharded
 from dtorch_models._generation.install import install_generation
 from dtorch_models._patches.diffusers_pipeline import denoisers_of, plain_outputs
@@ -58,7 +59,7 @@ def parallelize(
     Args:
         model: Any module. Or a diffusers pipeline, whose transformer or UNet is distributed, and then returns
             plain tensors.
-        mesh: The devices, with dims named `dp`, `fsdp`, `tp`, `pp`, `ulysses` or `ring`.
+        mesh: The devices, with dims named `dp`, `fsdp`, `ep`, `tp`, `pp`, `ulysses` or `ring`.
         plan: Patterns of module names, with the styles that replace those derived for `tp`.
         example_inputs: A tensor, a tuple or a dict, for the dry run that derives the styles. By default they
             are guessed from the config and the first layer.
@@ -104,6 +105,7 @@ def distribute_model(
     if not isinstance(model, nn.Module):
         raise dt.InputError(f"expected a torch.nn.Module, not {type(model).__name__}")
     check_plain(model, mesh)
+    experts = expert_placements(model, mesh)
     quantized = Quantization(model, quantize)
     tp_plan = make_plan(model, dim_size(mesh, "tp"), plan, example_inputs, quantized.group)
     placements = tp_plan.placements(model)
@@ -112,7 +114,8 @@ def distribute_model(
     targets: dict[int, Target] = {}  # a tied weight lies with its first owner
     for module in model.modules():
         for tensor in _compat.own_tensors(module).values():
-            wanted = only(meshes[module], "tp", placements.get(id(tensor), dt.Replicate()))
+            cuts = {"tp": placements.get(id(tensor)), "ep": experts.get(id(tensor))}
+            wanted = [cuts.get(name) or dt.Replicate() for name in meshes[module].mesh_dim_names or [""]]
             if tensor.is_leaf and not isinstance(tensor, dt.Tensor):
                 wanted = fully_sharded(tensor, meshes[module], wanted)
                 targets.setdefault(id(tensor), Target(tensor, meshes[module], wanted))
@@ -125,6 +128,7 @@ def distribute_model(
     quantized.install()
 
     install_tensor_parallel(model, mesh, tp_plan)
+    install_expert_parallel(model, mesh, meshes)
     install_data_parallel(model, mesh, meshes)
     install_padded_encoders(model)
     install_context_parallel(model, mesh, meshes)

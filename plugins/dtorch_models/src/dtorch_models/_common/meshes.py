@@ -8,7 +8,7 @@ import dtorch_core as dt
 
 CONTEXT_DIMS = ("ulysses", "ring")
 BATCH_DIMS = ("dp", "fsdp", "ep")
-MESH_DIMS = ("dp", "fsdp", "tp", "pp", *CONTEXT_DIMS)
+MESH_DIMS = (*BATCH_DIMS, "tp", "pp", *CONTEXT_DIMS)
 
 
 def mesh_text(sizes: Mapping[str, int]) -> str:

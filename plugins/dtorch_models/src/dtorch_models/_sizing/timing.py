@@ -13,7 +13,7 @@ import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_models._sizing.gpus import Gpu
 
-NEAREST_FIRST = ("tp", "ulysses", "ring", "fsdp", "pp", "dp")
+NEAREST_FIRST = ("tp", "ulysses", "ring", "ep", "fsdp", "pp", "dp")
 """The order in which mesh dims are taken to fill a host."""
 
 _LATENCY = 10e-6  # seconds, of a collective. It is assumed, not published
