@@ -125,6 +125,13 @@ def test_the_text_shows_devices_collectives_and_an_estimate(plan, small):
     assert "does NOT fit in 1 MB" in plan(small, "--mesh", "tp=1", "--memory", 0.001)[1]
 
 
+def test_quantized_weights_take_less(report, small):
+    pytest.importorskip("dtorch_ops_quantized")
+    planned = report(small, "--mesh", "tp=1", "--seq", 8, "--quantize", "int8")
+    assert planned["quantize"] == "int8"
+    assert planned["parameters"] < column(planned, "weight_bytes")[0] < 1.5 * planned["parameters"]
+
+
 def test_the_time_is_the_roofline(report, tmp_path):
     wide = {"hidden_size": 8192, "intermediate_size": 65536, "num_attention_heads": 64, "dtype": "bfloat16"}
     transformers.LlamaConfig(**SMALL | wide).save_pretrained(tmp_path)
@@ -148,6 +155,7 @@ def test_devices_ranks_the_meshes_that_fit(plan, report, small):
     best = report(*args)
     meshes = [each["mesh"] for each in best["ranking"]]
     wanted = [{"tp": 4}, {"pp": 4}, {"pp": 2, "tp": 2}, {"dp": 2, "tp": 2}, {"dp": 2, "pp": 2}]
+    wanted += [{"fsdp": 2, "tp": 2}, {"pp": 2, "fsdp": 2}]
     assert sorted(map(str, meshes)) == sorted(map(str, wanted))
     times = [each["estimated_seconds"] for each in best["ranking"]]
     assert times == sorted(times) and best["mesh"] == meshes[0]
@@ -155,7 +163,7 @@ def test_devices_ranks_the_meshes_that_fit(plan, report, small):
     assert alone in best["ranking"]
 
     tight = report(*args, "--memory", best["parameters"] * 4 * 0.4 / 1e9)
-    assert 0 < len(tight["ranking"]) <= 3 and not any("dp" in each["mesh"] for each in tight["ranking"])
+    assert 0 < len(tight["ranking"]) <= 5 and not any("dp" in each["mesh"] for each in tight["ranking"])
     assert "No mesh fits" in plan(*args, "--dims", "tp", "--memory", 1e-6)[1]
     assert "Mesh that fits" in plan(small, "--devices", 1)[1]
 

@@ -7,6 +7,15 @@ from typing import Any
 
 from dtorch_models._common.meshes import mesh_text
 
+_COLUMNS = {
+    "weight_bytes": "Weights",
+    "kv_cache_bytes": "KV cache",
+    "gradient_bytes": "Gradients",
+    "optimizer_bytes": "Optimizer",
+    "activation_bytes": "Activations",
+    "peak_bytes": "Peak",
+}
+
 
 def _scaled(value: float, unit: str) -> str:
     """A value in three digits, with a prefix for its power of 1,000."""
@@ -40,12 +49,13 @@ def _which(sizes: Mapping[str, int], group: Sequence[Mapping[str, Any]]) -> str:
 
 def _devices(report: Mapping[str, Any]) -> str:
     groups: dict[tuple[str, ...], list[Any]] = {}
+    columns = {key: title for key, title in _COLUMNS.items() if key in report["devices"][0]}
     for device in report["devices"]:
-        held = [_scaled(device[f"{name}_bytes"], "B") for name in ("weight", "kv_cache", "peak")]
+        held = [_scaled(device[key], "B") for key in columns]
         row = (*held, "yes" if device["fits"] else "NO", _scaled(device["flops"], "FLOP"))
         groups.setdefault(row, []).append(device)
     rows = [(_which(report["mesh"], group), *row) for row, group in groups.items()]
-    return _table(["Devices", "Weights", "KV cache", "Peak", "Fits", "Work"], rows)
+    return _table(["Devices", *columns.values(), "Fits", "Work"], rows)
 
 
 def _collectives(report: Mapping[str, Any]) -> str:
@@ -73,10 +83,23 @@ def _ranking(reports: Sequence[Mapping[str, Any]]) -> str:
     return _table(header, rows) + "\n\nThe first in full:" if rows else "No mesh fits. The nearest:"
 
 
+def _job(training: Mapping[str, Any] | None) -> str:
+    if not training:
+        return ""
+    notes = [
+        training["optimizer"],
+        training["mixed_precision"] and f"autocast to {training['mixed_precision']}",
+        training["checkpointing"] and "checkpointing",
+        training["lora"] and f"LoRA of rank {training['lora']} ({training['parameters']:,} parameters)",
+    ]
+    return f", with {', '.join(filter(None, notes))}"
+
+
 def as_text(report: Mapping[str, Any]) -> str:
     """A report as tables."""
     inputs = ", ".join(f"{name} {shape}" for name, shape in report["inputs"].items())
     batches = f", {report['micro_batches']} micro-batches" if report["micro_batches"] > 1 else ""
+    quantized = f", quantized to {report['quantize']}" if report["quantize"] else ""
     closing = [f"Fallback: {name}, {count} times" for name, count in report["fallbacks"].items()]
     verdict = "fits" if report["fits"] else "does NOT fit"
     closing += [
@@ -85,8 +108,8 @@ def as_text(report: Mapping[str, Any]) -> str:
         f"Estimated time: {_time(report['estimated_seconds'])} (a roofline on published figures)",
     ]
     sections = [
-        f"{report['class']}, {report['parameters']:,} parameters in {report['dtype']}\n"
-        f"{report['work']} on {inputs}{batches}",
+        f"{report['class']}, {report['parameters']:,} parameters in {report['dtype']}{quantized}\n"
+        f"{report['work']} on {inputs}{batches}{_job(report['training'])}",
         *([_ranking(report["ranking"])] if "ranking" in report else []),
         f"{mesh_text(report['mesh'])} on {len(report['devices'])} x {report['gpu']}\n{_devices(report)}",
         _collectives(report),

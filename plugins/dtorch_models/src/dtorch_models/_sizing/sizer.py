@@ -1,4 +1,4 @@
-"""The work of `dtorch plan`: the real `parallelize` and forward, under the `meta` executor."""
+"""The work of `dtorch plan`: the real `parallelize`, and a forward or a training step, under `meta`."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
 
 import click
 import torch
@@ -21,10 +21,13 @@ from dtorch_core import extend
 from dtorch_models._api.parallelize import parallelize
 from dtorch_models._common.limits import LONGEST_RING
 from dtorch_models._common.meshes import mesh_text
+from dtorch_models._expert_parallel.install import find_experts
 from dtorch_models._sizing.builder import ModelBuilder, sized_inputs
 from dtorch_models._sizing.gpus import GPUS
+from dtorch_models._sizing.optimizers import OPTIMIZERS
 from dtorch_models._sizing.tensors import FakeFactories
 from dtorch_models._sizing.timing import NEAREST_FIRST, Machine, collective_dims, estimate
+from dtorch_models._sizing.training import Training, state_tensors
 from dtorch_models._tensor_parallel.derive.search import sharing_dry_runs
 
 Report = dict[str, Any]
@@ -44,10 +47,20 @@ class Request:
     work: str
     micro_batches: int
     dtype: str | None
+    quantize: str | None
     gpu: str
     memory: float | None
     host_size: int
     network: float
+    training: Training | None
+
+
+class _Run(NamedTuple):
+    """The trace of a dry run, each device's peak, and by device number the bytes of each kind of tensor."""
+
+    trace: dt.Trace
+    peaks: list[int]
+    held: dict[str, Counter[int]]
 
 
 @dataclass(frozen=True)
@@ -57,7 +70,7 @@ class _PeakParam(dt.OpParam):
 
 @dt.register
 class _TakePeak(dt.Operator):
-    """Answers with a device's peak memory, and resets it. The system pack's own may not be installed."""
+    """Answers with a device's memory, and resets its peak. The system pack's own may not be installed."""
 
     op_type = "models::take_peak"
     param_type = _PeakParam
@@ -68,13 +81,13 @@ class _TakePeak(dt.Operator):
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         return []
 
-    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> int | None:
-        return shard.memory.stats(reset_peak=True).peak_allocated if shard.memory else None
+    def compute(self, inputs: Sequence[Any], shard: dt.ShardInfo) -> dt.MemoryStats | None:
+        return shard.memory.stats(reset_peak=True) if shard.memory else None
 
 
-def _take_peaks(mesh: dt.DeviceMesh) -> list[int]:
-    peaks: list[int] = dt.call(_PeakParam(), device_mesh=mesh).result()
-    return peaks
+def _take_memory(mesh: dt.DeviceMesh) -> list[dt.MemoryStats]:
+    stats: list[dt.MemoryStats] = dt.call(_PeakParam(), device_mesh=mesh).result()
+    return stats
 
 
 def _held_bytes(tensors: Iterable[torch.Tensor]) -> Counter[int]:
@@ -171,13 +184,20 @@ class Sizer:
             model = self._builder.build()
         self._class_name = type(model).__name__
         self._parameters = sum(weight.numel() for weight in model.parameters())
-        self._bytes = sum(weight.nbytes for weight in model.parameters())
         takes = inspect.signature(model.forward).parameters
         if request.work != "forward" and not {"input_ids", "logits_to_keep"} <= takes.keys():
             raise click.ClickException(
                 f"--work {request.work} needs a decoder of text, not {self._class_name}"
             )
-        self._spare = [model]
+        layers = find_experts(model).values()
+        self._most_ep = min([len(layer.down_proj) for layer in layers], default=1)
+        with _reporting_errors(f"size {self._class_name}"):
+            self._input_guesses = list(sized_inputs(model, request.batch, self._seq))
+            self._spare = [model := self._prepared(model)]
+        least = self._least_bytes
+        self._expert_bytes = sum(least(weight) for layer in layers for weight in layer.parameters())
+        self._other_bytes = sum(map(least, model.parameters())) - self._expert_bytes
+        self._trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         self._position, self._step, self._calls = "", "starting", dt.Trace()
 
     def status(self) -> str:
@@ -185,31 +205,55 @@ class Sizer:
         calls = len(self._calls.operators)
         return f"{self._position}{self._step}{f', {calls:,} calls so far' if calls else ''}"
 
-    def _run(self, model: nn.Module, mesh: dt.DeviceMesh, inputs: dict[str, Any]) -> tuple[dt.Trace, object]:
-        """The trace of the work that was asked for, and the caches that it leaves."""
+    def _least_bytes(self, weight: torch.Tensor) -> int:
+        """A lower bound on what a weight takes, which rules a mesh out before it is run."""
+        if (training := self._request.training) and weight.requires_grad:
+            return weight.nbytes * (2 + OPTIMIZERS[training.optimizer].states)
+        return weight.numel() // 2 if self._request.quantize else weight.nbytes
+
+    def _prepared(self, model: nn.Module) -> nn.Module:
+        return self._request.training.prepare(model) if self._request.training else model
+
+    @torch.no_grad()
+    def _infer(self, model: nn.Module, mesh: dt.DeviceMesh, inputs: dict[str, Any]) -> _Run:
         if self._request.work != "forward":
             inputs = inputs | {"logits_to_keep": 1, "use_cache": True}
-        if self._request.work == "decode":
-            inputs |= _caches(model(**inputs)) | {"input_ids": inputs["input_ids"][:, -1:].clone()}
-        _take_peaks(mesh)
-        with dt.trace() as trace:
-            self._calls = trace
-            output = model(**inputs)
-        return trace, _caches(output)
+        with FakeFactories():
+            if self._request.work == "decode":
+                inputs |= _caches(model(**inputs)) | {"input_ids": inputs["input_ids"][:, -1:].clone()}
+            _take_memory(mesh)
+            with dt.trace() as self._calls:
+                output = model(**inputs)
+        peaks = [stats.peak_allocated for stats in _take_memory(mesh)]
+        return _Run(self._calls, peaks, {"kv_cache": _held_bytes(_cached(_caches(output)))})
 
-    def _run_any(
-        self, model: nn.Module, mesh: dt.DeviceMesh, guesses: Iterable[_Inputs]
-    ) -> tuple[_Inputs, dt.Trace, object]:
+    def _train(self, model: nn.Module, mesh: dt.DeviceMesh, inputs: _Inputs, training: Training) -> _Run:
+        optimizer = training.started_optimizer(model)
+        before = _take_memory(mesh)
+        with dt.trace() as self._calls:
+            with FakeFactories():
+                loss = training.loss(model, inputs, mesh)
+            forward = _take_memory(mesh)
+            loss.backward()
+            optimizer.step()
+        rest = _take_memory(mesh)
+        peaks = [max(a.peak_allocated, b.peak_allocated) for a, b in zip(forward, rest, strict=True)]
+        held = {
+            "gradient": _held_bytes(x.grad for x in model.parameters() if x.grad is not None),
+            "optimizer": _held_bytes(state_tensors(optimizer)),
+            "activation": Counter({k: x.allocated - before[k].allocated for k, x in enumerate(forward)}),
+        }
+        return _Run(self._calls, peaks, held)
+
+    def _run_any(self, model: nn.Module, mesh: dt.DeviceMesh) -> tuple[_Inputs, _Run]:
         """Run on the first of the guessed inputs that the model takes."""
-        failures = []
-        for inputs in guesses:
+        failures, training = [], self._request.training
+        for inputs in self._input_guesses:
             try:
-                with (
-                    torch.no_grad(),
-                    FakeFactories(),
-                    _reporting_errors(f"dry-run {self._class_name} on {', '.join(inputs)}"),
-                ):
-                    return inputs, *self._run(model, mesh, inputs)
+                with _reporting_errors(f"dry-run {self._class_name} on {', '.join(inputs)}"):
+                    if training:
+                        return inputs, self._train(model, mesh, inputs, training)
+                    return inputs, self._infer(model, mesh, inputs)
             except click.ClickException as error:
                 failures.append(error.message)  # its traceback would keep the failed run's tensors
         raise click.ClickException(next(iter(failures), f"cannot tell what inputs {self._class_name} takes"))
@@ -224,22 +268,19 @@ class Sizer:
             _no_full_collections(),
             _reporting_errors(f"size {self._class_name}"),
         ):
-            model = self._spare.pop() if self._spare else self._builder.build()
+            model = self._spare.pop() if self._spare else self._prepared(self._builder.build())
             mesh = dt.init_device_mesh("cuda", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-            guesses = list(sized_inputs(model, request.batch, self._seq))
-            parallelize(model, mesh, micro_batches=micro_batches)
+            parallelize(model, mesh, micro_batches=micro_batches, quantize=request.quantize)
             self._step = f"running on {mesh_text(sizes)}"
-            inputs, trace, past = self._run_any(model, mesh, guesses)
+            inputs, (trace, peaks, held) = self._run_any(model, mesh)
             self._step, self._calls = f"adding up the figures of {mesh_text(sizes)}", dt.Trace()
-            peaks, weights = _take_peaks(mesh), _held_bytes(model.parameters())
-            cached = _held_bytes(_cached(past))
+            held = {"weight": _held_bytes(model.parameters()), **held}
             flops, seconds = estimate(trace, sizes, self._machine)
         devices = [
             {
                 "device": index,
                 "coordinate": dict(zip(sizes, mesh.coordinates[index], strict=True)),
-                "weight_bytes": weights[index],
-                "kv_cache_bytes": cached[index],
+                **{f"{kind}_bytes": counts[index] for kind, counts in held.items()},
                 "peak_bytes": peak,
                 "fits": peak <= gpu.memory,
                 "flops": flops[index],
@@ -251,7 +292,9 @@ class Sizer:
             "class": self._class_name,
             "parameters": self._parameters,
             "dtype": str(self._builder.dtype).removeprefix("torch."),
-            "work": request.work,
+            "quantize": request.quantize,
+            "work": "train" if request.training else request.work,
+            "training": request.training and asdict(request.training) | {"parameters": self._trained},
             "inputs": {name: list(x.shape) for name, x in inputs.items()},
             "mesh": dict(sizes),
             "micro_batches": micro_batches,
@@ -265,28 +308,41 @@ class Sizer:
             "estimated_seconds": seconds,
         }
 
+    def _candidates(self, count: int, dims: Sequence[str]) -> list[dict[str, int]]:
+        """The meshes that are worth a dry run."""
+        names, batch = [name for name in reversed(NEAREST_FIRST) if name in dims], self._request.batch
+        most = {"ring": LONGEST_RING, "ep": self._most_ep, **self._builder.widest()}
+
+        def span(sizes: Mapping[str, int], *names: str) -> int:
+            return math.prod(sizes.get(name, 1) for name in names)
+
+        def is_sensible(sizes: Mapping[str, int]) -> bool:
+            """Beside `fsdp`, `dp` is for keeping its gathers within a host."""
+            inner = span(sizes, *NEAREST_FIRST[: NEAREST_FIRST.index("fsdp") + 1])
+            return not {"dp", "fsdp"} <= sizes.keys() or inner == self._machine.host_size
+
+        def least_bytes(sizes: Mapping[str, int]) -> float:
+            held: float = self._other_bytes + self._expert_bytes / span(sizes, "ep")
+            return held / span(sizes, "fsdp", "tp", "pp")
+
+        meshes = [sizes or {names[-1]: 1} for sizes in _meshes(count, names) if is_sensible(sizes)]
+        meshes = [sizes for sizes in meshes if span(sizes, "dp", "fsdp") <= batch] or meshes
+        meshes = [sizes for sizes in meshes if all(sizes.get(name, 1) <= n for name, n in most.items())]
+        if not meshes:
+            limits = {name: most.get(name, batch) for name in names}
+            raise click.ClickException(
+                f"no mesh of {', '.join(names)} gives all {count:,} devices work, since the most is "
+                f"{mesh_text(limits)}. Raise --batch, or give --mesh."
+            )
+        room = max(self._machine.gpu.memory, min(map(least_bytes, meshes)))
+        return [sizes for sizes in meshes if least_bytes(sizes) <= room]
+
     def rank(self, count: int, dims: Sequence[str]) -> Report:
         """The report of the best mesh, with `ranking`: all that fit, the fastest first.
 
         If none fits, the report is of the one that comes nearest.
         """
-        names = [name for name in reversed(NEAREST_FIRST) if name in dims]
-        meshes = [sizes or {names[-1]: 1} for sizes in _meshes(count, names)]
-        meshes = [sizes for sizes in meshes if sizes.get("dp", 1) <= self._request.batch] or meshes
-        most = {"ring": LONGEST_RING, **self._builder.widest()}
-        meshes = [sizes for sizes in meshes if all(sizes.get(name, 1) <= n for name, n in most.items())]
-        if not meshes:
-            raise click.ClickException(
-                f"no mesh of {', '.join(names)} gives all {count:,} devices work, since the most is "
-                f"{mesh_text({'dp': self._request.batch} | most)}. Raise --batch, or give --mesh."
-            )
-
-        def least_weights(sizes: Mapping[str, int]) -> float:
-            return float(self._bytes / sizes.get("tp", 1) / sizes.get("pp", 1))
-
-        room = max(self._machine.gpu.memory, min(map(least_weights, meshes)))
-        reports, failures = [], []
-        candidates = [sizes for sizes in meshes if least_weights(sizes) <= room]
+        candidates, reports, failures = self._candidates(count, dims), [], []
         with sharing_dry_runs():
             for number, sizes in enumerate(candidates, 1):
                 self._position = f"mesh {number} of {len(candidates)}: "
