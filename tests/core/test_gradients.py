@@ -26,23 +26,30 @@ class Program:
     def losses(self):
         x = torch.randn(6, 3)
         given = (dt.distribute_tensor(x, self.mesh, [dt.Shard(0)]), self.weights), (x, self.plain)
-        return [sum((x @ w.T if w.ndim == 2 else x * w).sin().sum() for w in weights) for x, weights in given]
+        terms = [[(x @ w.T if w.ndim == 2 else x * w).sin().sum() for w in weights] for x, weights in given]
+        return [torch.stack(each).sum() for each in terms]
 
     def backward(self):
-        """The collectives of one pass."""
-        losses = self.losses()
-        with dt.strict(), dt.trace() as trace:
-            torch.autograd.backward(losses)
-        return [each.kind for each in trace.collectives if each.kind != "all_gather"]
+        with dt.strict():
+            torch.autograd.backward(self.losses())
 
     def step(self, set_to_none=True):
-        """The collectives of reading the gradients."""
-        with dt.strict(), dt.trace() as trace:
+        with dt.strict():
             grads = [weight.grad for weight in self.weights]
         assert [x.placements for x in grads] == [x.placements for x in self.weights]
         assert_close([x.full_tensor() for x in grads], [x.grad for x in self.plain])
         torch.optim.SGD([*self.weights, *self.plain]).zero_grad(set_to_none)
-        return [each.kind for each in trace.collectives]
+
+
+def reductions(*actions):
+    """The reductions of each action, under one trace."""
+    found = []
+    with dt.trace() as trace:
+        for action in actions:
+            start = len(trace.collectives)
+            action()
+            found.append([each.kind for each in trace.collectives[start:] if "reduce" in each.kind])
+    return found
 
 
 @pytest.fixture
@@ -54,7 +61,7 @@ def three():
 def test_a_step_has_one_all_reduce_which_moves_into_its_last_pass(three, passes):
     program = Program(three)
     for step in range(4):
-        found = [program.backward() for _ in range(passes)] + [program.step()]
+        found = reductions(*[program.backward] * passes, program.step)
         assert found[passes - (step >= 2)] == ["all_reduce"] and sum(map(len, found)) == 1
 
 
@@ -68,15 +75,23 @@ def test_steps_of_changing_length_are_right(three):
 
 def test_stored_shards_share_a_reduce_scatter(three):
     program = Program(three, lambda shape: dt.Shard(0, stored=True) if len(shape) == 2 else dt.Replicate())
-    assert sorted(program.backward() + program.backward() + program.step()) == [
-        "all_reduce",
-        "reduce_scatter",
-    ]
+    first, second, read = reductions(program.backward, program.backward, program.step)
+    assert not first + second and sorted(read) == ["all_reduce", "reduce_scatter"]
+
+
+def test_a_trace_has_the_reductions_of_a_pass_that_may_be_the_last(three):
+    program = Program(three)
+    for expected in ([1, 1], [0, 1]):
+        for count in expected:
+            with dt.trace() as trace:
+                program.backward()
+            assert [each.kind for each in trace.collectives].count("all_reduce") == count
+        program.step()
 
 
 def test_a_large_stored_gradient_is_not_kept_whole(three):
     program = Program(three, lambda shape: dt.Shard(0, stored=True), [(100_000, 3)])
-    assert program.backward() == program.backward() == ["reduce_scatter"] and not program.step()
+    assert reductions(program.backward, program.backward, program.step) == [["reduce_scatter"]] * 2 + [[]]
 
 
 def test_a_gradient_that_the_program_holds_is_up_to_date_after_backward(three):
@@ -84,7 +99,7 @@ def test_a_gradient_that_the_program_holds_is_up_to_date_after_backward(three):
     program.backward()
     held = program.weights[0].grad
     program.step(set_to_none=False)
-    assert program.backward() == ["all_reduce"]
+    assert reductions(program.backward) == [["all_reduce"]]
     assert_close(held.full_tensor(), program.plain[0].grad)
 
 

@@ -93,13 +93,13 @@ def test_one_adamw_step_matches_plain_torch(name):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_each_gradient_is_reduced_over_dp_once(name):
+def test_the_gradients_are_reduced_over_dp_in_two_buckets(name):
     _, model = models(name, tie_word_embeddings=True)
     loss = model(**batch()).loss
     with dt.trace() as trace:
         loss.backward()
     assert {c.kind for c in trace.collectives} == {"all_reduce"}
-    assert sum(0 in c.mesh_dims for c in trace.collectives) == len(list(model.parameters()))
+    assert sum(0 in c.mesh_dims for c in trace.collectives) == 2  # of those that tp shards, and of the rest
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -23,6 +23,7 @@ from dtorch_core._operators.bucket_ops import bucket_ops, roles
 from dtorch_core._runtime import runtime as _runtime
 from dtorch_core._tensor.aliasing import Ref, current
 from dtorch_core._tensor.tensor import Tensor, as_gradient, wrap
+from dtorch_core._tracing.trace import boundary_hooks
 
 _BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # on a device
 _ALONE = 4  # a gradient of this fraction of a bucket gains less from company than packing it costs
@@ -125,6 +126,11 @@ class GradientPlacer:
             self.due = recording or _grad.__get__(leaf) is not None or self.passes == self.expected
             _buckets(rt).add(self)
 
+    @property
+    def awaits_more(self) -> bool:
+        """Whether the last step had more passes than this one has had so far."""
+        return self.passes < self._last
+
     def note_read(self) -> None:
         """Learn how many passes make a step, so that the last one's collectives can overlap with it.
 
@@ -204,6 +210,14 @@ def reduce_waiting(everything: bool = True) -> None:
             rt.gradients.close(everything)
 
 
+def _at_trace_boundary() -> None:
+    """Keep a backward pass's collectives in the trace that it ran in, unless its step is known to go on."""
+    if (rt := _runtime.active) is not None and rt.gradients and not _pass.depth:
+        placers = filter(None, [held() for held in rt.gradients.waiting])
+        if not all(placer.awaits_more for placer in placers):
+            reduce_waiting()
+
+
 def _before_access(leaf: Tensor) -> None:
     hooks, _ = _compat.gradient_hooks(leaf)
     if hooks and type(placer := next(iter(hooks.values()))) is GradientPlacer:
@@ -246,3 +260,4 @@ def install() -> None:
 Tensor._gradient_hook = GradientPlacer
 Tensor.grad = property(_get_grad, _set_grad, _set_grad, "As in torch.")  # type: ignore[assignment]
 _runtime.start_hooks.append(install)
+boundary_hooks.insert(0, _at_trace_boundary)
