@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import dtorch_core as dt
 import dtorch_models as dm
+from dtorch_core._tensor import gradients
 from on_cuda import NEEDS_GPU
 
 transformers = pytest.importorskip("transformers")
@@ -16,7 +17,8 @@ pytestmark = NEEDS_GPU
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("dims", [{"dp": 2, "tp": 2}, {"pp": 2}], ids=str)
-def test_it_trains_and_then_generates_with_one_graph_launch_a_token(watched, dims):
+def test_it_trains_and_then_generates_with_one_graph_launch_a_token(watched, dims, monkeypatch):
+    monkeypatch.setitem(gradients._BUCKET_BYTES, "cuda", 1 << 20)  # or one would hold the whole model
     torch.manual_seed(0)
     sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": None}
@@ -28,7 +30,7 @@ def test_it_trains_and_then_generates_with_one_graph_launch_a_token(watched, dim
 
     def train(model):
         optimizer, losses = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
-        for _ in range(2):
+        for _ in range(3):  # the first two show which backward pass ends a step
             optimizer.zero_grad()
             loss = model(
                 ids, attention_mask=mask, labels=ids.masked_fill(mask.roll(1, 1) * mask == 0, -100)

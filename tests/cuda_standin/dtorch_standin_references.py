@@ -154,6 +154,11 @@ def _log_sigmoid_backward(grad, x, buffer):
     return grad * (-x).sigmoid()
 
 
+def _aminmax(x, *, dim=None, keepdim=False):
+    """Over all dims, CUDA's kernel keeps none."""
+    return torch.aminmax(x, dim=dim, keepdim=keepdim and dim is not None)
+
+
 def _with_long_targets(op, position):
     """CUDA's host code looks at the dtype of the targets only if there are any."""
     return lambda *args: op(*args[:position], args[position].long(), *args[position + 1 :])
@@ -175,6 +180,7 @@ REFERENCES = {
     _aten.log_sigmoid_backward.default: _log_sigmoid_backward,
     _aten.nll_loss2d_forward.default: _with_long_targets(_aten.nll_loss2d_forward.default, 1),
     _aten.nll_loss2d_backward.default: _with_long_targets(_aten.nll_loss2d_backward.default, 2),
+    _aten.aminmax.default: _aminmax,
     _aten.native_batch_norm.default: _batch_norm,
     _aten.native_dropout.default: _fused_dropout,
     _aten._fused_rms_norm.default: _rms_norm,
