@@ -43,7 +43,7 @@ CONSTRAINTS = ROOT / "constraints.txt"
 THIRD_PARTY_PACK = "tests/project/third_party_pack"
 META, CORE, STANDARD, ACME = "dtorch-all", "dtorch-core", "dtorch-ops-standard", "acme-ops"
 FUSED, SYSTEM, CLUSTER = "dtorch-ops-fused", "dtorch-ops-system", "dtorch-cluster"
-NATIVE = "dtorch-native"
+NATIVE, QUANTIZED = "dtorch-native", "dtorch-ops-quantized"
 COMMAND_TIMEOUT_S = 900
 
 # These would let the caller's environment or repository show through.
@@ -344,7 +344,7 @@ def check_all(scratch: Path, pip: str | None) -> None:
     with step("3. Uninstall packs"):  # after 5, to see that another pack's operators stay
         flows.uninstall_pack(minimal)
         flows.uninstall_optional_packs(everything, [FUSED])
-        flows.uninstall_optional_packs(sdists, [SYSTEM, CLUSTER])
+        flows.uninstall_optional_packs(sdists, [SYSTEM, CLUSTER, QUANTIZED])
     with step("7. Without a compiler, and without the native pack"):
         flows.without_native_code(wheels)
 

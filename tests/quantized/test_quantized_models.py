@@ -64,7 +64,7 @@ def assert_close(found, expected):
     [
         ("int8", "llama", {"tp": 1}, {"tie_word_embeddings": True}),
         ("int4", "llama", {"tp": 3}, {"attention_bias": True}),  # heads of 16 are cut inside a group
-        ("int4", "gpt2", {"dp": 2, "tp": 2}, {}),
+        ("int4", "gpt2", {"fsdp": 2, "tp": 2}, {"n_positions": 8}),
         ("int8", "phi3", {"pp": 2, "tp": 2}, {}),
     ],
 )
@@ -81,6 +81,9 @@ def test_a_checkpoint_loads_to_the_same_codes_on_any_mesh(tmp_path, scheme, kind
     with dt.trace() as trace:
         assert_close(model(IDS).logits, rounded_like(plain, model)(IDS).logits)
     assert not trace.fallbacks
+    with pytest.raises(dt.InputError, match="cannot write quantized"):
+        model.save_pretrained(tmp_path / "again")
+    assert not (tmp_path / "again").exists()
 
 
 @torch.no_grad()
@@ -116,6 +119,8 @@ def test_lora_trains_and_the_weights_do_not(tmp_path):
     model.load_state_dict({k: v for k, v in plain.state_dict().items() if "lora" in k}, strict=False)
     for each in (model, plain):
         each(IDS, labels=IDS).loss.backward()
+    layer = model.model.model.layers[0].mlp.down_proj
+    assert layer.lora_A.default.weight.local_shapes == [(8, 64), (8, 32)]
     trained = {name: p.grad for name, p in plain.named_parameters() if p.requires_grad}
     assert trained.keys() == {name for name, p in model.named_parameters() if p.requires_grad}
     for name, grad in trained.items():
@@ -178,7 +183,7 @@ def test_torchao_weights_keep_their_values(tmp_path, scheme):
     assert_close(logits, plain(IDS).logits)
 
 
-def test_other_schemes_are_refused_by_name():
+def test_other_schemes_are_refused_by_name(tmp_path):
     ao = pytest.importorskip("torchao.quantization")
     ao.quantize_(model := nn.Sequential(nn.Linear(32, 32)), ao.Int8DynamicActivationInt8WeightConfig())
     with pytest.raises(dt.InputError, match="Int8Tensor with quantized or scaled activations"):
@@ -187,6 +192,9 @@ def test_other_schemes_are_refused_by_name():
         dm.parallelize(model, mesh(tp=2), quantize="int4")
     with pytest.raises(dt.InputError, match="gptq has quantized"):
         dm.parallelize(build(quantization_config={"quant_method": "gptq"}), mesh(tp=2))
+    transformers.LlamaConfig(quantization_config={"quant_method": "awq"}).save_pretrained(tmp_path)
+    with pytest.raises(dt.InputError, match="awq has quantized"):
+        dm.from_pretrained(tmp_path, mesh(tp=2), model_class=transformers.LlamaForCausalLM)
     with pytest.raises(dt.InputError, match="int8 and int4, not 'nf4'"):
         dm.from_pretrained("unread", mesh(tp=2), quantize="nf4")
 

@@ -20,6 +20,7 @@ from dtorch_models._checkpoint.files import Checkpoint, is_path, read_json
 from dtorch_models._checkpoint.read_operator import ReadWeightParam
 from dtorch_models._checkpoint.saving import is_diffusers, weights_stem
 from dtorch_models._common.dtypes import dtype_name
+from dtorch_models._common.quantization import check_library_scheme
 
 _REFUSED = ("device_map", "device_mesh", "distributed_config", "output_loading_info", "state_dict", "tp_plan")
 _NEED_VALUES = ("adapter_kwargs", "gguf_file", "quantization_config", "transformers_weights")
@@ -152,6 +153,9 @@ def load_deferred(
         raise dt.InputError(f"there is no folder {name}")
     checkpoint = Checkpoint(name, options)
     cls, config = _choose_class(checkpoint, model_class, options)
+    check_library_scheme(
+        options.get("quantization_config") or config.get("quantization_config"), loaded=False
+    )
     special = _special_format(checkpoint, cls, config, options)
     try:
         if special:

@@ -19,6 +19,7 @@ import dtorch_core as dt
 from dtorch_models._checkpoint.deferred import Deferred
 from dtorch_models._checkpoint.sources import Memo, Source, window
 from dtorch_models._common.modules import StandIn
+from dtorch_models._common.quantization import check_unquantized
 
 _STREAMED_OPTIONS = {"is_main_process", "max_shard_size", "save_original_format", "state_dict", "variant"}
 
@@ -151,6 +152,8 @@ class SavePretrained(StandIn):
         given = options.pop("state_dict", None)
         state = dict(model.state_dict() if given is None else given)
         adapted = getattr(model, "hf_quantizer", None) or getattr(model, "_hf_peft_config_loaded", False)
+        if not getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is written
+            check_unquantized(state)
 
         with staged(folder, weights_stem(cls), options.get("variant")) as staging:
             if is_diffusers(cls):

@@ -23,6 +23,7 @@ from dtorch_models import _compat
 from dtorch_models._checkpoint.saving import save_adapters_whole
 from dtorch_models._common.meshes import batch_dims, named_placements, only
 from dtorch_models._common.modules import ModuleMeshes, is_layer, is_transposed
+from dtorch_models._common.quantization import CODES
 from dtorch_models._data_parallel.install import SplitBatch, finish_call, split_batches
 from dtorch_models._fully_sharded.placing import fully_sharded
 from dtorch_models._tensor_parallel.install import ReplicateOutput
@@ -66,15 +67,23 @@ def _location(module: nn.Module | None) -> Location | None:
 
 def _feature_split(layer: nn.Module | None) -> FeatureSplit | None:
     """How `tp` splits a layer's features, or None if the layer takes and gives whole ones."""
-    weight = _compat.own_tensors(layer).get("weight") if layer is not None and is_layer(layer) else None
+    tensors = _compat.own_tensors(layer) if layer is not None and is_layer(layer) else {}
+    weight = tensors.get("weight", tensors.get(CODES))
     if layer is None or not isinstance(weight, dt.Tensor):
         return None
     shard = named_placements(weight).get("tp")
     if not isinstance(shard, dt.Shard) or shard.dim > 1:
         return None
-    inputs = bool(shard.dim) != is_transposed(layer)
+    inputs, length = (
+        bool(shard.dim) != (is_transposed(layer) and "weight" in tensors),
+        weight.shape[shard.dim],
+    )
+    if inputs and weight.dtype == torch.uint8:  # a byte of codes has two features
+        sizes = shard.sizes and torch.tensor(shard.sizes).mul(2).tolist()
+        groups = shard.groups if isinstance(shard.groups, int) else [2 * each for each in shard.groups]
+        length, shard = 2 * length, dt.Shard(1, sizes=sizes, block=2, groups=groups)
     gathers = not inputs and any(isinstance(hook, ReplicateOutput) for hook in _compat.own_hooks(layer))
-    return None if gathers else FeatureSplit(inputs, weight.shape[shard.dim], shard)
+    return None if gathers else FeatureSplit(inputs, length, shard)
 
 
 def _target(tensor: torch.Tensor, old: torch.Tensor | None, mesh: dt.DeviceMesh) -> Target:

@@ -6,7 +6,7 @@ import math
 import re
 import warnings
 from collections import defaultdict
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_models import _compat
 from dtorch_models._common.modules import is_transposed, output_head
-from dtorch_models._common.quantization import checked_scheme, require_pack
+from dtorch_models._common.quantization import check_library_scheme, checked_scheme, require_pack
 from dtorch_models._tensor_parallel.planner import input_tables
 from dtorch_models._weights.distribute import Place, Target
 
@@ -32,18 +32,6 @@ class _Weight(NamedTuple):
 
 def _is_torchao(tensor: torch.Tensor) -> bool:
     return type(tensor).__module__.startswith("torchao.")
-
-
-def check_known_scheme(config: Any) -> None:
-    """Raise InputError if a library's `quantization_config` is of a scheme other than torchao's."""
-    options = config if isinstance(config, dict) else getattr(config, "__dict__", {})
-    method = options.get("quant_method", "bitsandbytes" if "load_in_8bit" in options else None)
-    name = getattr(method, "value", method)
-    if name not in (None, "torchao"):
-        raise dt.InputError(
-            f"weights that {name} has quantized cannot be distributed. "
-            'Load the float model with quantize="int8" or "int4", or quantize it with torchao'
-        )
 
 
 def _layers_of(owners: list[tuple[nn.Module, str]]) -> list[nn.Module]:
@@ -72,7 +60,7 @@ class Quantization:
         self._owners: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
         for module in model.modules():
             if hasattr(module, "save_pretrained"):
-                check_known_scheme(getattr(getattr(module, "config", None), "quantization_config", None))
+                check_library_scheme(getattr(getattr(module, "config", None), "quantization_config", None))
             for name, tensor in _compat.own_tensors(module).items():
                 self._owners[id(tensor)].append((module, name))
         given = {name: weight for name, weight in model.named_parameters() if _is_torchao(weight)}
