@@ -135,7 +135,7 @@ def test_ops_finds_the_operator_of_a_torch_function(dtorch, name):
         ("torch.nn.functional.pad", "pad.default", "composite"),
         ("torch.linalg.svd", "linalg_svd.default", "composite"),
         ("rot90", "rot90.default", "decomposition"),
-        ("torch.Tensor.histc", "histc.default", "fallback"),
+        ("torch.Tensor.bincount", "bincount.default", "fallback"),
         ("allclose", "allclose.default", "fallback"),
         ("detach", "detach.default", "built in"),
     ],

@@ -33,6 +33,7 @@ from dtorch_ops_standard._nn.optimizers import FusedStep
 from dtorch_ops_standard._nn.pooling import Planes, PlanesBackward
 from dtorch_ops_standard._nn.softmax import Softmax, SoftmaxBackward
 from dtorch_ops_standard._nn.transformer import EncoderLayer, MultiheadAttention
+from dtorch_ops_standard._reductions.histogram import Histogram
 from dtorch_ops_standard._reductions.reduce import ArgExtreme, FirstMatch, Reduce
 from dtorch_ops_standard._reductions.scans import Scan, SegmentScan
 from dtorch_ops_standard._reductions.sorting import Search, Sort, TopK
@@ -82,6 +83,7 @@ def dtorch_operators() -> list[type[dt.Operator]]:
         GroupNorm,
         GroupNormBackward,
         GroupedMatmul,
+        Histogram,
         Index,
         IndexPut,
         IndexWrite,

@@ -88,6 +88,15 @@ def test_the_ranking_has_fsdp_and_ep(planned, train):
     assert sorted(name for each in ranking for name in each["mesh"]) == ["dp", "ep", "fsdp", "pp", "tp"]
 
 
+@LONG
+def test_of_many_meshes_those_whose_stages_would_wait_are_left_out(planned):
+    config, args = transformers.LlamaConfig(**SMALL | {"num_hidden_layers": 8}), ["--devices", 16]
+    ranking = planned(config, *args, "--batch", 16)["ranking"]
+    assert ranking and not any("pp" in each["mesh"] for each in ranking)
+    piped = planned(config, *args, "--batch", 16, "--micro-batches", 2)["ranking"]
+    assert {each["mesh"].get("pp", 1) for each in piped} == {1, 2}
+
+
 def test_the_text_names_the_job(dtorch, tmp_path):
     transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2).save_pretrained(tmp_path)
     _, out, _ = dtorch("plan", tmp_path, "--train", "--mesh", "dp=2", "--mixed-precision", "BF16")

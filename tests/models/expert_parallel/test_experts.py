@@ -88,7 +88,7 @@ def test_ep_combines_with_other_dims_and_the_auxiliary_loss(sizes):
     model = spread(plain, **sizes)
     with dt.trace() as trace:
         assert_trains_alike(model, plain, output_router_logits="pp" not in sizes)
-    assert any(record.op_type == "models::expert_linear" for record in trace.operators)
+    assert "models::expert_linear" in [record.op_type for record in trace.operators] and not trace.fallbacks
 
 
 @pytest.mark.parametrize("sizes", [{"dp": 2, "ep": 2}, {"ep": 2, "dp": 2}], ids=str)

@@ -101,8 +101,10 @@ class _RoutedForward(StandIn):
         hidden = rows.linear(rows.tokens, up, up_bias)
         hidden = _compat.apply_gate(module, hidden) if module.has_gate else module.act_fn(hidden)
         normed = getattr(module, "has_post_expert_norm", False)
-        if down_bias is None and not normed:
-            # Scaled first, a sum over `tp` stays pending until each token has one row again.
+        # Scaled first, a sum over `tp` stays pending until each token has one row again. Without one, it is
+        # the narrower side that is scaled, since the backward pass keeps a copy.
+        first = dim_size(self.mesh, "tp") > 1 or down.shape[2] <= down.shape[1]
+        if first and down_bias is None and not normed:
             return rows.linear(hidden * rows.weights, down, None)  # type: ignore[no-any-return]
         result = rows.linear(hidden, down, down_bias)
         result = _compat.apply_expert_norm(module, result, rows.experts) if normed else result

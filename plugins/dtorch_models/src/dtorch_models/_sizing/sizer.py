@@ -33,6 +33,8 @@ from dtorch_models._tensor_parallel.derive.search import sharing_dry_runs
 Report = dict[str, Any]
 """What `dtorch plan --json` prints."""
 
+_FEW_MESHES = 12  # so many are all run, promising or not
+
 _Inputs = dict[str, torch.Tensor]
 
 
@@ -337,15 +339,27 @@ class Sizer:
         room = max(self._machine.gpu.memory, min(map(least_bytes, meshes)))
         return [sizes for sizes in meshes if least_bytes(sizes) <= room]
 
+    def _is_unpromising(self, sizes: Mapping[str, int]) -> bool:
+        """Whether `tp` would use the network, or each stage would wait for over half of the time."""
+        return (
+            sizes.get("tp", 1) > self._machine.host_size or sizes.get("pp", 1) > self._request.micro_batches
+        )
+
     def rank(self, count: int, dims: Sequence[str]) -> Report:
-        """The report of the best mesh, with `ranking`: all that fit, the fastest first.
+        """The report of the best mesh, with `ranking`: those that ran and fit, the fastest first.
 
         If none fits, the report is of the one that comes nearest.
         """
-        candidates, reports, failures = self._candidates(count, dims), [], []
+        candidates = self._candidates(count, dims)
+        spare = list(filter(self._is_unpromising, candidates)) if len(candidates) > _FEW_MESHES else []
+        first = [sizes for sizes in candidates if sizes not in spare]
+        reports: list[Report] = []
+        failures = []
         with sharing_dry_runs():
-            for number, sizes in enumerate(candidates, 1):
-                self._position = f"mesh {number} of {len(candidates)}: "
+            for number, sizes in enumerate(first + spare, 1):
+                if number == len(first) + 1 and any(each["fits"] for each in reports):
+                    break
+                self._position = f"mesh {number} of {len(first if number <= len(first) else candidates)}: "
                 try:
                     reports.append(self.size(sizes))
                 except click.ClickException as error:

@@ -63,13 +63,15 @@ class Training:
         optimizer.zero_grad()
         return optimizer
 
-    def loss(self, model: nn.Module, inputs: Mapping[str, torch.Tensor], mesh: dt.DeviceMesh) -> Any:
+    def loss(self, model: nn.Module, inputs: Mapping[str, Any], mesh: dt.DeviceMesh) -> Any:
         """A language model's own loss, or else the mean square of the first output."""
         labels = inputs.get("decoder_input_ids", inputs.get("input_ids"))
-        takes_labels = "labels" in inspect.signature(model.forward).parameters
+        takes = inspect.signature(model.forward).parameters
+        if self.checkpointing and "use_cache" in takes:  # transformers would turn it off, with a warning
+            inputs = {**inputs, "use_cache": False}
         dtype = getattr(torch, self.mixed_precision) if self.mixed_precision else None
         with torch.autocast(mesh.controller_device.type, dtype, enabled=dtype is not None):
-            if labels is not None and takes_labels and output_head(model) is not None:
+            if labels is not None and "labels" in takes and output_head(model) is not None:
                 return model(**inputs, labels=labels).loss
             output = model(**inputs)
             return (output if isinstance(output, torch.Tensor) else output[0]).float().square().mean()
