@@ -134,3 +134,10 @@ def test_a_sum_that_waits_goes_with_its_parameter(three):
         gc.enable()
     (other := Program(three)).backward()
     other.step()
+
+
+def test_a_sum_that_waits_survives_new_data(three):
+    program = Program(three)
+    program.backward()
+    program.weights[0].data = program.weights[0].data.double()
+    assert_close(program.weights[0].grad.full_tensor(), program.plain[0].grad)

@@ -321,6 +321,8 @@ class Tensor(torch.Tensor):
 
 def rebind(tensor: Tensor, value: Tensor) -> None:
     """Make `tensor` an alias of `value`, keeping its identity and its place in autograd's graph."""
+    if tensor.is_leaf:
+        _ = tensor.grad  # which reduces a gradient that waits, while it still fits
     with uninterrupted():
         _compat.set_data(tensor, value)
         root_of(tensor._ref).rebinds += 1
