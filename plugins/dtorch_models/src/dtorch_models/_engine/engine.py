@@ -46,7 +46,7 @@ class Engine:
         max_queue: The most that may wait besides.
         cache_tokens: The tokens that the cache holds, on each replica. By default what fits in 1 GiB, or in
             half the weights' size if that is more.
-        chunk: The tokens of a prompt in one step. By default 64 on CPUs and 512 on GPUs.
+        chunk: The tokens of prompts in one step. By default 64 on CPUs and 512 on GPUs.
         compile: As for `dt.capture`.
 
     Attributes:

@@ -131,7 +131,7 @@ class PagedModel:
         return logits[:, -1]
 
     def prefill_step(self, inputs: torch.Tensor, length: int) -> None:
-        """Put a chunk of each row's prompt into the cache."""
+        """Put each row's piece of a prompt into the cache."""
         self._logits(inputs, length)
 
     def greedy_step(self, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

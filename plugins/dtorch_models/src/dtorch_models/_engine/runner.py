@@ -1,8 +1,8 @@
 """Running a PagedModel's steps, in a few fixed shapes that are each recorded once.
 
-A row's bits must not depend on its neighbours. So a prompt always runs in chunks of one shape, with each
-token in the column that its position gives. Its last token and all later ones run in decode steps, and those
-take only the heights that are seen to give the same bits.
+A row's bits must not depend on its neighbours. So prompts always run in steps of one shape, whose rows are
+pieces of them, with each token in the column that its position gives. A prompt's last token and all later
+ones run in decode steps, and those take only the heights that are seen to give the same bits.
 """
 
 from __future__ import annotations
@@ -29,6 +29,9 @@ _MOST_CPU_ROWS = 16  # more would take another kernel, and these already keep th
 _ALWAYS_AFFORDABLE = 1 << 30
 _CALLS_TO_REPLAY = 3
 
+PIECES = 4
+"""A replica's rows in a step of prompts. One long prompt may take them all, or short ones share them."""
+
 
 class Row(NamedTuple):
     """Some tokens of a text, from the position `start` on."""
@@ -45,7 +48,8 @@ class Runner:
     def __init__(
         self, model: nn.Module, decoder: Any, mesh: dt.DeviceMesh, chunk: int, compile: bool
     ) -> None:
-        self.replicas, self.chunk, self._mesh = math.prod(map(mesh.size, batch_dims(mesh))), chunk, mesh
+        self.replicas, self._mesh = math.prod(map(mesh.size, batch_dims(mesh))), mesh
+        self.piece = -(-chunk // PIECES)
         self._model = PagedModel(model, decoder, mesh, self.replicas)
         self._greedy_step = dt.capture(self._model.greedy_step, compile=compile)
         self._prefill_step = dt.capture(self._model.prefill_step, compile=compile)
@@ -66,7 +70,8 @@ class Runner:
         """Allocate the cache and record the steps. Returns each replica's number of pages."""
         model, rows = self._model, -(-max_batch // self.replicas)
         pools = [pool for pair in model.pools.values() for pool in pair]
-        affordable = max(_ALWAYS_AFFORDABLE, self._weight_bytes // 2) // sum(pool.nbytes for pool in pools)
+        page_bytes = sum(pool.nbytes for pool in pools) // self.replicas
+        affordable = max(_ALWAYS_AFFORDABLE, self._weight_bytes // 2) // page_bytes
         pages = min(
             rows * pages_for(context), pages_for(cache_tokens) if cache_tokens else max(affordable, 1)
         )
@@ -116,11 +121,10 @@ class Runner:
         return dt.distribute_tensor(torch.from_numpy(inputs), self._mesh, placements), places
 
     def prefill(self, rows: list[Row]) -> None:
-        """Start a step with at most one row for each replica, which lies within one chunk."""
-        step = (
-            self._prefill_step if self._has_prefilled else self._model.prefill_step
-        )  # it may be the only one
-        step(self._inputs(rows, 1, self.chunk)[0], self.chunk)
+        """Start a step of prompts. No row may cross a multiple of `piece`."""
+        # The first may be the only one, so it is not recorded.
+        step = self._prefill_step if self._has_prefilled else self._model.prefill_step
+        step(self._inputs(rows, PIECES, self.piece)[0], self.piece)
         self._has_prefilled = True
         self.steps += 1
 

@@ -8,7 +8,7 @@ from collections import deque
 
 from dtorch_models._engine.pages import Pages, page_keys, pages_for
 from dtorch_models._engine.reply import Sequence
-from dtorch_models._engine.runner import Row, Runner
+from dtorch_models._engine.runner import PIECES, Row, Runner
 from dtorch_models._generation.attention import PAGE
 from dtorch_models._generation.loop import one_thread
 from dtorch_models._generation.steps import MOST_SECONDS_AHEAD, balanced_run
@@ -31,16 +31,12 @@ class Scheduler:
         self._step_seconds = MOST_SECONDS_AHEAD
 
     def step(self) -> list[Sequence]:
-        """Run a chunk of a prompt on each replica, then a decode step. Returns the Sequences with news."""
+        """Run a chunk of the prompts, and then a decode step. Returns the Sequences with news."""
         self.waiting, news = deque(), list(self.waiting)
         self.waiting.extend(x for x in news if not x.has_ended())
         news = [x for x in news if x.reason] + self._retire()
-        while self.waiting and len(self.running) < self._max_batch and self._admit(self.waiting[0]):
-            self.running.append(self.waiting.popleft())
-        prefilling = [x for x in self.running if _is_prefilling(x)]
-        if prefilling:
-            self._prefill(prefilling)
-        news += self._decode(may_run_ahead=not prefilling)
+        prompts = self._prefill()
+        news += self._decode(may_run_ahead=not prompts)
         return list(dict.fromkeys(news + self._retire()))
 
     def _retire(self) -> list[Sequence]:
@@ -54,8 +50,8 @@ class Scheduler:
         self.replicas[sequence.replica].release(sequence.pages)
         sequence.pages = []
 
-    def _admit(self, sequence: Sequence) -> bool:
-        """Give it pages on some replica. Each takes one prompt at a time, so the next can share its pages."""
+    def _admit(self, sequence: Sequence, rows: list[list[Row]]) -> bool:
+        """Give it pages on a replica whose step has a spare row. Earlier prompts there are then all known."""
         keys = sequence.page_keys = sequence.page_keys or page_keys(
             sequence.ids[: sequence.prompt_length - 1]
         )
@@ -64,7 +60,7 @@ class Scheduler:
             others, found = [x for x in self.running if x.replica == replica], pages.find(keys)
             needed = pages_for(len(sequence.ids)) - sum(page not in pages.free for page in found)
             # Each of the others is left a page to grow into.
-            if needed + len(others) <= len(pages.free) and not any(map(_is_prefilling, others)):
+            if needed + len(others) <= len(pages.free) and len(rows[replica]) < PIECES:
                 offers.append((len(others), -len(found), replica, found))
         if not offers:
             return False
@@ -81,14 +77,26 @@ class Scheduler:
             sequence.pages.append(pages.take())
         return len(sequence.pages) * PAGE >= length
 
-    def _prefill(self, sequences: list[Sequence]) -> None:
-        chunk, rows = self.runner.chunk, []
-        for x in sequences:
-            start, x.computed = x.computed, min(x.computed // chunk * chunk + chunk, x.prompt_length - 1)
+    def _prefill(self) -> bool:
+        """Fill a step with pieces of prompts, admitting requests while there is room. False if empty."""
+        rows: list[list[Row]] = [[] for _ in self.replicas]
+        for sequence in self.running:
+            self._add_pieces(sequence, rows[sequence.replica])
+        while self.waiting and len(self.running) < self._max_batch and self._admit(self.waiting[0], rows):
+            self.running.append(sequence := self.waiting.popleft())
+            self._add_pieces(sequence, rows[sequence.replica])
+        if any(rows):
+            self.runner.prefill([row for own in rows for row in own])
+        return any(rows)
+
+    def _add_pieces(self, x: Sequence, rows: list[Row]) -> None:
+        """A row may use pages that the same step fills, since a layer writes all keys before it attends."""
+        piece = self.runner.piece
+        while _is_prefilling(x) and len(rows) < PIECES:
+            start, x.computed = x.computed, min(x.computed // piece * piece + piece, x.prompt_length - 1)
             rows.append(Row(x.replica, x.ids[start : x.computed], start, x.pages[: pages_for(x.computed)]))
             for k in range(start // PAGE, x.computed // PAGE):
                 self.replicas[x.replica].publish(x.pages[k], x.page_keys[k])
-        self.runner.prefill(rows)
 
     def _make_room(self) -> None:
         """Give each text a slot for its last token. Where none is free, the youngest goes back to wait."""
