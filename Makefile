@@ -13,7 +13,7 @@ NATIVE_SOURCES = $(shell find benchmarks tests/cuda_standin $(PARTS) -name '*.c'
 # llama-cpp-python builds llama.cpp when it is installed: for this CPU, and only the library.
 LLAMA_BUILD := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 
-.PHONY: setup demo test test-reference test-native test-cluster test-deep test-mutants test-programs test-user-programs test-models test-install cuda-bundle test-cuda cuda-report test-cuda-standin test-cuda-standin-slice test-bundle lint format docs conformance bench dist
+.PHONY: setup demo test test-reference test-native test-cluster test-deep test-mutants test-programs test-user-programs test-models test-serve test-install cuda-bundle test-cuda cuda-report test-cuda-standin test-cuda-standin-slice test-bundle lint format docs conformance bench dist
 
 setup: $(READY)
 
@@ -48,10 +48,13 @@ test-user-programs: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m models.user_programs $(ARGS)
 
 test-models: $(READY)
-	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/test_architectures.py tests/models/test_pretrained_models.py $(ARGS)
+	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/test_architectures.py tests/models/test_pretrained_models.py tests/models/engine $(ARGS)
 	DTORCH_TEST_MODELS=all $(BIN)/pytest -s tests/models/checkpoint/test_loading_memory.py
 	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/expert_parallel tests/models/commands/test_plan_training.py
 	PYTHONPATH=tests $(BIN)/python -m models.architectures
+
+test-serve: $(READY)
+	PYTHONPATH=tests $(BIN)/python -m serve.soak $(ARGS)
 
 test-cluster: $(READY)
 	$(BIN)/pytest -s --timeout 3600 tests/cluster/sweeps.py $(ARGS)

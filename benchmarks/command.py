@@ -51,7 +51,6 @@ def command() -> Timers:
     def run() -> tuple[float, Any]:
         pieces = streamed(command_line())
         (started, first), (ended, _) = pieces[0], pieces[-1]
-        # A word is printed once the token after it is known, and here the space is that token's.
         steps = TOKENS - len(tokenizer.encode(first.decode(), add_special_tokens=False))
         return (ended - started) * 1000 / steps, b"".join(piece for _, piece in pieces).decode()
 

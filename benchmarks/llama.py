@@ -25,11 +25,12 @@ SETTINGS = {
 
 
 class Context:
-    """One sequence's cache, on a loaded model."""
+    """The cache of one sequence or of several, on a loaded model."""
 
-    def __init__(self, api: Any, model: Any, flash: bool, cache_type: str) -> None:
+    def __init__(self, api: Any, model: Any, flash: bool, cache_type: str, sequences: int) -> None:
         options = api.llama_context_default_params()
         options.n_ctx = options.n_batch = options.n_ubatch = CONTEXT
+        options.n_ctx, options.n_seq_max = CONTEXT * sequences, sequences
         options.n_threads = options.n_threads_batch = torch.get_num_threads()
         options.flash_attn_type = (
             api.LLAMA_FLASH_ATTN_TYPE_ENABLED if flash else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
@@ -49,6 +50,20 @@ class Context:
         if code := self.api.llama_decode(self.context, self.api.llama_batch_get_one(array, len(tokens))):
             raise RuntimeError(f"llama_decode returned {code}")
         return np.ctypeslib.as_array(self.api.llama_get_logits_ith(self.context, -1), (self.vocabulary,))
+
+    def logits_of_each(self, texts: list[list[int]], start: int) -> np.ndarray:
+        """Append a text to each sequence, which all have `start` tokens. Gives the last logits of each."""
+        entries = [(row, k, token) for row, text in enumerate(texts) for k, token in enumerate(text)]
+        batch = self.api.llama_batch_init(len(entries), 0, 1)
+        batch.n_tokens = len(entries)
+        for at, (row, k, token) in enumerate(entries):
+            batch.token[at], batch.pos[at], batch.logits[at] = token, start + k, k == len(texts[row]) - 1
+            batch.n_seq_id[at], batch.seq_id[at][0] = 1, row
+        code = self.api.llama_decode(self.context, batch)
+        self.api.llama_batch_free(batch)
+        if code:
+            raise RuntimeError(f"llama_decode returned {code}")
+        return np.ctypeslib.as_array(self.api.llama_get_logits(self.context), (len(texts), self.vocabulary))
 
     def all_logits(self, tokens: list[int]) -> np.ndarray:
         """The logits after each token of a new sequence. They are valid until the next call."""
@@ -80,7 +95,7 @@ def prefilling(prompt: list[int], context: Context) -> tuple[float, Any]:
     return (time.perf_counter() - started) * 1000, logits
 
 
-def contexts(file: Path) -> dict[str, Context]:
+def contexts(file: Path, sequences: int = 1) -> dict[str, Context]:
     """The model of a file, with each of the settings."""
     import llama_cpp as api
 
@@ -90,7 +105,7 @@ def contexts(file: Path) -> dict[str, Context]:
     options.n_gpu_layers = 0
     if not (model := api.llama_model_load_from_file(bytes(file), options)):
         raise RuntimeError(f"llama.cpp could not load {file}")
-    return {name: Context(api, model, *setting) for name, setting in SETTINGS.items()}
+    return {name: Context(api, model, *setting, sequences) for name, setting in SETTINGS.items()}
 
 
 def _timers(work: str, file: Path, run: Callable[[Context], tuple[float, Any]]) -> Timers:

@@ -43,7 +43,7 @@ CONSTRAINTS = ROOT / "constraints.txt"
 THIRD_PARTY_PACK = "tests/project/third_party_pack"
 META, CORE, STANDARD, ACME = "dtorch-all", "dtorch-core", "dtorch-ops-standard", "acme-ops"
 FUSED, SYSTEM, CLUSTER = "dtorch-ops-fused", "dtorch-ops-system", "dtorch-cluster"
-NATIVE, QUANTIZED = "dtorch-native", "dtorch-ops-quantized"
+NATIVE, QUANTIZED, SERVE = "dtorch-native", "dtorch-ops-quantized", "dtorch-serve"
 COMMAND_TIMEOUT_S = 900
 
 # These would let the caller's environment or repository show through.
@@ -264,6 +264,13 @@ class Flows:
         found, wanted = env.python("-c", USE_WHAT_IS_LEFT).strip(), "[]" if FUSED in names else "['silu_mul']"
         expect(found == wanted, f"without {names} the trace lists the fusions {found}, expected {wanted}")
 
+    def uninstall_server(self, env: Environment) -> None:
+        expect("--api-key" in env.dtorch("serve", "--help"), "`dtorch serve --help` lacks its options")
+        env.python("-c", "from dtorch_serve import create_app")
+        env.pip("uninstall", "--yes", SERVE)
+        expect("OpenAI" not in env.dtorch("--help"), f"without {SERVE}, `dtorch --help` still lists `serve`")
+        expect(env.generate() == self.text, f"without {SERVE}, `dtorch generate` prints another text")
+
     def without_native_code(self, env: Environment) -> None:
         """First for want of a compiler, then with the pack uninstalled."""
         env.variables |= {"CXX": "no-such-compiler", "DTORCH_CACHE_DIR": str(env.path / "cache")}
@@ -343,6 +350,7 @@ def check_all(scratch: Path, pip: str | None) -> None:
         wheels, sdists = flows.release_files()
     with step("3. Uninstall packs"):  # after 5, to see that another pack's operators stay
         flows.uninstall_pack(minimal)
+        flows.uninstall_server(everything)
         flows.uninstall_optional_packs(everything, [FUSED])
         flows.uninstall_optional_packs(sdists, [SYSTEM, CLUSTER, QUANTIZED])
     with step("7. Without a compiler, and without the native pack"):
