@@ -36,7 +36,7 @@ test-native: $(READY)
 		$(BIN)/pytest tests/native tests/quantized/test_vector_linear.py -k "not instruction_set" --capture sys --ignore tests/native/test_build.py --ignore tests/native/test_kernels_neon.py $(ARGS)
 
 test-deep: $(READY)
-	$(BIN)/dtorch check --examples 1000 $(ARGS)
+	$(BIN)/dtorch check --examples 1000 --jobs 2 $(ARGS)
 
 test-mutants: $(READY)
 	$(BIN)/python tests/mutants.py $(ARGS)
