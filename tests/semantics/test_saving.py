@@ -4,13 +4,12 @@ import copy
 import gc
 import io
 import pickle
-import warnings
 import weakref
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from torch import nn
 from torch.testing import assert_close
 
@@ -65,11 +64,17 @@ def test_assigning_data(place):
     agree(place, program, ar(4, 2), -ar(3, 3))
 
 
-def test_a_plain_tensor_refuses_distributed_data(shard):
-    plain = nn.Parameter(ar(4))
+def test_distributed_data_moves_a_plain_parameter_and_no_other_tensor(shard):
+    plain, parameter = ar(4), nn.Parameter(ar(4))
     with pytest.raises(RuntimeError, match="incompatible tensor type"):
-        plain.data = shard(ar(4))
+        plain.data = shard(-ar(4))
     assert plain.tolist() == [0, 1, 2, 3]
+    parameter.data = ar(4) * 2
+    assert type(parameter) is nn.Parameter
+    parameter.data = value = shard(-ar(4))
+    parameter.square().sum().backward()
+    assert isinstance(parameter, nn.Parameter)
+    assert (parameter.grad.placements, parameter.grad.tolist()) == (value.placements, [0, -2, -4, -6])
 
 
 def test_state_dicts_load_in_both_directions(place):
@@ -129,6 +134,32 @@ def test_saved_views_share_and_later_saves_see_writes(place):
     agree(place, program, ar(4, 3) * (1 + 1j))
 
 
+def test_torch_save_holds_one_storage_at_a_time(shard):
+    class Watched(io.BytesIO):
+        def write(self, data):
+            gathered.append(len(trace.collectives))
+            return super().write(data)
+
+    tensors, gathered = [shard(ar(64) + k) for k in range(3)], []
+    with dt.trace() as trace:
+        torch.save(tensors, file := Watched())
+    assert sorted(set(gathered)) == [0, 1, 2, 3]
+    assert_close(torch.load(io.BytesIO(file.getvalue())), whole(tensors))
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_each_format_keeps_classes_and_attributes(shard, zipped):
+    parameter, noted = nn.Parameter(shard(ar(4))), shard(ar(4).to(torch.bfloat16))
+    parameter.note = noted.note = "kept"
+    torch.save(
+        [parameter, noted, shard(ar(4))[:0]], file := io.BytesIO(), _use_new_zipfile_serialization=zipped
+    )
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu")
+    assert [type(x) for x in loaded] == [nn.Parameter, torch.Tensor, torch.Tensor]
+    assert [x.tolist() for x in loaded] == [[0, 1, 2, 3], [0, 1, 2, 3], []]
+    assert loaded[0].note == loaded[1].note == "kept"
+
+
 @pytest.fixture
 def models():
     config = transformers.LlamaConfig(
@@ -164,12 +195,14 @@ def test_save_pretrained(models, tmp_path):
         gc.enable()
 
 
-def test_safetensors_takes_a_full_state_dict_and_refuses_shards(models, tmp_path):
+def test_safetensors_takes_a_state_dict_and_a_tied_model(models, tmp_path):
     plain, model = models
-    save_file(dm.full_state_dict(model.model), tmp_path / "weights")
-    assert_close(load_file(tmp_path / "weights"), dict(plain.model.state_dict()), rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match="full_tensor"), warnings.catch_warnings(action="ignore"):
-        save_file(model.model.state_dict(), tmp_path / "weights")
+    for state in (dm.full_state_dict(model.model), model.model.state_dict()):
+        save_file(state, tmp_path / "weights")
+        assert_close(load_file(tmp_path / "weights"), dict(plain.model.state_dict()), rtol=0, atol=0)
+    for name, each in (("theirs", plain), ("ours", model)):
+        save_model(each, tmp_path / name)
+    assert_close(load_file(tmp_path / "ours"), load_file(tmp_path / "theirs"), rtol=0, atol=0)
 
 
 def test_a_static_cache_gives_the_same_tokens(models):

@@ -52,7 +52,9 @@ def test_numpy_values_mix_in(shard):
     [
         lambda x: int(x.data_ptr()),
         torch.utils.dlpack.to_dlpack,
-        lambda x: x.untyped_storage().data_ptr(),
+        lambda x: int(x.untyped_storage().data_ptr()),
+        lambda x: torch.empty(0).set_(x.untyped_storage()),
+        lambda x: x.storage(),
         lambda x: x.apply_(abs),
         lambda x: x.share_memory_(),
     ],

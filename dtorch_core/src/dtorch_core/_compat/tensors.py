@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -52,6 +53,11 @@ def set_offset(wrapper: torch.Tensor, offset: int) -> None:
     set_flags(moved, wrapper.is_conj(), wrapper.is_neg())
     moved.__dict__.update(wrapper.__dict__)
     set_data(wrapper, moved)
+
+
+def is_archiver(frame: FrameType | None) -> bool:
+    """Whether a frame is the one in which `torch.save` pickles an object for its zip format."""
+    return frame is not None and frame.f_code is torch.serialization._save.__code__
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

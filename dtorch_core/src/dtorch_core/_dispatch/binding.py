@@ -11,7 +11,13 @@ import torch
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site
 from dtorch_core._compat import OpOverload
-from dtorch_core._dispatch import conjugate_views, pipeline_stages, storage_calls, unsharded_call
+from dtorch_core._dispatch import (
+    conjugate_views,
+    pipeline_stages,
+    storage_calls,
+    unsharded_call,
+    valueless_calls,
+)
 from dtorch_core._dispatch.arguments import map_tensors, written_tensors
 from dtorch_core._errors import PluginError
 from dtorch_core._operators.factory import OperatorFactory, common_mesh, spec_of
@@ -70,6 +76,9 @@ def bind(
 ) -> Binding:
     """Try in order: the tensor's own calls, an operator, torch's composite, and the packs' fallback."""
     binding = Binding(op)
+    if args and (serve := valueless_calls.server(op, args[0])):
+        binding.function = partial(serve, op)
+        return binding
     mixed = pipeline_stages.spans_stages(tensors)
     mesh = next(x.device_mesh for x in tensors if isinstance(x, Tensor)) if mixed else common_mesh(tensors)
     assert mesh is not None

@@ -17,8 +17,9 @@ from dtorch_core._layout.spec import allocate
 from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.kernel import compute_unsharded
 from dtorch_core._runtime.strategy import CallStrategy
-from dtorch_core._tensor.aliasing import Ref
+from dtorch_core._tensor.aliasing import Ref, root_of
 
+NO_STORAGE = "a distributed tensor has no single storage: use tensor.full_tensor()"
 _META = torch.device("meta")
 
 
@@ -88,12 +89,20 @@ class Window(NamedTuple):
             return bool(covered(flags, other).any())
 
 
-@dataclass(frozen=True)
+def storage_bytes(ref: Ref) -> int:
+    meta = root_of(ref).operand.meta
+    return extent(meta) * meta.dtype.itemsize
+
+
+@dataclass(frozen=True, order=True)
 class Address:
-    """What `data_ptr()` gives. Libraries compare two to find a tie. Any use as a number is an error."""
+    """What `data_ptr()` gives. Libraries compare two to find a tie or an overlap. It is no number."""
 
     storage: int
     offset: int
+
+    def __add__(self, count: int) -> Address:
+        return Address(self.storage, self.offset + count)
 
     def __index__(self) -> NoReturn:
         raise DTorchError("a distributed tensor has no single memory address: use tensor.full_tensor()")
@@ -101,4 +110,24 @@ class Address:
     def _refuse(self, other: object) -> NoReturn:
         self.__index__()
 
-    __add__ = __radd__ = __sub__ = __rsub__ = __mod__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+    __radd__ = __sub__ = __rsub__ = __mod__ = _refuse
+    _as_parameter_ = property(__index__)  # what ctypes asks for
+
+
+@dataclass(frozen=True)
+class Storage:
+    """What `untyped_storage()` gives: enough to tell which tensors share one, and how large it is."""
+
+    start: Address
+    length: int
+
+    def data_ptr(self) -> Address:
+        return self.start
+
+    def nbytes(self) -> int:
+        return self.length
+
+    size = nbytes
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(NO_STORAGE)

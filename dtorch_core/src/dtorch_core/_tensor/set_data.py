@@ -13,7 +13,7 @@ from torch import nn
 
 from dtorch_core import _compat
 from dtorch_core._errors import InputError
-from dtorch_core._runtime.runtime import runtime
+from dtorch_core._runtime.runtime import runtime, start_hooks
 from dtorch_core._tensor.aliasing import new_epoch
 from dtorch_core._tensor.gradients import GradientPlacer
 from dtorch_core._tensor.plain_gradients import is_plain_hook
@@ -99,3 +99,15 @@ def _forward_gradients(old: torch.Tensor, tensor: torch.Tensor) -> None:
 
     old.grad = None
     _compat.set_gradient_hooks(old, OrderedDict(), OrderedDict({0: forward}))
+
+
+def _assign_data(parameter: nn.Parameter, value: torch.Tensor) -> None:
+    (set_data if isinstance(value, Tensor) else _compat.set_data)(parameter, value)  # type: ignore[arg-type]
+
+
+def _accept_distributed_data() -> None:
+    """Let `parameter.data = distributed` move a plain parameter to the mesh, as it would move it to a GPU."""
+    nn.Parameter.data = property(_compat.get_data, _assign_data)  # type: ignore[assignment]
+
+
+start_hooks.append(_accept_distributed_data)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -21,8 +22,9 @@ from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime, runtime
 from dtorch_core._tensor import saving
-from dtorch_core._tensor.addresses import Address, byte_offset
+from dtorch_core._tensor.addresses import NO_STORAGE, Address, Storage, byte_offset, storage_bytes
 from dtorch_core._tensor.aliasing import Ref, current, has_moved, new_epoch, root_of
+from dtorch_core._tensor.valueless import is_valueless, valueless_ref
 
 _make_wrapper, _forbid_data_ptr = _compat.make_wrapper, _compat.forbid_data_ptr
 _SHORT_CHAIN = 16
@@ -69,6 +71,11 @@ class Tensor(torch.Tensor):
         return [spec.local_shape(index) for index in range(spec.mesh.size())]
 
     @property
+    def has_values(self) -> bool:
+        """False from when a tensor on torch's meta device is distributed until all of it is written."""
+        return not is_valueless(self._ref)
+
+    @property
     def write_count(self) -> int:
         """A number that grows with each write to the storage, through any view and in any mode."""
         root = root_of(self._ref)
@@ -108,6 +115,7 @@ class Tensor(torch.Tensor):
         """Lay the storage out anew on its mesh. Every alias and view of it follows. It takes no view."""
         rt, ref, site = runtime(), self._ref, current_site()
         source = ref.operand.spec
+        source.check_live()
         if ref.parent is not None or source.meta.compact() is not source.meta:
             raise PlacementError("redistribute_ cannot move a view: move its base, or call redistribute()")
         target = Spec.of(source.meta, source.mesh, Layout.of(placements, source.mesh, source.meta.shape))
@@ -121,6 +129,8 @@ class Tensor(torch.Tensor):
 
     def _copy_to(self, spec: Spec) -> Tensor:
         rt, site = runtime(), current_site()
+        if is_valueless(self._ref):
+            return wrap(rt, valueless_ref(spec))
         with rt.lock:
             return wrap(rt, Ref(data_movement.copy_to(rt, current(rt, self._ref, site), spec, site)))
 
@@ -192,9 +202,15 @@ class Tensor(torch.Tensor):
 
     const_data_ptr = data_ptr
 
-    def untyped_storage(self) -> torch.UntypedStorage:
+    def untyped_storage(self) -> Any:
+        """The `data_ptr()` and size of the storage that it would have on one device. It has no memory."""
+        return Storage(Address(id(root_of(self._ref)), 0), storage_bytes(self._ref))
+
+    def share_memory_(self) -> NoReturn:
         """Raise DTorchError: a distributed tensor has no single storage."""
-        raise DTorchError("a distributed tensor has no single storage: use tensor.full_tensor()")
+        raise DTorchError(NO_STORAGE)
+
+    storage = _typed_storage = share_memory_
 
     def is_shared(self) -> bool:
         """False: it is never in shared memory."""
@@ -286,7 +302,8 @@ class Tensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle the global value, so that the file opens anywhere, without DTorch."""
         flagged = self.is_conj() or self.is_neg()
-        value = None if flagged else saving.plain_view(runtime(), self._ref, current_site())
+        lazily = _compat.is_archiver(sys._getframe().f_back)
+        value = None if flagged else saving.plain_view(runtime(), self._ref, current_site(), lazily)
         value = (self._read() if value is None else value).requires_grad_(self.requires_grad)
         if self._plain_class:
             value = _compat.make_subclass(self._plain_class, value, self.requires_grad)
@@ -383,6 +400,8 @@ def lift(value: torch.Tensor, spec: Spec) -> Tensor:
     """Distribute a plain tensor at the user's request."""
     rt, site = runtime(), current_site()
     rt.executor.check_mesh(spec.mesh)
+    if value.is_meta and rt.executor.holds_values:
+        return wrap(rt, valueless_ref(spec))
     with rt.lock:
         tensor = wrap(rt, Ref(data_movement.upload(rt, value, spec, site)))
     data_movement.note_shards("scatter", spec, None, site)

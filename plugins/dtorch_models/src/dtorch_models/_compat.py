@@ -89,6 +89,36 @@ def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: x for name, x in (*module._parameters.items(), *module._buffers.items()) if x is not None}
 
 
+def unsaved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """A module's own buffers that `state_dict` leaves out."""
+    unsaved = module._non_persistent_buffers_set
+    return {name: x for name, x in module._buffers.items() if name in unsaved and x is not None}
+
+
+def saved_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {k: x for k, x in own_tensors(module).items() if k not in module._non_persistent_buffers_set}
+
+
+def unchecked_prefixes(module: nn.Module) -> list[str]:
+    """How the keys start, after a module's own prefix, that torch's usual loading does not judge."""
+    hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
+    usual = str(module._load_from_state_dict.__module__).startswith("torch.nn.modules")
+    if not usual or not all(map(is_own_hook, hooks)):
+        return [""]
+    extra = ["_extra_state"] if type(module).set_extra_state is not nn.Module.set_extra_state else []
+    return extra + [f"{name}." for name, inner in module._modules.items() if inner is None]
+
+
+def has_loading_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(optimizer._optimizer_load_state_dict_pre_hooks)
+
+
+def initialiser(module: nn.Module) -> Any:
+    """The method with which a transformers model initialises each module in it. None for another module."""
+    kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return module._init_weights if isinstance(module, kind) else None
+
+
 def child(module: nn.Module, name: str) -> nn.Module | None:
     """A module's child by name. Unlike `getattr`, it does not look in a model that a wrapper forwards to."""
     return None if isinstance(module, torch.jit.ScriptModule) else module._modules.get(name)

@@ -16,6 +16,9 @@ from dtorch_models._expert_parallel.rows import AddRows, TakeRows
 from dtorch_models._fully_sharded.prefetch import prefetch
 from dtorch_models._generation.attention import CacheAttention, PagedAttention, PagedWrite, native_kernel
 from dtorch_models._patches.experts import EXPERTS_PRODUCT, experts_product, has_grouped_mm
+from dtorch_models._tools.install import install_tools
+
+install_tools()
 
 
 @dt.hookimpl

@@ -8,7 +8,8 @@ from typing import Any
 
 import dtorch_core as dt
 from dtorch_models._api.parallelize import distribute_model
-from dtorch_models._checkpoint.loading import WeightReader, load_deferred
+from dtorch_models._checkpoint.adapters import load_adapter
+from dtorch_models._checkpoint.loading import WeightReader, find_checkpoints, load_deferred
 from dtorch_models._common.meshes import dim_names
 from dtorch_models._common.quantization import checked_scheme
 from dtorch_models._dry_run.inputs import ModelInputs
@@ -34,7 +35,7 @@ def from_pretrained(
     checkpoint that cannot be read so, such as a quantized one, is loaded whole, with a warning.
 
     Args:
-        name_or_path: A name on the Hugging Face hub, or a folder.
+        name_or_path: A name on the Hugging Face hub, or a folder. A PEFT adapter is put on its base.
         mesh: The devices. The names of its dims choose the parallelism, as for `parallelize`.
         model_class: A model class or an auto class. By default, the class that the config names.
         strict: If false, weights that the checkpoint lacks are newly initialised, and are no error.
@@ -53,7 +54,8 @@ def from_pretrained(
     dim_names(mesh)
     check_micro_batches(mesh, micro_batches)
     quantize = checked_scheme(quantize)
-    model = load_deferred(name_or_path, model_class, strict, options)
+    checkpoint, adapter = find_checkpoints(name_or_path, model_class, options)
+    model = load_deferred(checkpoint, model_class, strict, options)
     reader = WeightReader(model)
     try:
         distribute_model(
@@ -70,4 +72,6 @@ def from_pretrained(
         reader.close()
     for tensor in reader.deferred:
         del tensor.source
+    if adapter:
+        load_adapter(model, adapter, strict)
     return model

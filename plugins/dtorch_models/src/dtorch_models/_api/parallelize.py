@@ -36,6 +36,7 @@ from dtorch_models._weights.distribute import (
     distribute_all,
     refreshing_views,
 )
+from dtorch_models._weights.meta_device import computing_buffers
 from dtorch_models._weights.pickling import install_pickling
 from dtorch_models._weights.quantization import Quantization
 
@@ -123,7 +124,7 @@ def distribute_model(
         for tensor in attribute_tensors(module):
             targets.setdefault(id(tensor), Target(tensor, meshes[module], None))
     quantized.distribute(targets, place)
-    with refreshing_views(model):
+    with refreshing_views(model), computing_buffers(model):
         distribute_all(list(targets.values()), place)
     quantized.install()
 

@@ -39,6 +39,12 @@ class Deferred(torch.Tensor):
     def tolist(self) -> Any:
         return self.source.read().tolist()
 
+    def is_pinned(self, device: object = None) -> bool:
+        return False
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.source.read().__reduce_ex__(protocol)
+
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, op: _compat.OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None

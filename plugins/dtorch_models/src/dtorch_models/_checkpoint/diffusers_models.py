@@ -13,7 +13,8 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._checkpoint.deferred import Deferred, NeedsValuesError
-from dtorch_models._checkpoint.files import HUB_OPTIONS, Checkpoint, listed
+from dtorch_models._checkpoint.files import HUB_OPTIONS, Checkpoint
+from dtorch_models._checkpoint.matching import listed
 from dtorch_models._checkpoint.sources import Source
 
 _LOADER_OPTIONS = (*HUB_OPTIONS, "dtype", "torch_dtype", "variant", "low_cpu_mem_usage", "use_safetensors")

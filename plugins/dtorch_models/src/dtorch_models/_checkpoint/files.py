@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from transformers.utils.hub import cached_file
 
 import dtorch_core as dt
+from dtorch_models import _compat
+from dtorch_models._checkpoint.matching import Shapes, check_optimizer_state, listed, shapes_of
 from dtorch_models._checkpoint.sources import Source, file_sources
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_LISTED = 8
 
 
 def weights_name(stem: str, variant: str | None) -> str:
@@ -48,10 +49,29 @@ def read_index(path: str | Path) -> dict[str, str]:
     return files
 
 
-def listed(items: Iterable[str]) -> str:
-    """The first few items, for a message."""
-    items = sorted(items)
-    return ", ".join(items[:_LISTED]) + (f" and {len(items) - _LISTED} more" if items[_LISTED:] else "")
+def _unpickled(path: str | Path, load: Callable[..., Any]) -> Any:
+    try:
+        return load(path)
+    except OSError as error:
+        raise dt.InputError(f"cannot read {path}: {error}") from None
+    except Exception as error:  # unpickling a damaged file raises almost any type
+        raise dt.InputError(f"{path} is truncated, or is no file of weights: {error}") from error
+
+
+def stored_shapes(path: str | Path) -> Shapes:
+    """What a file of weights holds, without their values. Raises InputError if it is damaged."""
+    if str(path).endswith(".safetensors"):
+        return shapes_of(file_sources(str(path)))
+    return shapes_of(_unpickled(path, partial(torch.load, map_location="meta", weights_only=True)))
+
+
+def check_optimizer_file(
+    path: str | Path, optimizer: torch.optim.Optimizer, load: Callable[..., Any]
+) -> None:
+    """Raise InputError if the state that `load` maps from a file is damaged, or does not fit."""
+    saved = _unpickled(path, partial(load, map_location="cpu"))
+    if not _compat.has_loading_hooks(optimizer):
+        check_optimizer_state(str(path), optimizer, saved)
 
 
 def is_path(name: str) -> bool:
@@ -63,7 +83,7 @@ class Checkpoint:
     """The files of one model, in a folder or on the hub. `options` are those of `from_pretrained`."""
 
     def __init__(self, name: str, options: Mapping[str, Any]) -> None:
-        self.name = name
+        self.name, self.is_local = name, os.path.isdir(name)
         self.hub = {key: options[key] for key in HUB_OPTIONS if options.get(key) is not None}
         self._variant = options.get("variant")
 
@@ -72,9 +92,11 @@ class Checkpoint:
 
     def find(self, filename: str) -> str | None:
         """A file's path, after downloading it if need be. Workers may have another working directory."""
-        if os.path.isdir(self.name):
+        if self.is_local:
             path = os.path.abspath(os.path.join(str(self), filename))
             return path if os.path.isfile(path) else None
+        from transformers.utils.hub import cached_file
+
         found = cached_file(self.name, filename, _raise_exceptions_for_missing_entries=False, **self.hub)
         return found and os.path.abspath(found)
 
@@ -119,10 +141,7 @@ class Checkpoint:
         for name in sorted(names):
             if not (path := self.find(name)):
                 raise dt.InputError(f"{self} lacks the file {name}, which {index} names")
-            try:
-                torch.load(path, map_location="meta", weights_only=True)
-            except Exception as error:  # unpickling a damaged file raises almost any type
-                raise dt.InputError(f"{path} is truncated, or is no file of weights: {error}") from error
+            stored_shapes(path)
 
     def check_fit(
         self,

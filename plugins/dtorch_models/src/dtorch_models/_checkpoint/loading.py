@@ -15,6 +15,7 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._checkpoint import diffusers_models, transformers_models
+from dtorch_models._checkpoint.adapters import base_of, find_adapter
 from dtorch_models._checkpoint.deferred import Deferred, NeedsValuesError
 from dtorch_models._checkpoint.files import Checkpoint, is_path, read_json
 from dtorch_models._checkpoint.read_operator import ReadWeightParam
@@ -100,9 +101,7 @@ def _special_format(
         if options.get(name) or config.get(name):
             return f"it has a {name}"
     extra = getattr(getattr(cls, "config_class", None), "extra_files", None)
-    return (
-        "it has an adapter or other extra files" if extra or checkpoint.find("adapter_config.json") else None
-    )
+    return "it has extra files" if extra else None
 
 
 def _build(checkpoint: Checkpoint, cls: Any, strict: bool, options: dict[str, Any]) -> nn.Module:
@@ -132,10 +131,10 @@ def _load_whole(
     return cast(nn.Module, model)
 
 
-def load_deferred(
-    name_or_path: str | os.PathLike[str], model_class: type | None, strict: bool, options: dict[str, Any]
-) -> nn.Module:
-    """Build a checkpoint's model with Deferred weights. Where that cannot be done, warn and load it whole."""
+def find_checkpoints(
+    name_or_path: str | os.PathLike[str], model_class: type | None, options: dict[str, Any]
+) -> tuple[Checkpoint, Checkpoint | None]:
+    """Check the arguments. Returns the model's checkpoint, and that of an adapter to put on it."""
     for name in _REFUSED:
         if options.get(name):
             raise dt.InputError(
@@ -152,6 +151,15 @@ def load_deferred(
     if is_path(name) and not os.path.isdir(name):
         raise dt.InputError(f"there is no folder {name}")
     checkpoint = Checkpoint(name, options)
+    if (adapter := find_adapter(checkpoint)) is None:
+        return checkpoint, None
+    return base_of(checkpoint, adapter, options), checkpoint
+
+
+def load_deferred(
+    checkpoint: Checkpoint, model_class: type | None, strict: bool, options: dict[str, Any]
+) -> nn.Module:
+    """Build a checkpoint's model with Deferred weights. Where that cannot be done, warn and load it whole."""
     cls, config = _choose_class(checkpoint, model_class, options)
     check_library_scheme(
         options.get("quantization_config") or config.get("quantization_config"), loaded=False

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import inspect
 import os
-import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_models._checkpoint.deferred import Deferred
 from dtorch_models._checkpoint.sources import Memo, Source, window
+from dtorch_models._checkpoint.writing import staged_weights, write_weights
 from dtorch_models._common.modules import StandIn
 from dtorch_models._common.quantization import check_unquantized
 
@@ -75,6 +74,16 @@ class _InMemory(Source):
         part = self.tensor if out.shape == self.shape else self.tensor[window(starts, out.shape)]
         out.copy_(part.full_tensor() if isinstance(part, dt.Tensor) else part)
 
+    def read(self, memo: Memo | None = None) -> torch.Tensor:
+        if isinstance(self.tensor, dt.Tensor):
+            return self.tensor.full_tensor_async(on_cpu=True).result().contiguous()
+        return super().read(memo)
+
+
+def in_memory(tensor: torch.Tensor) -> Source:
+    """The Source that reads a plain or distributed tensor."""
+    return _InMemory(tuple(tensor.shape), tensor.dtype, tensor.detach())
+
 
 def _sources(model: Any, state: dict[str, Any], original_format: bool) -> dict[str, Source]:
     """What the files will hold: transformers keeps a tied weight once, and undoes its conversions."""
@@ -85,15 +94,18 @@ def _sources(model: Any, state: dict[str, Any], original_format: bool) -> dict[s
             aliases = [name for name in names if name in model.all_tied_weights_keys]
             for name in aliases[len(aliases) == len(names) :]:
                 del state[name]
-    state = {name: Deferred(_InMemory(tuple(x.shape), x.dtype, x.detach())) for name, x in state.items()}
+    state = {name: Deferred(in_memory(x)) for name, x in state.items()}
     if original_format and not is_diffusers(type(model)):
         from transformers.core_model_loading import revert_weight_conversion
 
         state = revert_weight_conversion(model, state)
-    return {
-        name: x.source if isinstance(x, Deferred) else _InMemory(tuple(x.shape), x.dtype, x)
-        for name, x in state.items()
-    }
+    return {name: x.source if isinstance(x, Deferred) else in_memory(x) for name, x in state.items()}
+
+
+def _with_adapter_gathered(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """Of a model with an adapter, transformers saves that alone. The rest can stay on the devices."""
+    saved = {x.data_ptr() for x in model.get_adapter_state_dict(state_dict=dict(state)).values()}
+    return state | full_state_dict({key: x for key, x in state.items() if x.data_ptr() in saved})
 
 
 def _byte_count(size: int | str) -> int:
@@ -131,7 +143,6 @@ class SavePretrained(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         from dtorch_models._checkpoint.transformers_models import no_progress_bar
-        from dtorch_models._checkpoint.writing import staged, write_weights
 
         method, signature = self._method(), self.__signature__
         model, cls = method.__self__, type(method.__self__)
@@ -151,14 +162,17 @@ class SavePretrained(StandIn):
             return
         given = options.pop("state_dict", None)
         state = dict(model.state_dict() if given is None else given)
-        adapted = getattr(model, "hf_quantizer", None) or getattr(model, "_hf_peft_config_loaded", False)
-        if not getattr(model, "_hf_peft_config_loaded", False):  # then only the adapter is written
+        if not (adapted := getattr(model, "_hf_peft_config_loaded", False)):  # then only that is written
             check_unquantized(state)
+        quantized = getattr(model, "hf_quantizer", None)
 
-        with staged(folder, weights_stem(cls), options.get("variant")) as staging:
+        with staged_weights(folder, weights_stem(cls), options.get("variant")) as staging:
             if is_diffusers(cls):
                 model.save_config(staging)
-            elif special or adapted or not _derives_from(cls, "transformers.", "PreTrainedModel"):
+            elif adapted:
+                method(str(staging), state_dict=_with_adapter_gathered(model, state), **options)
+                return
+            elif special or quantized or not _derives_from(cls, "transformers.", "PreTrainedModel"):
                 method(str(staging), state_dict=full_state_dict(state), **options)
                 return
             else:
@@ -170,25 +184,8 @@ class SavePretrained(StandIn):
             write_weights(staging, sources, weights_stem(cls), options.get("variant"), limit)
 
 
-def save_adapters_whole() -> None:
-    """Make peft gather an adapter's tensors before it saves them, since it reads their addresses."""
-    module: Any = sys.modules.get("peft.peft_model")
-    collect: Any = getattr(module, "get_peft_model_state_dict", None)
-    if collect is None or hasattr(collect, "reads_distributed"):
-        return
-
-    @wraps(collect)
-    def whole(*args: Any, **kwargs: Any) -> Any:
-        state = collect(*args, **kwargs)
-        return full_state_dict(state) if any(isinstance(x, dt.Tensor) for x in state.values()) else state
-
-    vars(whole)["reads_distributed"] = True
-    module.get_peft_model_state_dict = whole
-
-
 def install_saving(model: nn.Module) -> None:
     """Give a model, and each model inside it such as a backbone, a `save_pretrained` that streams."""
-    save_adapters_whole()
     for part in model.modules():
         method = getattr(type(part), "save_pretrained", None)
         if method and (is_diffusers(type(part)) or "state_dict" in inspect.signature(method).parameters):

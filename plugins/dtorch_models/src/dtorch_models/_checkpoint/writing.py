@@ -1,13 +1,13 @@
-"""Writing safetensors a few rows at a time, and swapping a finished checkpoint for the one before."""
+"""Writing safetensors a few rows at a time, in the place of a folder's earlier weights."""
 
 from __future__ import annotations
 
 import json
 import math
 import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,7 +15,9 @@ import torch
 import dtorch_core as dt
 from dtorch_models._checkpoint.files import index_name, read_index, weights_name
 from dtorch_models._checkpoint.sources import DTYPES, Source
+from dtorch_models._checkpoint.staging import staged
 
+_METADATA = {"format": "pt"}
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
@@ -23,10 +25,10 @@ def _size(source: Source) -> int:
     return math.prod(source.shape) * source.dtype.itemsize
 
 
-def _write_file(path: Path, sources: Mapping[str, Source]) -> None:
+def write_file(path: Path, sources: Mapping[str, Source], metadata: Mapping[str, str] | None) -> None:
     """Write one safetensors file, block by block. The library's writer needs all tensors in memory."""
     keys = sorted(sources, key=lambda key: (-sources[key].dtype.itemsize, key))  # so that each is aligned
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for key in keys:
         source, start, end = sources[key], end, end + _size(sources[key])
@@ -60,11 +62,11 @@ def write_weights(
         held += _size(source)
     single = weights_name(stem, variant)
     if len(shards) == 1:
-        return _write_file(folder / single, sources)
+        return write_file(folder / single, sources, _METADATA)
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"{single.removesuffix('.safetensors')}-{number:05}-of-{len(shards):05}.safetensors"
-        _write_file(folder / name, shard)
+        write_file(folder / name, shard, _METADATA)
         files |= dict.fromkeys(shard, name)
     index = {"metadata": {"total_size": sum(map(_size, sources.values()))}, "weight_map": files}
     (folder / index_name(stem, variant)).write_text(
@@ -79,66 +81,21 @@ def _shards(index: Path) -> set[str]:
     return set()
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _publish(staging: Path, folder: Path, single: str, index: str) -> None:
-    """Move a staged checkpoint into `folder`. At each moment a loader finds all old weights, or all new."""
+def _stale_weights(single: str, index: str, staging: Path, folder: Path) -> set[str]:
+    """The files of the earlier weights. New shards get other names, for a file system that has no links."""
     old, new = _shards(folder / index), _shards(staging / index)
     if old & new:  # overwriting them one by one would leave a mixture that loads without complaint
         names = {name: name.replace("-", "-b-", 1) for name in new}
         content = json.loads((staging / index).read_text("utf-8"))
         content["weight_map"] = {key: names[name] for key, name in content["weight_map"].items()}
         (staging / index).write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", "utf-8")
-        new = {(staging / name).rename(staging / other).name for name, other in names.items()}
-    files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
-    for file in files:
-        _flush(staging / file)
-    for file in sorted(files, key=lambda file: (file.name not in new, file.name not in (single, index))):
-        (folder / file).parent.mkdir(exist_ok=True, parents=True)
-        os.replace(staging / file, folder / file)
-    with suppress(OSError):  # not every system can flush a folder
-        _flush(folder)
-    if new or Path(single) in files:
-        for name in (single if new else index, *sorted(old - new - {single})):
-            (folder / name).unlink(missing_ok=True)
+        for name, other in names.items():
+            (staging / name).rename(staging / other)
+    return {single, index, *old} if new or (staging / single).exists() else set()
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Make saves into one folder take turns. The system frees the lock of a process that dies."""
-    with ExitStack() as held:
-        with suppress(ImportError, OSError):  # not every system can lock a folder
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            held.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child shares the descriptor
-        yield
-
-
-@contextmanager
-def staged(folder: Path, stem: str, variant: str | None) -> Iterator[Path]:
-    """A hidden folder to write into. Its files go to `folder` only if the block ends well."""
+def staged_weights(folder: str | Path, stem: str, variant: str | None) -> AbstractContextManager[Path]:
+    """A hidden folder to write a model into. Its weights replace those in `folder`, sharded or not."""
     if variant and (os.sep in variant or "/" in variant):
         raise dt.InputError(f"variant is part of a file's name, such as 'fp16', and cannot be {variant!r}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except (FileExistsError, NotADirectoryError):
-        raise dt.InputError(f"cannot save into {folder}, which is not a folder") from None
-    hidden = folder / ".dtorch-saving"
-    staging = hidden / (folder.resolve().name or "model")  # push_to_hub names the repository after it
-    with _locked(folder):
-        shutil.rmtree(hidden, ignore_errors=True)  # left by a save that was killed
-        staging.mkdir(parents=True)
-        try:
-            yield staging
-            _publish(staging, folder, weights_name(stem, variant), index_name(stem, variant))
-        finally:
-            shutil.rmtree(hidden, ignore_errors=True)
+    return staged(folder, partial(_stale_weights, weights_name(stem, variant), index_name(stem, variant)))

@@ -1,4 +1,4 @@
-"""Placing what enters a distributed model later: a parameter, a module, a loaded state, an optimizer's state.
+"""Placing what enters a distributed model later: a parameter, a module, or a loaded state.
 
 torch reports these to global hooks, which do nothing for a module that has no Location.
 """
@@ -20,7 +20,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_models import _compat
-from dtorch_models._checkpoint.saving import save_adapters_whole
 from dtorch_models._common.meshes import batch_dims, named_placements, only
 from dtorch_models._common.modules import ModuleMeshes, is_layer, is_transposed
 from dtorch_models._common.quantization import CODES
@@ -34,12 +33,15 @@ from dtorch_models._weights.distribute import (
     dim_order,
     distribute_all,
     has_memory,
+    is_on,
     permuted,
     refreshing_views,
 )
+from dtorch_models._weights.meta_device import install_to_empty
+from dtorch_models._weights.optimizers import before_step
+from dtorch_models._weights.states import install_state_loading
 
 LOCATION_ATTRIBUTE = "_dtorch_location"
-_HOST_STATE = ("step", "mu_product", "eta", "mu")  # what torch's optimizers keep as plain scalars
 
 
 class FeatureSplit(NamedTuple):
@@ -120,7 +122,7 @@ _sources = weakref.WeakKeyDictionary()
 def _distributed_alias(tensor: torch.Tensor, mesh: dt.DeviceMesh) -> dt.Tensor | None:
     """The distributed tensor that was made of the same memory, if neither has changed since."""
     for window, held in _sources.get(tensor.untyped_storage(), ()):
-        if (alias := held()) is None or not _is_on(alias, mesh) or alias.dtype != tensor.dtype:
+        if (alias := held()) is None or not is_on(alias, mesh) or alias.dtype != tensor.dtype:
             continue
         order = dim_order(tensor, tensor.detach().as_strided(*window))
         if order is not None and alias.shape == window[0]:
@@ -128,11 +130,6 @@ def _distributed_alias(tensor: torch.Tensor, mesh: dt.DeviceMesh) -> dt.Tensor |
             if torch.equal(value.full_tensor().to(tensor.device), tensor):
                 return value
     return None
-
-
-def _is_on(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> bool:
-    """Whether a tensor is on this mesh, or on a stage of the same pipeline."""
-    return (tensor.device_mesh.pipeline or tensor.device_mesh) == (mesh.pipeline or mesh)
 
 
 def _shard(tensor: dt.Tensor, target: Target) -> None:
@@ -175,7 +172,6 @@ def _on_module(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     _adopt(new, old, location, targets)
     with refreshing_views(new):
         _distribute(targets)
-    save_adapters_whole()
 
 
 def _adopt(new: nn.Module, old: nn.Module | None, outer: Location, targets: list[Target]) -> None:
@@ -194,7 +190,7 @@ def _adopt(new: nn.Module, old: nn.Module | None, outer: Location, targets: list
         split_batches(new, location.mesh)
     before = {} if old is None else _compat.own_tensors(old)
     for name, tensor in _compat.own_tensors(new).items():
-        adapting = name == "weight" and not before and has_memory(tensor)
+        adapting = name == "weight" and not before and (isinstance(tensor, dt.Tensor) or has_memory(tensor))
         found = _adapter_target(new, tensor, location) if adapting else None
         targets.append(_stored(found or _target(tensor, before.get(name), location.mesh)))
     for name, inner in new.named_children():
@@ -247,30 +243,11 @@ def _copy_like(given: dt.Tensor, old: Any) -> dt.Tensor:
     return copy_weight(given, old.device_mesh, extend.placements_like(old, old.shape))
 
 
-def _before_step(optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-    """Move optimizer state from before `parallelize`, or from a checkpoint, to its parameter's mesh."""
-    for parameter, state in optimizer.state.items():
-        if isinstance(parameter, dt.Tensor) and isinstance(state, dict):
-            for key, value in state.items():
-                if isinstance(value, torch.Tensor) and _is_misplaced(key, value, parameter):
-                    old = parameter if value.shape == parameter.shape else None
-                    state[key] = dt.distribute_tensor(*_target(value, old, parameter.device_mesh))
-
-
-def _is_misplaced(key: object, value: torch.Tensor, parameter: dt.Tensor) -> bool:
-    if isinstance(value, dt.Tensor):
-        if value.device_mesh == parameter.device_mesh:
-            return False
-        return value.shape == parameter.shape or not _is_on(value, parameter.device_mesh)
-    on_host = not value.ndim and (parameter.ndim or key in _HOST_STATE)
-    return not on_host and has_memory(value)
-
-
 def check_plain(model: nn.Module, mesh: dt.DeviceMesh) -> None:
     """Raise InputError if a model is lazy or already distributed. It may share weights with one on `mesh`."""
     for module in model.modules():
         tensors = _compat.own_tensors(module).values()
-        foreign = any(isinstance(x, dt.Tensor) and not _is_on(x, mesh) for x in tensors)
+        foreign = any(isinstance(x, dt.Tensor) and not is_on(x, mesh) for x in tensors)
         if foreign or (_location(module) and (module is model or PLAN_ATTRIBUTE in vars(module))):
             raise dt.InputError("this model is already distributed: parallelize it only once")
         if any(map(nn.parameter.is_lazy, tensors)):
@@ -299,4 +276,6 @@ def install_additions(model: nn.Module, meshes: ModuleMeshes) -> None:
 def _register_hooks() -> None:
     nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
     nn.modules.module.register_module_module_registration_hook(_on_module)
-    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_pre_hook(before_step)
+    install_state_loading()
+    install_to_empty()

@@ -36,6 +36,11 @@ def has_memory(x: torch.Tensor) -> bool:
     return ordinary and not (x.is_meta or x.is_nested or nn.parameter.is_lazy(x)) and x.numel() > 0
 
 
+def is_on(tensor: dt.Tensor, mesh: dt.DeviceMesh) -> bool:
+    """Whether a tensor is on this mesh, or on a stage of the same pipeline."""
+    return (tensor.device_mesh.pipeline or tensor.device_mesh) == (mesh.pipeline or mesh)
+
+
 def _span(x: torch.Tensor) -> tuple[int, int]:
     """A tensor's first address, and the one after its last."""
     reach = sum((size - 1) * step for size, step in zip(x.shape, x.stride(), strict=True))
