@@ -111,7 +111,7 @@ def test_weights_that_stay_in_floats_are_named(kind, changes, left):
 
 def test_lora_trains_and_the_weights_do_not(tmp_path):
     peft = pytest.importorskip("peft")
-    model, plain = pair()
+    model, plain = pair(tie_word_embeddings=True)
     with pytest.raises(dt.InputError, match="cannot be trained"):
         model(IDS, labels=IDS).loss.backward()
     config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
@@ -139,7 +139,8 @@ def test_other_code_reads_a_weight_and_cannot_write_it():
     layer.weight.requires_grad = False
     with dt.trace() as trace:
         assert_close(x @ layer.weight.T, x @ expected.weight.T)
-    assert "quantized weight" in trace.fallbacks[0].reason
+        assert_close(layer.weight.sum(0), expected.weight.sum(0))
+    assert [fallback.name for fallback in trace.fallbacks] == ["sum"]
     assert (layer.weight.shape, layer.weight.dtype) == ((32, 64), torch.float32)
     found = torch.autograd.grad(model(x).square().sum(), [x, layer.bias])
     wanted = torch.autograd.grad(plain(x).square().sum(), [x, expected.bias])
@@ -180,7 +181,7 @@ def test_torchao_weights_keep_their_values(tmp_path, scheme):
     assert codes.dtype == (torch.uint8 if scheme == "int4" else torch.int8)
     with dt.strict():
         logits = model(IDS).logits
-    assert_close(logits, plain(IDS).logits)
+    torch.testing.assert_close(logits.full_tensor(), plain(IDS).logits)
 
 
 def test_other_schemes_are_refused_by_name(tmp_path):

@@ -40,23 +40,23 @@ def products(draw):
     return x.flatten(1).clamp(-99, 99), codes, torch.randn(columns, groups) / 1024
 
 
-def assert_rounds(found, x, codes, scales, bias=0):
-    """Each input may be off by half a step of 16 bits under its group's largest."""
+def assert_rounds(found, x, codes, scales, bias=0, exact=False):
+    """Each input may be off by half a step under its group's largest: one of 16 bits, or of 23."""
     weight = values(codes, scales.double())
-    exact, steps = x.double() @ weight.T + bias, x.double().unflatten(1, (-1, 32)).abs().amax(2) / 32767
-    bound = 0.6 * steps.repeat_interleave(32, 1) @ weight.abs().T
+    wanted, steps = x.double() @ weight.T + bias, x.double().unflatten(1, (-1, 32)).abs().amax(2) / 32767
+    bound = 0.6 / (128 if exact else 1) * steps.repeat_interleave(32, 1) @ weight.abs().T
     kind = torch.finfo(found.dtype)
-    assert ((found - exact).abs() <= bound + kind.eps * (exact.abs() + kind.tiny)).all()
+    assert ((found - wanted).abs() <= bound + kind.eps * (wanted.abs() + kind.tiny)).all()
 
 
 @settings(max_examples=int(EXAMPLES or 25))
-@given(products(), dtypes, dtypes, st.booleans())
-def test_it_rounds_only_its_input_and_each_row_alone(kernel, product, dtype, scale_dtype, biased):
+@given(products(), dtypes, dtypes, st.booleans(), st.booleans())
+def test_it_rounds_only_its_input_and_each_row_alone(kernel, product, dtype, scale_dtype, biased, exact):
     x, codes, scales = product[0].to(dtype), product[1], product[2].to(scale_dtype)
     bias = torch.randn(len(codes), dtype=scale_dtype) if biased else None
-    found = kernel(x, codes, scales, bias)
-    assert_rounds(found, x, codes, scales, bias if biased else 0)
-    assert found.dtype == dtype and torch.equal(found[-1], kernel(x[-1], codes, scales, bias))
+    found = kernel(x, codes, scales, bias, exact)
+    assert_rounds(found, x, codes, scales, bias if biased else 0, exact)
+    assert found.dtype == dtype and torch.equal(found[-1], kernel(x[-1], codes, scales, bias, exact))
 
 
 def test_zeros_stay_zeros_and_what_is_not_finite_spreads_along_its_row(kernel):
@@ -102,12 +102,12 @@ def test_each_instruction_set(tmp_path, name):
     subprocess.run([compiler, *flags, *folders, source, "-o", driver], check=True)
 
     @settings(max_examples=int(EXAMPLES))
-    @given(products())
-    def check(product):
+    @given(products(), st.booleans())
+    def check(product, exact):
         x, codes, scales = product
-        sizes = torch.tensor([*x.shape, *scales.shape, 8 if codes.dtype == torch.int8 else 4])
+        sizes = torch.tensor([*x.shape, *scales.shape, 8 if codes.dtype == torch.int8 else 4, exact])
         data = b"".join(each.numpy().tobytes() for each in (sizes, x, scales, codes))
         output = subprocess.run([*run, driver], input=data, capture_output=True, check=True).stdout
-        assert_rounds(torch.frombuffer(bytearray(output), dtype=x.dtype).view(len(x), -1), *product)
+        assert_rounds(torch.frombuffer(bytearray(output), dtype=x.dtype).view(len(x), -1), *product, 0, exact)
 
     check()

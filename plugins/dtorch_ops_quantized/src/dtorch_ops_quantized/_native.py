@@ -50,10 +50,12 @@ def linear_kernel(operator: Linear, shard: dt.ShardInfo) -> Callable[..., torch.
     floats = all(x is None or x.dtype in _FLOATS for x in (operator.inputs[0], *operator.inputs[2:]))
     if shard.device.type != "cpu" or not floats or not width or width % (groups * GROUP) or not available():
         return None
-    adds_bias = operator.adds_bias(shard)
+    adds_bias, exact = operator.adds_bias(shard), operator.param["exact"]
 
     def kernel(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> Any:
-        return torch.ops.dtorch_quantized.vector_linear.default(x, codes, scales, bias if adds_bias else None)
+        return torch.ops.dtorch_quantized.vector_linear.default(
+            x, codes, scales, bias if adds_bias else None, exact
+        )
 
     vars(kernel)["narrow_inputs"] = operator.narrow_inputs
     return kernel

@@ -45,9 +45,13 @@ def _lookup(ids: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, dtype:
 
 @torch.library.custom_op("dtorch_quantized::linear", mutates_args=())
 def linear(
-    x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None = None
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    exact: bool = False,
 ) -> torch.Tensor:
-    """`x @ weight.T + bias`, in the dtype of `x`."""
+    """`x @ weight.T + bias`, in the dtype of `x`. Unless `exact`, `x` may be rounded to 16 bits."""
     _linear_shape(x, codes, scales, bias)
     return _product(x, codes, scales, bias)
 
@@ -86,7 +90,7 @@ def _embedding_shape(ids: torch.Tensor, codes: torch.Tensor, scales: torch.Tenso
     return (*ids.shape, width)
 
 
-linear.register_fake(lambda x, *weight: x.new_empty(_linear_shape(x, *weight)))
+linear.register_fake(lambda x, *rest: x.new_empty(_linear_shape(x, *rest[:3])))
 embedding.register_fake(lambda ids, codes, scales: scales.new_empty(_embedding_shape(ids, codes, scales)))
 dequantize.register_fake(lambda codes, scales: scales.new_empty(len(codes), _width(codes, scales)))
 
@@ -128,12 +132,13 @@ class Linear(dt.LibraryOperator):
     @classmethod
     def examples(cls) -> Iterator[_Example]:
         for index, weight in enumerate(_example_weights()):
-            yield cls.example(torch.randn(2, 3, 4 * GROUP), *weight, None if index % 3 else torch.randn(6))
+            bias = None if index % 3 else torch.randn(6)
+            yield cls.example(torch.randn(2, 3, 4 * GROUP), *weight, bias, exact=index > 1)
 
     @classmethod
-    def check_hints(cls, param: dt.OpParam) -> dt.CheckHints:
-        # The vector kernel rounds each group of `x` to 16 bits, and gives NaN for an infinity there.
-        return dt.CheckHints(tolerance=32, finite=True)
+    def check_hints(cls, param: Any) -> dt.CheckHints:
+        # The vector kernel gives NaN for an infinity in `x`.
+        return dt.CheckHints(tolerance=1 if param["exact"] else 32, finite=True)
 
 
 class Embedding(dt.LibraryOperator):

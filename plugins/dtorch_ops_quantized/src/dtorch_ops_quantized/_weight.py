@@ -121,21 +121,22 @@ class QuantizedWeight(_ReadOnly):
 
     _parameters: dict[str, Any]
     _transposed: bool
+    _exact: bool
 
-    def __new__(cls, parameters: dict[str, Any], transposed: bool) -> QuantizedWeight:
+    def __new__(cls, parameters: dict[str, Any], transposed: bool, exact: bool) -> QuantizedWeight:
         codes, scales = parameters[_CODES], parameters[_SCALES]
         shape = len(codes), codes.shape[1] * codes_per_byte(codes.dtype)
         weight: QuantizedWeight = _compat.make_wrapper(
             cls, shape[::-1] if transposed else shape, dtype=scales.dtype, device=scales.device
         )
-        weight._parameters, weight._transposed = parameters, transposed
+        weight._parameters, weight._transposed, weight._exact = parameters, transposed, exact
         return weight
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return QuantizedWeight, (self._parameters, self._transposed)
+        return QuantizedWeight, (self._parameters, self._transposed, self._exact)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedWeight:
-        return QuantizedWeight(copy.deepcopy(self._parameters, memo), self._transposed)
+        return QuantizedWeight(copy.deepcopy(self._parameters, memo), self._transposed, self._exact)
 
     @property
     def _scales(self) -> torch.Tensor:
@@ -152,10 +153,15 @@ class QuantizedWeight(_ReadOnly):
         self._scales.requires_grad_(requires_grad)
         return self
 
+    def t(self) -> QuantizedWeight:
+        return QuantizedWeight(self._parameters, not self._transposed, self._exact)
+
+    T = property(t)  # type: ignore[assignment]
+
     def _read(self, op: Any, before: Sequence[Any] = (), after: Sequence[Any] = ()) -> torch.Tensor:
         """Call `op` with the codes and scales between its other arguments."""
         codes, scales = self._parameters[_CODES], self._scales
-        x, bias = (*before, *after) if op is linear else (None, None)
+        x, bias = (before[0], after[0]) if op is linear else (None, None)
         result: torch.Tensor
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (scales, x, bias)):
             result = _Frozen.apply(lambda: op(*before, codes, scales, *after), codes, scales, x, bias)
@@ -182,7 +188,7 @@ def _product(x: Any, weight: Any, bias: Any, transposed: bool) -> torch.Tensor |
         return None
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    return weight._read(linear, [x], [bias])
+    return weight._read(linear, [x], [bias, weight._exact])
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
@@ -191,6 +197,10 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> torch.Tensor | None:
 
 def _addmm(input: Any, mat1: Any, mat2: Any, **options: Any) -> torch.Tensor | None:
     return None if options else _product(mat1, mat2, input, True)
+
+
+def _matmul(input: Any, other: Any, **options: Any) -> torch.Tensor | None:
+    return None if options else _product(input, other, None, True)
 
 
 def _embedding(input: Any, weight: Any, max_norm: float | None = None, **options: Any) -> torch.Tensor | None:
@@ -202,22 +212,32 @@ _DIRECT: dict[Any, Callable[..., torch.Tensor | None]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
     torch.addmm: _addmm,
+    torch.matmul: _matmul,
+    torch.Tensor.matmul: _matmul,
 }
 
 
-def set_weight(layer: nn.Module, codes: torch.Tensor, scales: torch.Tensor, transposed: bool = False) -> None:
+def set_weight(
+    layer: nn.Module,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    *,
+    transposed: bool = False,
+    exact: bool = False,
+) -> None:
     """Replace a layer's parameter `weight` by the parameters `weight_scales` and `weight_codes`.
 
     `layer.weight` is then a read-only stand-in with the old shape and the dtype of the scales. `linear`,
-    `embedding` and `addmm` read the codes in place. Any other call gets a float copy, which a trace lists.
+    `embedding`, `addmm` and `matmul` read the codes in place. Other calls get a float copy, as traces show.
 
     Args:
         layer: A module with a matrix `weight`.
         codes: A parameter with codes, as `quantize` gives them.
         scales: One with their scales. While it requires a gradient, `backward` raises InputError.
         transposed: The layer's weight is `[K, N]`, as that of transformers' Conv1D is.
+        exact: Products are as precise as in float32. Otherwise a CPU rounds their inputs to 16 bits.
     """
     del layer.weight
     parameters = _compat.parameter_table(layer)
     parameters.update({_SCALES: scales, _CODES: codes})  # code takes a model's dtype from its first one
-    vars(layer)["weight"] = QuantizedWeight(parameters, transposed)
+    vars(layer)["weight"] = QuantizedWeight(parameters, transposed, exact)

@@ -136,6 +136,6 @@ class Quantization:
             return
         from dtorch_ops_quantized import set_weight
 
-        for (_, layers, _), (codes, scales) in zip(self._weights, self._made, strict=True):
+        for (_, layers, bits), (codes, scales) in zip(self._weights, self._made, strict=True):
             for layer in layers:
-                set_weight(layer, codes, scales, is_transposed(layer))
+                set_weight(layer, codes, scales, transposed=is_transposed(layer), exact=bits is None)

@@ -30,7 +30,7 @@ static Pointer floats(const at::Tensor& x) {
 // It is boxed, which is how the runner calls it, and is quicker to compile.
 static void vector_linear(const c10::OperatorHandle&, torch::jit::Stack* stack) {
     const auto argument = [&](int index) {
-        const c10::IValue& value = torch::jit::peek(*stack, index, 4);
+        const c10::IValue& value = torch::jit::peek(*stack, index, 5);
         return value.isNone() ? at::Tensor() : value.toTensor().contiguous();
     };
     const at::Tensor x = argument(0), codes = argument(1), scales = argument(2), bias = argument(3);
@@ -47,16 +47,17 @@ static void vector_linear(const c10::OperatorHandle&, torch::jit::Stack* stack) 
     at::Tensor out(at::detail::empty_cpu(shape, x.scalar_type()));
     if (out.numel()) {
         const auto* bytes = static_cast<const int8_t*>(codes.const_data_ptr());
-        const Product p{x.numel() / depth, depth,          columns,      per_row,    bytes,
-                        floats(x),         floats(scales), floats(bias), floats(out)};
+        const Product p{x.numel() / depth, depth,          columns,      per_row,     bytes,
+                        floats(x),         floats(scales), floats(bias), floats(out), stack->back().toBool()};
         bits == 8 ? multiply<8>(p, parallel) : multiply<4>(p, parallel);
     }
-    torch::jit::drop(*stack, 3);
+    torch::jit::drop(*stack, 4);
     stack->back() = std::move(out);
 }
 
 TORCH_LIBRARY_FRAGMENT(dtorch_quantized, library) {
-    library.def("vector_linear(Tensor x, Tensor codes, Tensor scales, Tensor? bias) -> Tensor");
+    library.def(
+        "vector_linear(Tensor x, Tensor codes, Tensor scales, Tensor? bias, bool exact=False) -> Tensor");
     auto kernel = torch::CppFunction::makeFromBoxedFunction<&vector_linear>();
     library.impl("vector_linear", torch::dispatch(c10::DispatchKey::CPU, std::move(kernel)));
 }

@@ -3,6 +3,8 @@
 // whatever the number of rows and threads.
 #pragma once
 
+#include <initializer_list>
+
 #include <kernels/memory.h>
 
 namespace dtorch::quantized {
@@ -17,41 +19,36 @@ struct Product {
     int64_t rows, depth, columns, scales_per_row;
     const int8_t* codes;
     Pointer x, scales, bias, out;
+    bool exact; // a second product, of what rounding x left over, makes the result as good as float32's
 };
 
-// Rounds a group of x to integers, in the order in which `unpack` gives the weights. Returns their scale.
+// Rounds a group of x to integers, in the order in which `unpack` gives the weights, and returns their scale.
+// `values` are left with the remainders.
 template <int bits>
-DTORCH_INLINE float round_group(const float* x, Halves* to) {
-    Floats values[2 * vectors], most = {}, poison = {};
+DTORCH_INLINE float round_group(Floats (&values)[2 * vectors], Halves* to) {
+    Floats most = {}, poison = {}, rounded[2 * vectors], apart[2 * vectors];
     DTORCH_UNROLL
-    for (int v = 0; v < 2 * vectors; v++) {
-        values[v] = load(x + v * lanes);
-        most = larger(most, (Floats)((Words)values[v] & 0x7fffffff));
-        poison += values[v] * 0.0f;
+    for (const Floats value : values) {
+        most = larger(most, (Floats)((Words)value & 0x7fffffff));
+        poison += value * 0.0f;
     }
     const float top = largest(most), scale = top > 0x1p-100f ? top / 32767 : 0x1p-114f;
-    // After this addition the low bits of a float are its nearest integer.
-    const auto rounded = [=, inverse = splat(1 / scale)](Floats value) {
-        return (Words)multiply_add(value, inverse, splat(0x1.8p23f));
-    };
-    const auto joined = [=](Floats first, Floats second) {
-        return (Halves)((rounded(shuffle<evens>(first, second)) & 0xffff) |
-                        rounded(shuffle<odds>(first, second)) << 16);
-    };
-    if constexpr (bits == 8) {
-        DTORCH_UNROLL
-        for (int v = 0; v < vectors; v++)
-            to[v] = joined(values[2 * v], values[2 * v + 1]);
-    } else {
-        Floats apart[2 * vectors]; // the even elements, then the odd ones
-        DTORCH_UNROLL
-        for (int v = 0; v < vectors; v++) {
-            apart[v] = shuffle<evens>(values[2 * v], values[2 * v + 1]);
-            apart[vectors + v] = shuffle<odds>(values[2 * v], values[2 * v + 1]);
-        }
-        DTORCH_UNROLL
-        for (int v = 0; v < vectors; v++)
-            to[v] = joined(apart[2 * v], apart[2 * v + 1]);
+    const Floats rounder = splat(0x1.8p23f); // adding it leaves the nearest integer in a float's low bits
+    DTORCH_UNROLL
+    for (int v = 0; v < 2 * vectors; v++) {
+        rounded[v] = multiply_add(values[v], splat(1 / scale), rounder);
+        values[v] = multiply_add(rounder - rounded[v], splat(scale), values[v]);
+    }
+    DTORCH_UNROLL
+    for (int v = 0; v < vectors; v++) { // the even elements, then the odd ones
+        apart[v] = shuffle<evens>(rounded[2 * v], rounded[2 * v + 1]);
+        apart[vectors + v] = shuffle<odds>(rounded[2 * v], rounded[2 * v + 1]);
+    }
+    DTORCH_UNROLL
+    for (int v = 0; v < vectors; v++) {
+        const Floats low = bits == 8 ? apart[v] : shuffle<evens>(apart[2 * v], apart[2 * v + 1]);
+        const Floats high = bits == 8 ? apart[vectors + v] : shuffle<odds>(apart[2 * v], apart[2 * v + 1]);
+        to[v] = (Halves)(((Words)low & 0xffff) | (Words)high << 16);
     }
     return scale + sum(poison); // NaN if any element is not finite
 }
@@ -87,6 +84,21 @@ struct Rounded {
     }
 };
 
+// A column's scales from `first` on, once for each of its groups, where several of those share one.
+__attribute__((noinline)) inline void repeat_scales(const Product& p, int64_t first, int64_t groups,
+                                                    float* to) {
+    const int64_t sharing = groups / p.scales_per_row;
+    dispatch_type(p.scales, [&]<class T>(const T* scales) {
+        for (int64_t index = 0; index < p.scales_per_row; index++) {
+            T same[lanes];
+            for (T& each : same)
+                each = scales[first + index];
+            for (int64_t at = 0; at < sharing; at += lanes) // it may write up to a vector past the end
+                store(to + index * sharing + at, load(same));
+        }
+    });
+}
+
 // For each row of x and each picked column: a group's scale in the weight times that in x.
 template <int rows>
 DTORCH_INLINE void multiply_scales(const Product& p, Rounded x, const int64_t (&picked)[tile_columns],
@@ -97,17 +109,13 @@ DTORCH_INLINE void multiply_scales(const Product& p, Rounded x, const int64_t (&
         for (int c = 0; c < tile_columns; c++) {
             const int64_t first = picked[c] * p.scales_per_row;
             prefetch(scales + first, 256);
-            for (int64_t at = 0; at < x.groups; at += lanes) {
-                Floats own;
-                if (p.scales_per_row == x.groups) { // lanes past the row's end are never used
-                    own = load(scales + first + at, total - first - at);
-                } else {
-                    T repeated[lanes];
-                    const uint32_t sharing = x.groups / p.scales_per_row;
-                    for (int i = 0; i < lanes; i++)
-                        repeated[i] = scales[first + uint32_t(min(at + i, x.groups - 1)) / sharing];
-                    own = load(repeated);
-                }
+            float* repeated = to + rows * tile_columns * x.padded;
+            if (x.groups != p.scales_per_row)
+                repeat_scales(p, first, x.groups, repeated);
+            for (int64_t at = 0; at < x.groups; at += lanes) { // lanes past the row's end are never used
+                const Floats own = x.groups != p.scales_per_row
+                                       ? load(repeated + at)
+                                       : load(scales + first + at, total - first - at);
                 DTORCH_UNROLL
                 for (int r = 0; r < rows; r++)
                     store(to + (r * tile_columns + c) * x.padded + at, own * load(x.from(r).scales + at));
@@ -155,7 +163,7 @@ DTORCH_INLINE void multiply_tile(const Product& p, Rounded x, const int64_t (&pi
 // Columns `begin` to `end` for some rows. A core reads memory fastest from several distant places at once.
 template <int bits>
 void multiply_columns(const Product& p, Rounded x, int64_t rows, int64_t begin, int64_t end, float* out) {
-    const Scratch factors(tile_rows * tile_columns * x.padded);
+    const Scratch factors((tile_rows * tile_columns + 1) * x.padded + lanes);
     const int64_t length = divide_up(end - begin, tile_columns);
     for (int64_t step = 0; step < length; step++) {
         int64_t picked[tile_columns];
@@ -170,34 +178,43 @@ void multiply_columns(const Product& p, Rounded x, int64_t rows, int64_t begin, 
     }
 }
 
+// Rounds a row of x into `parts` rows. Each has what the one before it left over.
+template <int bits>
+void round_row(const float* x, int parts, Rounded to) {
+    for (int part = 0; part < parts; part++)
+        store(to.from(part).scales + to.padded - lanes, Floats{});
+    for (int64_t g = 0; g < to.groups; g++) {
+        Floats values[2 * vectors];
+        std::memcpy(values, x + g * group, sizeof values);
+        for (int part = 0; part < parts; part++)
+            to.from(part).scales[g] = round_group<bits>(values, to.from(part).values + g * vectors);
+    }
+}
+
 template <int bits>
 void multiply(const Product& p, Parallel parallel) {
-    const int64_t groups = p.depth / group, padded = round_up(groups, lanes),
-                  height = min(p.rows, block_rows);
-    const bool in_place = p.out.type == Type::float32;
-    const Scratch values(height * p.depth / 2), scales(height * padded), spare(max(p.depth, p.columns)),
-        wide(in_place ? 0 : height * p.columns);
+    const int64_t groups = p.depth / group, padded = round_up(groups, lanes);
+    const int64_t parts = p.exact ? 2 : 1, height = min(p.rows * parts, block_rows);
+    const bool in_place = p.out.type == Type::float32 && !p.exact;
+    const Scratch values(height * p.depth / 2), scales(height * padded),
+        wide(in_place ? 0 : height * p.columns), spare(max(p.depth, p.bias.data ? p.columns : 0));
     const Rounded x{reinterpret_cast<Halves*>(values.data()), scales.data(), groups, padded};
-    for (int64_t top = 0; top < p.rows; top += block_rows) {
-        const int64_t rows = min(block_rows, p.rows - top);
-        for (int64_t row = 0; row < rows; row++) {
-            const float* given = as_floats(p.x + (top + row) * p.depth, 1, p.depth, spare.data());
-            const Rounded to = x.from(row);
-            store(to.scales + padded - lanes, Floats{});
-            for (int64_t g = 0; g < groups; g++)
-                to.scales[g] = round_group<bits>(given + g * group, to.values + g * vectors);
-        }
+    for (int64_t top = 0; top < p.rows; top += block_rows / parts) {
+        const int64_t rows = min(block_rows / parts, p.rows - top);
+        for (int64_t row = 0; row < rows; row++)
+            round_row<bits>(as_floats(p.x + (top + row) * p.depth, 1, p.depth, spare.data()), parts,
+                            x.from(row * parts));
         float* out = in_place ? static_cast<float*>(p.out.data) + top * p.columns : wide.data();
         constexpr int64_t unit = 16; // columns: threads do not share a cache line of the result
-        parallel_for(parallel, divide_up(p.columns, unit), unit * p.depth * rows / 4,
-                     [&](int64_t begin, int64_t end) {
-                         multiply_columns<bits>(p, x, rows, begin * unit, min(end * unit, p.columns), out);
-                     });
+        parallel_for(
+            parallel, divide_up(p.columns, unit), unit * p.depth * rows / 4, [&](int64_t begin, int64_t end) {
+                multiply_columns<bits>(p, x, rows * parts, begin * unit, min(end * unit, p.columns), out);
+            });
         const float* bias = p.bias.data ? as_floats(p.bias, 1, p.columns, spare.data()) : nullptr;
-        for (int64_t row = 0; row < rows; row++, out += p.columns) {
-            if (bias)
-                each_vector(p.columns, [&](int64_t at, auto n) {
-                    store(out + at, load(out + at, n) + load(bias + at, n), n);
+        for (int64_t row = 0; row < rows; row++, out += parts * p.columns) {
+            for (const float* addend : {p.exact ? out + p.columns : static_cast<const float*>(nullptr), bias})
+                each_vector(addend ? p.columns : 0, [&](int64_t at, auto n) {
+                    store(out + at, load(out + at, n) + load(addend + at, n), n);
                 });
             if (!in_place)
                 narrow(out, p.columns, p.out + (top + row) * p.columns);
