@@ -13,6 +13,7 @@ nav:
       - running/models.md
       - running/loading.md
       - running/generation.md
+      - running/quantization.md
       - running/serving.md
       - running/tensor-parallel.md
       - running/pipeline.md
