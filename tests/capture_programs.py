@@ -74,5 +74,6 @@ PROGRAMS = {
     "shared outputs": stateless(shared_outputs),
     "constants": stateless(with_constants),
     "plain random": stateless(lambda x: x + torch.randn(4)),
+    "random": stateless(lambda x: torch.rand_like(x) + torch.randn(4) * torch.dropout(x, 0.5, True)),
     "reduction": stateless(lambda x, y: (x @ y).sum()),
 }

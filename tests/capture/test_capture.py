@@ -223,19 +223,17 @@ def test_reading_a_value_names_the_line(mesh, read, distributed, inference):
     assert x.sum().item() == 6
 
 
-def test_random_operators_on_the_mesh_are_refused(mesh):
-    with pytest.raises(dt.CaptureError, match="random numbers"):
-        dt.capture(torch.rand_like)(dt.zeros(4, device_mesh=mesh))
+def test_a_draw_that_needs_distributed_values_is_refused(mesh):
+    with pytest.raises(dt.CaptureError, match="value is read"):
+        dt.capture(torch.bernoulli)(dt.zeros(4, device_mesh=mesh))
 
 
-def test_gradients_raise(mesh):
+def test_a_backward_pass_from_outside_raises(mesh):
     weight = dt.distribute_tensor(ar(4).requires_grad_(), mesh)
     captured = dt.capture(lambda x: x * weight)
     for _ in range(3):
         with pytest.raises(dt.CaptureError, match="cannot differentiate"):
             (captured(ar(4)) + weight).sum().backward()
-    with pytest.raises(dt.CaptureError, match="gradients are computed"):
-        dt.capture(lambda: weight.sum().backward())()
 
 
 def test_a_replayed_write_invalidates_what_autograd_saved(mesh):

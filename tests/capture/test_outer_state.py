@@ -82,7 +82,7 @@ def shape_of_an_argument(place):
 
 
 def gradient_of_an_argument(place):
-    weight = nn.Parameter(place(ar(4)))
+    weight = place(ar(4))
     weight.grad = place(ar(4))
     return lambda x, p: x if p.grad is None else x + p.grad, [weight]
 

@@ -143,3 +143,16 @@ def test_both_ways_to_start_autograd_can_be_wrapped(monkeypatch):
     _compat.wrap_backward(lambda run: lambda *args, **kwargs: started.append(1) or run(*args, **kwargs))
     (x * 2).backward()
     assert torch.autograd.grad(x * 3, x) == (3,) and x.grad == 2 and len(started) == 2
+
+
+def test_autograds_graph_can_be_walked():
+    leaf = torch.ones(2, requires_grad=True)
+    earlier, start = leaf * 2, _compat.next_node_number()
+    later, product, accumulator = _compat.graph_behind([earlier.sum()])
+    assert _compat.node_number(product) < start <= _compat.node_number(later)
+    assert _compat.leaf_of(accumulator) is leaf and _compat.leaf_of(product) is None
+    assert not _compat.has_node_hooks(accumulator)
+    accumulator.register_prehook(print)
+    assert _compat.has_node_hooks(accumulator) and not _compat.watches_autograd()
+    with torch.autograd.graph.save_on_cpu():
+        assert _compat.watches_autograd()

@@ -22,14 +22,14 @@ _DEPTH = 6  # of values within values, below which they count by identity
 _OWN_ATTRIBUTES = ("_ref", _compat.PARAMETER_FLAG)
 
 
-def settings() -> tuple[object, ...]:
-    """Torch's switches and DTorch's, as far as they decide what a call does."""
+def settings(modes: bool = True) -> tuple[object, ...]:
+    """Torch's switches and DTorch's, as far as they decide a call. `modes` are grad mode and autocast."""
     return (
-        torch.is_grad_enabled(),
+        modes and torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
-        _compat.autocast_state(),
-        _compat.function_modes() and _compat.default_devices(),
+        modes and _compat.autocast_state(),
+        _compat.default_devices() if _compat.function_modes() else (),
         strictness.get(),
         *map(call, _compat.BACKEND_SWITCHES),
     )
@@ -38,10 +38,14 @@ def settings() -> tuple[object, ...]:
 class Call:
     """The signature of one call, its distinct tensors, and the other objects that count by identity.
 
-    An `obstacle` says why these arguments cannot be captured.
+    An `obstacle` says why these arguments cannot be captured. With `as_weights`, the leaves that require a
+    gradient count by identity too, as a module's do.
     """
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], by_offset: bool) -> None:
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], by_offset: bool, as_weights: bool
+    ) -> None:
+        self._as_weights = as_weights
         self.obstacle: str | None = None
         self.args, self.kwargs = args, kwargs
         self.values, self.shape = [*args, *kwargs.values()], None
@@ -59,6 +63,9 @@ class Call:
 
     def _key(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
+            if self._as_weights and value.requires_grad and value.is_leaf:
+                self.objects.append(value)
+                return torch.nn.Parameter
             position = self.positions.setdefault(id(value), len(self.tensors))
             if position < len(self.tensors):
                 return torch.Tensor, position
@@ -66,6 +73,8 @@ class Call:
             for name in vars(value):
                 if name not in _OWN_ATTRIBUTES:  # its stand-in would lack them
                     self.obstacle = "a tensor among its arguments has attributes of its own"
+            if value.requires_grad and value.layout != torch.strided:
+                self.obstacle = "a sparse tensor among its arguments requires a gradient"
             if type(value) not in _TENSORS:
                 self.obstacle = "it is called with a subclass of Tensor, or a conjugate or negative view"
             return value._spec if isinstance(value, Tensor) else plain_key(value), value.requires_grad
@@ -93,7 +102,7 @@ class Call:
         return kind, *[self._value_key(x, depth - 1) for x in parts]
 
     def with_tensors(self, tensors: list[Any]) -> tuple[Any, Any]:
-        values = [tensors[self.positions[id(x)]] if isinstance(x, torch.Tensor) else x for x in self.values]
+        values = [tensors[self.positions[id(x)]] if id(x) in self.positions else x for x in self.values]
         if self.shape is not None:
             return self.shape.unflatten(values)  # type: ignore[no-any-return]
         return values[: len(self.args)], dict(zip(self.kwargs, values[len(self.args) :], strict=True))
@@ -138,6 +147,11 @@ class Copies:
         real = {id(y): x for x, y, _ in self._tensors + self._containers}
         changed = False
         for tensor, stand_in, place in self._tensors:
+            if stand_in.requires_grad != tensor.requires_grad and stand_in.is_leaf:
+                changed = True
+                tensor.requires_grad_(stand_in.requires_grad)
+                if stand_in.grad is not None:
+                    tensor.grad = stand_in.grad
             if _place(stand_in) != place:
                 changed = True
                 if isinstance(tensor, Tensor):

@@ -6,15 +6,18 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import update_wrapper
 from operator import is_
 from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypeVar
 
+import torch
+
 from dtorch_core import _compat
 from dtorch_core._call_site import Site, current_site
 from dtorch_core._capture.arguments import Call
+from dtorch_core._capture.gradients import gradient_layouts
 from dtorch_core._capture.guards.code_observer import can_observe, collector_paused
 from dtorch_core._capture.guards.guard import Transparent
 from dtorch_core._capture.recorded_call import Candidate, RecordedCall
@@ -35,16 +38,25 @@ _PAUSE = 256  # calls that run uncaptured before a function that failed is tried
 
 @dataclass
 class _Variant:
-    """What is known of the calls that have one signature, and these very `objects` among their arguments."""
+    """What is known of the calls that have one signature, and these very `objects` among their arguments.
+
+    They also find the `gradients` of its `leaves` alike: the first of several micro-batches finds none.
+    """
 
     rt: Runtime
     objects: list[Any]
+    leaves: list[torch.Tensor] = field(default_factory=list)
+    gradients: list[object] = field(default_factory=list)
     recording: Recording | None = None
     candidate: Candidate | None = None  # of the last recording, for the next one to confirm
     failures: int = 0  # since the last replay, as are the `attempts`
     attempts: int = 0
     pause: int = 0
     reason: str = ""
+
+    def fits(self, call: Call) -> bool:
+        alike = all(map(is_, self.objects, call.objects))
+        return alike and (not self.leaves or gradient_layouts(self.leaves) == self.gradients)
 
 
 class CapturedFunction(Protocol[_Arguments, _Result]):
@@ -63,6 +75,7 @@ class Captured(Transparent):
         self._lock = threading.Lock()
         self._variants: OrderedDict[Any, list[_Variant]] = OrderedDict()
         self._by_offset = False  # whether the signature includes where a tensor starts in its storage
+        self._as_weights = False  # whether leaves that require a gradient count by identity
         self._streak = 0  # recordings in a row that no replay has followed
         self._warned: set[str] = set()
 
@@ -76,9 +89,9 @@ class Captured(Transparent):
         rt, site = runtime(), current_site(2)
         if rt.tape is not None or (rt.recorders and rt.recorder()):  # it becomes part of the outer graph
             return self.__wrapped__(*args, **kwargs)
-        if _compat.is_intercepted():
+        if _compat.is_intercepted() or _compat.watches_autograd():
             reason = "it is called under a mode or a transform of torch's, which would miss the calls inside"
-        elif (call := Call(args, kwargs, self._by_offset)).obstacle:
+        elif (call := Call(args, kwargs, self._by_offset, self._as_weights)).obstacle:
             reason = call.obstacle
         elif (recording := (variant := self._variant(rt, call)).recording) and recording.holds():
             if recording.takes(call.tensors):
@@ -104,7 +117,7 @@ class Captured(Transparent):
             variants = self._variants.setdefault(call.key, [])
             self._variants.move_to_end(call.key)
             for variant in variants:
-                if variant.rt is rt and all(map(is_, variant.objects, call.objects)):
+                if variant.rt is rt and variant.fits(call):
                     return variant
             variants[:] = [_Variant(rt, call.objects), *(x for x in variants if x.rt is rt)][:_VARIANTS]
             if len(self._variants) > _SIGNATURES:
@@ -115,9 +128,13 @@ class Captured(Transparent):
         with collector_paused():
             recorded = RecordedCall(variant.rt, self.__wrapped__, self._name, call, variant.candidate)
             result = recorded.run(site, Captured.__call__.__code__, self._compile)
+        if recorded.trains_arguments and not self._as_weights:
+            self._as_weights = True
+            return result
         if recorded.uses_offsets and not self._by_offset:
             self._by_offset = True
-            variant = self._variant(variant.rt, Call(call.args, call.kwargs, True))
+            variant = self._variant(variant.rt, Call(call.args, call.kwargs, True, self._as_weights))
+        variant.leaves, variant.gradients = recorded.leaves, recorded.gradients
         variant.candidate, variant.recording = recorded.candidate, recorded.recording or variant.recording
         variant.attempts += 1
         self._streak += 1
@@ -151,8 +168,10 @@ def capture(
 
     The signature is the shapes, dtypes and placements of the tensors among the arguments, and the other
     arguments. Replays start once two calls have made the same steps, and the second has changed no Python
-    state. A function that does change some runs uncaptured. It cannot read a tensor's value, and records no
-    gradients.
+    state. A function that does change some runs uncaptured. It cannot read a tensor's value.
+
+    It may be a whole training step. The `step` of an optimizer or a scheduler inside it runs at every replay.
+    A backward pass that starts outside cannot enter it.
 
     With `compile=False` devices replay it call by call in Python, where a debugger can follow the kernels.
     """

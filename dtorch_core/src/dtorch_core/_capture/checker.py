@@ -10,19 +10,17 @@ from typing import Any
 import torch
 
 from dtorch_core import _compat
-from dtorch_core._call_site import current_site, describe_site
-from dtorch_core._capture.autograd_flags import AutogradFlags
+from dtorch_core._call_site import current_site
+from dtorch_core._capture.gradients import GradientLog
 from dtorch_core._capture.guards.code_observer import unobserved
 from dtorch_core._capture.guards.snapshot import same
 from dtorch_core._capture.plain_calls import plain_key, read_error, tensors_in
 from dtorch_core._capture.recorder import Recorder
-from dtorch_core._errors import CaptureError
 from dtorch_core._tensor.tensor import Tensor
 
 _SHARES_MEMORY = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__}
 _READS = {torch.Tensor.tolist, torch.Tensor.__repr__, torch.Tensor.__format__, torch.Tensor.__reduce_ex__}
 _READS_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
-_BACKWARD = {torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 _ORDINARY = _PLAIN | {Tensor}
 _GRAD: Any = torch.Tensor.grad
@@ -30,7 +28,12 @@ _GRAD_ACCESS = {_GRAD.__get__, _GRAD.__set__, _GRAD.__delete__}
 _DATA: Any = torch.Tensor.data
 _REQUIRES_GRAD: Any = torch.Tensor.requires_grad
 _FLAGS = {_REQUIRES_GRAD.__get__, _compat.VERSION.__get__}
-_HISTORY = {getattr(torch.Tensor, name).__get__ for name in ("requires_grad", "grad_fn", "is_leaf")}
+_HISTORY = {getattr(torch.Tensor, name).__get__ for name in ("grad_fn", "is_leaf")}
+_HISTORY |= {
+    torch.Tensor.register_hook,
+    torch.Tensor.register_post_accumulate_grad_hook,
+    torch.Tensor.retain_grad,
+}
 _SETS_FLAG = {_REQUIRES_GRAD.__set__, torch.Tensor.requires_grad_}
 
 Readings = list[tuple[Callable[[], object], object]]
@@ -42,54 +45,47 @@ def still_hold(readings: Readings) -> bool:
 
 
 class CallChecker(_compat.FunctionMode):
-    """Checks each torch function that a recorded call makes. `arguments` pairs stand-ins with tensors.
+    """Checks each torch function that a recorded call makes, while it has a `recorder`.
 
-    It keeps autograd out of each call, and leaves the grad mode as the function would find it. It notes
-    whether any tensor in use requires a gradient, and the random `generators` that calls are given.
+    `arguments` has the tensor for each stand-in's id. It notes whether any call `uses_autograd`, whether the
+    function `trains_arguments`, and the random `generators` that calls are given.
     """
 
-    def __init__(self, recorder: Recorder, arguments: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    def __init__(self, gradients: GradientLog, arguments: dict[int, torch.Tensor]) -> None:
         super().__init__()
-        self._recorder, self._arguments = recorder, {id(stand_in): x for stand_in, x in arguments}
-        self._flags = AutogradFlags()
-        for stand_in, x in arguments:
-            if x.requires_grad:
-                self._flags.track(stand_in)
-        self.needs_grad = False
+        self.recorder: Recorder | None = None
+        self._gradients, self._arguments = gradients, arguments
+        self.uses_autograd = self.trains_arguments = False
         self.generators: list[torch.Generator] = []
         self._readings: dict[tuple[int, Any], tuple[torch.Tensor, object]] = {}
 
     def readings_of(self, outside: Container[int]) -> Readings:
-        """The readings of the tensors with these ids, and the shapes of the plain tensors in use."""
-        found, self._readings = self._readings, {}
-        kept = {key: reading for key, reading in found.items() if key[0] in outside}
-        kept |= {(id(x), plain_key): (x, plain_key(x)) for x in self._recorder.plain.held.values()}
-        return [(partial(read, x), value) for (_, read), (x, value) in kept.items()]
+        """The readings of the tensors with these ids."""
+        return [(partial(read, x), value) for (k, read), (x, value) in self._readings.items() if k in outside]
+
+    def forget(self) -> None:
+        self._readings.clear()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, recorder = kwargs or {}, self.recorder
+        if recorder is None:
+            return function(*args, **kwargs)
+        if args and id(args[0]) in self._arguments and (function in _GRAD_ACCESS or function in _HISTORY):
+            return self._of_argument(recorder, function, *args, **kwargs)
         if function in _GRAD_ACCESS:
-            return self._gradient(function, *args)
-        if function in _HISTORY and self._flags.tracks(args[0]):
-            return self._history(function, args[0])
+            return self._gradient(recorder, function, *args)
         if type(function) is FunctionType or _compat.dispatch_modes() > 1 or not _ORDINARY.issuperset(types):
-            self._check(function, args, kwargs)
-            return self._flags.call(function, args, kwargs)
+            self._check(recorder, function, args, kwargs)
+            return function(*args, **kwargs)
         # Only torch and the core run beneath it.
-        return unobserved(self._checked_call, function, args, kwargs)
+        return unobserved(self._checked_call, recorder, function, args, kwargs)
 
-    def _checked_call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        self._check(function, args, kwargs)
-        return self._flags.call(function, args, kwargs)
+    def _checked_call(self, recorder: Recorder, function: Any, args: Any, kwargs: Any) -> Any:
+        self._check(recorder, function, args, kwargs)
+        return function(*args, **kwargs)
 
-    def _check(self, function: Any, args: Any, kwargs: Any) -> None:
-        recorder = self._recorder
-        self.needs_grad = self.needs_grad or _compat.any_requires_grad(*args, **kwargs)
-        if function in _BACKWARD:
-            raise CaptureError(
-                f"gradients are computed at {describe_site(current_site())}, inside dt.capture, "
-                "which records none. Run the backward pass uncaptured."
-            )
+    def _check(self, recorder: Recorder, function: Any, args: Any, kwargs: Any) -> None:
+        self.uses_autograd = self.uses_autograd or torch.is_grad_enabled()
         if function == _DATA.__set__ and recorder.plain.varies(args[0]) and not recorder.rt.is_busy():
             recorder.refuse("it changes the shape or storage of a tensor from outside")
         if kwargs.get("generator") not in (None, torch.default_generator):
@@ -107,27 +103,25 @@ class CallChecker(_compat.FunctionMode):
         if read and (function in _SHARES_MEMORY or any(map(recorder.plain.varies, read))):
             raise read_error(current_site())
 
-    def _gradient(self, access: Any, tensor: torch.Tensor, *value: Any) -> Any:
-        """Get, set or delete `grad`. A stand-in has none of its own."""
-        if id(tensor) in self._arguments:
-            self._recorder.refuse("it uses an argument's .grad. Pass the gradient as an argument")
-            return access(self._arguments[id(tensor)], *value)
-        if access != _GRAD.__get__:
-            self._recorder.refuse("it replaces a tensor's .grad. Write into it, with zero_ for example")
-            return access(tensor, *value)
-        return self._read(access, tensor)
+    def _of_argument(
+        self, recorder: Recorder, function: Any, stand_in: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Ask the argument itself, since a stand-in has another history, and no gradient or hooks."""
+        tensor = self._arguments[id(stand_in)]
+        recorder.refuse("it uses the .grad, the history or the hooks of an argument that is no weight")
+        self.trains_arguments |= tensor.requires_grad and tensor.is_leaf
+        own = stand_in.requires_grad and not tensor.requires_grad
+        return function(stand_in if own else tensor, *args, **kwargs)
 
-    def _history(self, read: Any, tensor: torch.Tensor) -> object:
-        """Answer for a tensor that would require a gradient, but has no flag or history here."""
-        if read == _REQUIRES_GRAD.__get__:
-            return True
-        if id(tensor) not in self._arguments:
-            raise CaptureError(
-                f"a tensor's gradient history is read at {describe_site(current_site())}, inside dt.capture, "
-                "which records none. Call the function uncaptured, or under torch.no_grad()."
-            )
-        self._recorder.refuse("it reads an argument's gradient history")
-        return read(self._arguments[id(tensor)])
+    def _gradient(self, recorder: Recorder, access: Any, tensor: torch.Tensor, *value: Any) -> Any:
+        """Get, set or delete `grad`."""
+        if tensor.is_leaf:
+            self._gradients.touch(tensor)
+        elif access == _GRAD.__get__:
+            return self._read(access, tensor)
+        else:
+            recorder.refuse("it replaces the .grad of a tensor that is no leaf")
+        return access(tensor, *value)
 
     def _read(self, read: Any, tensor: torch.Tensor) -> object:
         value = read(tensor)

@@ -41,7 +41,7 @@ def _storage(tensor: torch.Tensor) -> Any:
 
 
 def _has_state(op: Any) -> bool:
-    return _compat.is_random(op) or not _compat.is_torchs_own(op)
+    return not isinstance(op, _compat.OpOverload) or _compat.is_random(op) or not _compat.is_torchs_own(op)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -61,7 +61,7 @@ def _fill(value: Any, tensors: dict[int, Any]) -> Any:
 
 
 class Step(NamedTuple):
-    """A torch call, or an upload: then `op` is None, and `args` are the tensor, its spec and its label."""
+    """A call, or an upload: then `op` is None, and `args` are the tensor, its spec and its label."""
 
     op: Any
     args: list[Any]
@@ -86,7 +86,7 @@ class PlainProgram:
         """Make the `fixed` tensors now, and return a program that holds them in place of their steps."""
         once = [step for step in self.steps if step.makes and self.fixed.issuperset(step.makes)]
         rest = [step for step in self.steps if not (step.makes and self.fixed.issuperset(step.makes))]
-        made = PlainProgram(once, {}, set()).run([], {}, None)
+        made = PlainProgram(once, {}, set()).run({}, {}, None)
         read = {slot for step in rest for slot in step.reads}
         return PlainProgram(rest, self.held | {slot: x for slot, x in made.items() if slot in read}, set())
 
@@ -98,7 +98,7 @@ class PlainProgram:
             places = [(k, slot) for k, slot in enumerate(args) if type(slot) is _Slot]
             calls.append(
                 (
-                    op and _compat.direct(op),
+                    _compat.direct(op) if isinstance(op, _compat.OpOverload) else op,
                     args,
                     kwargs,
                     places if len(places) == len(reads) else None,
@@ -107,11 +107,9 @@ class PlainProgram:
             )
         return calls
 
-    def run(
-        self, arguments: Sequence[torch.Tensor], uploaded: dict[int, Operand], site: Site
-    ) -> dict[int, Any]:
+    def run(self, given: dict[int, Any], uploaded: dict[int, Operand], site: Site) -> dict[int, Any]:
         """Return the tensors by slot, of which the arguments have the first. Fill in `uploaded`, by label."""
-        tensors = dict(enumerate(arguments)) | self.held
+        tensors = given | self.held
         if not self.steps:
             return tensors
         with torch.no_grad(), _compat.no_autocast():  # the steps were recorded below both
@@ -135,7 +133,28 @@ class PlainProgram:
         return tensors
 
 
-class PlainRecorder(_compat.DispatchMode):
+class PlainMode(_compat.DispatchMode):
+    """Hands the calls on plain tensors to its `recorder`, while it has one."""
+
+    transparent = True
+    recorder: PlainRecorder | None = None
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if Tensor in types:
+            return NotImplemented
+        kwargs = kwargs or {}
+        inputs = tensors_in([*args, *kwargs.values()])
+        if any(isinstance(x, Tensor) for x in inputs):
+            return NotImplemented
+        if self.recorder is None:
+            return op(*args, **kwargs)
+        if _compat.is_composite(op):  # they arrive whole in inference mode, and may hide a read
+            with self:
+                return _compat.run_composite(op, args, kwargs)
+        return self.recorder.call(op, args, kwargs, inputs)
+
+
+class PlainRecorder:
     """Records the calls on plain tensors, and tracks which results may differ at a replay.
 
     A tensor varies if it comes from outside, from a random or custom operator, or from one that varies.
@@ -144,10 +163,7 @@ class PlainRecorder(_compat.DispatchMode):
     itself is making the call, and `refuse` takes the reason why the recording cannot be replayed.
     """
 
-    transparent = True
-
     def __init__(self, internal: Callable[[], bool], refuse: Callable[[str], None]) -> None:
-        super().__init__()
         self._internal, self._refuse = internal, refuse
         self._slots: WeakMap[torch.Tensor, _Slot] = WeakMap()
         self._families: list[int] = []
@@ -181,25 +197,24 @@ class PlainRecorder(_compat.DispatchMode):
     def knows(self, tensor: torch.Tensor) -> bool:
         return tensor in self._slots
 
-    def made(self, tensor: torch.Tensor) -> bool:
-        return tensor in self._slots and self._families[self._slots[tensor]] not in self._outside
+    def derived(self, tensor: torch.Tensor) -> bool:
+        """Whether a recorded call gave it."""
+        return tensor in self._slots and self._slots[tensor] not in self._outside
 
     def varies(self, tensor: torch.Tensor) -> bool:
         return tensor not in self._slots or self._families[self._slots[tensor]] in self._varying
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if Tensor in types:
-            return NotImplemented
-        kwargs = kwargs or {}
-        inputs = tensors_in([*args, *kwargs.values()])
-        if any(isinstance(x, Tensor) for x in inputs):
-            return NotImplemented
+    def note_call(self, function: Any, args: Sequence[Any], result: Any, written: Sequence[Any] = ()) -> None:
+        """Note a call that no dispatcher has seen. Each replay makes it, and gets other values from it."""
+        with _compat.plain_torch():
+            writes = [self.slot(x) for x in tensors_in(written)]
+            self._keep(function, *map_tensors(self.slot, args, {}), tensors_in(args), result, writes)
+
+    def call(self, op: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor]) -> Any:
+        """Make a call of an overload, whose tensors are `inputs`, and note it."""
         if op is torch.ops.aten.lift_fresh.default:  # as from torch.tensor([1, 2])
             self._keep(torch.ops.aten.clone.default, [args[0].clone()], {}, [], args[0], [])
             return args[0]
-        if _compat.is_composite(op):  # they arrive whole in inference mode, and may hide a read
-            with self:
-                return _compat.run_composite(op, args, kwargs)
         result = op(*args, **kwargs)
         if any(x.is_meta for x in inputs or tensors_in(result)):
             return result

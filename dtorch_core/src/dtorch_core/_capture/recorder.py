@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -25,7 +26,7 @@ from dtorch_core._operators.signature import PlacementSignature
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._runtime.strategy import strategy_for
 from dtorch_core._tensor.aliasing import Ref, current, root_of, view_ref
-from dtorch_core._tensor.tensor import Tensor, wrap_view
+from dtorch_core._tensor.tensor import Tensor
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,29 @@ class _Alias(Operator):
         return inputs[:1]
 
 
+def _tied_alias(tensor: torch.Tensor) -> Any:
+    """Another object for the tensor. Gradients pass through it, and a write gives both a history."""
+    if tensor.layout == torch.strided and (tensor.requires_grad or torch.is_grad_enabled()):
+        with torch.enable_grad():
+            return torch.ops.aten.alias.default(tensor)
+    return tensor.detach()
+
+
 class Recorder:
     """Collects the nodes that the recording thread emits, with a label for each operand.
 
     An operand of unknown origin is foreign, and so is all that depends on it.
     The inputs are `arguments`, the roots of tensors `held` from outside, and `uploads`.
+    `refuse` takes a reason why there can be no replay, and `backward` surrounds each backward pass.
     """
 
-    def __init__(self, rt: Runtime) -> None:
-        self.rt = rt
+    def __init__(
+        self,
+        rt: Runtime,
+        refuse: Callable[[str], None],
+        backward: Callable[[Any], AbstractContextManager[None]],
+    ) -> None:
+        self.rt, self.refuse, self.backward = rt, refuse, backward
         self.steps: list[Any] = []
         self.causes: dict[int, str] = {}  # of implicit collectives, by their output
         self.specs: dict[int, Spec] = {}
@@ -75,14 +90,10 @@ class Recorder:
         self.uploads: dict[int, Any] = {}  # a key that equal ones share
         self.constants: dict[Any, torch.Tensor] = {}  # by that key
         self.refreshed: WeakMap[Ref, None] = WeakMap()  # views from outside
-        self.refusal: str | None = None
         self.interleaved = False  # whether another thread made calls meanwhile
         self.plain = PlainRecorder(rt.is_busy, self.refuse)
         self._foreign: WeakMap[Operand, None] = WeakMap()
         self._next = count()
-
-    def refuse(self, reason: str) -> None:
-        self.refusal = self.refusal or reason
 
     def new_label(self, spec: Spec) -> int:
         label = next(self._next)
@@ -95,18 +106,24 @@ class Recorder:
 
     def stand_in(self, tensor: torch.Tensor, site: Site) -> torch.Tensor:
         """An alias of an argument. Make all before recording starts."""
-        if not isinstance(tensor, Tensor):
-            alias = tensor.detach()
-            self.plain.enter(alias)
-            return alias
-        rt = self.rt
-        with rt.lock:
-            source = current(rt, tensor._ref, site)
-            strategy: Any = strategy_for(rt, _Alias, _AliasParam(), [source.spec], source.spec.mesh)
-            ref = view_ref(tensor._ref, strategy, 0, rt.emit(strategy.inferred, [source], site)[0])
-        self.arguments[ref] = self._label(ref.operand)
+        rt, alias = self.rt, _tied_alias(tensor)
+        if isinstance(tensor, Tensor):
+            with rt.lock:
+                source = current(rt, tensor._ref, site)
+                strategy: Any = strategy_for(rt, _Alias, _AliasParam(), [source.spec], source.spec.mesh)
+                alias._ref = view_ref(tensor._ref, strategy, 0, rt.emit(strategy.inferred, [source], site)[0])
+        self.take_argument(alias, site)
+        return alias  # type: ignore[no-any-return]
+
+    def take_argument(self, stand_in: torch.Tensor, site: Site) -> None:
+        """Make it the next input. Take all before recording starts."""
+        if not isinstance(stand_in, Tensor):
+            self.plain.enter(stand_in)
+            return
+        ref = stand_in._ref
+        with self.rt.lock:
+            self.arguments[ref] = self._label(current(self.rt, ref, site))
         self.rebinds[root_of(ref)] = root_of(ref).rebinds
-        return wrap_view(rt, ref, tensor)
 
     def see(self, ref: Ref) -> None:
         """A tensor is about to be used. A view from outside is outdated, so that making it is recorded."""
@@ -141,7 +158,8 @@ class Recorder:
         inferred: InferredOp = node.inferred
         reads: Any = tuple([None if x is None else self.labels.get(x, -1) for x in inputs])
         if node.payload is not None or -1 in reads:
-            self.note_foreign(outputs)
+            self.interleaved |= -1 in reads
+            self._foreign.update(dict.fromkeys(outputs))  # until `note_upload` claims it
             if inferred.operator.side_effects:
                 self.refuse(f"the inputs of {inferred.operator.describe()} cannot be traced to their source")
             return
@@ -153,12 +171,6 @@ class Recorder:
     def note_foreign(self, outputs: Sequence[Operand]) -> None:
         self.interleaved = True
         self._foreign.update(dict.fromkeys(outputs))
-
-    def made(self, tensor: torch.Tensor) -> bool:
-        """Whether the recorded call made the tensor's memory."""
-        if not isinstance(tensor, Tensor):
-            return self.plain.made(tensor)
-        return root_of(tensor._ref) not in self.rebinds
 
     def note_upload(self, tensor: torch.Tensor, operand: Operand) -> None:
         label = self._label(operand)

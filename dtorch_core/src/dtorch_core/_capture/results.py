@@ -112,10 +112,12 @@ class _NoBackward(torch.autograd.Function):
         raise CaptureError(f"cannot differentiate through the captured {ctx.captured}: call it uncaptured")
 
 
-def forbid_backward(name: str, tensors: list[torch.Tensor], fresh: Sequence[int]) -> None:
-    """Make a backward pass through the `fresh` tensors raise, so that no gradient is missed silently."""
-    chosen = [k for k in fresh if tensors[k].is_floating_point() or tensors[k].is_complex()]
+def forbid_backward(name: str, tensors: list[torch.Tensor], chosen: Sequence[int]) -> None:
+    """Make a backward pass through the `chosen` tensors raise, so that no gradient is missed silently."""
+    if not chosen:
+        return
     anchor = torch.empty(0, device="cpu", requires_grad=True)
-    results = _NoBackward.apply(anchor, name, [tensors[k] for k in chosen])  # type: ignore[no-untyped-call]
+    with torch.enable_grad():
+        results = _NoBackward.apply(anchor, name, [tensors[k] for k in chosen])  # type: ignore[no-untyped-call]
     for k, tensor in zip(chosen, results, strict=True):
         tensors[k] = tensor

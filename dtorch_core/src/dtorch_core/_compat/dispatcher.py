@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from types import CodeType
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 from torch._library import simple_registry
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
@@ -18,6 +20,7 @@ from dtorch_core._interrupts import uninterrupted
 _C: Any = torch._C
 
 no_autocast: Any = _C._DisableAutocast
+no_dispatch_modes: Any = _C._DisableTorchDispatch
 RULES_FILE = simple_registry.__file__  # torch looks there before each call of a dispatch mode
 
 # A dispatch key that torch reserves but does not use, above autograd and autocast. Only dt.Tensors carry
@@ -82,14 +85,25 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
 
 FunctionMode = TorchFunctionMode
 dispatch_modes: Callable[[], int] = _dispatch_modes
-any_requires_grad: Callable[..., bool] = _needs_grad
 
 
-def is_intercepted() -> bool:
+def is_intercepted(besides: Sequence[object] = ()) -> bool:
     """Whether forward-mode AD, a transform such as vmap, a tracer or a mode wants to see each call."""
-    if forward_ad._current_level >= 0 or _functorch() or _dispatch_modes() or _C._is_tracing():
+    if forward_ad._current_level >= 0 or _functorch() or _C._is_tracing():
         return True
-    return bool(function_modes()) and len(default_devices()) < function_modes()
+    if not (_dispatch_modes() or function_modes()):
+        return False
+    modes = [*map(_C._get_dispatch_stack_at, range(_dispatch_modes()))]
+    modes += map(_C._get_function_stack_at, range(function_modes()))
+    return any(type(mode) is not _device.DeviceContext and mode not in besides for mode in modes)
+
+
+def outside_transforms(function: Callable[..., Any], *args: object) -> Any:
+    """Make a call on tensors that no transform of `torch.func` wraps, and which are constants to them."""
+    if not _functorch():
+        return function(*args)
+    with pyfunctorch.temporarily_clear_interpreter_stack():
+        return function(*args)
 
 
 def default_devices() -> tuple[torch.device, ...]:
@@ -150,10 +164,14 @@ def taking_apart(op: OpOverload) -> Callable[..., Any]:
     return partial(_intercepts[op], run) if op in _intercepts and op in _kept_whole else run
 
 
+BACKWARD_WRAPPERS: list[CodeType] = []
+
+
 def wrap_backward(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Replace the function through which `backward` and `torch.autograd.grad` start autograd's engine."""
     names = vars(torch.autograd)
     names["_engine_run_backward"] = wrap(names["_engine_run_backward"])
+    BACKWARD_WRAPPERS.append(names["_engine_run_backward"].__code__)
 
 
 _DEFAULT_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect) | _C.DispatchKeySet(

@@ -71,6 +71,8 @@ def _is_compiling() -> bool:
     import threading
 
     frame = inspect.currentframe()
+    if frame and frame.f_back and frame.f_back.f_code.co_qualname == "Module._call_impl":
+        return _is_compiling_flag  # or an exception would skip the forward hooks that are always called
     for _ in range(2):
         frame = frame.f_back if frame else None
         # This class of transformers and of kernels would turn into a global, which all threads would share.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -66,6 +66,16 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def weights_in(module: torch.nn.Module) -> Iterator[object]:
+    """Its parameters and its descendants', even while it is being built. It runs none of the user's code."""
+    modules, seen = [module], {id(module)}
+    for each in modules:  # it grows
+        yield from vars(each).get("_parameters", {}).values()
+        children = {id(x): x for x in vars(each).get("_modules", {}).values() if x is not None}
+        modules += [x for key, x in children.items() if key not in seen]
+        seen.update(children)
 
 
 def is_parameter(tensor: torch.Tensor) -> bool:

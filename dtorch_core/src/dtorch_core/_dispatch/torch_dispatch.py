@@ -8,7 +8,14 @@ import torch
 
 from dtorch_core import _compat
 from dtorch_core._call_site import current_site
-from dtorch_core._dispatch import backend_switches, backward_thread, intercepts, method_shortcuts, view_chains
+from dtorch_core._dispatch import (
+    backend_switches,
+    backward_thread,
+    intercepts,
+    method_shortcuts,
+    torch_compile,
+    view_chains,
+)
 from dtorch_core._dispatch.binding import Binding, bind
 from dtorch_core._dispatch.fast_path import add_keys, record
 from dtorch_core._dispatch.general_path import apply
@@ -70,5 +77,6 @@ _runtime.start_hooks += [
     view_chains.install,
     backend_switches.install,
     method_shortcuts.install,
+    torch_compile.install,
     keep_composites_whole,
 ]

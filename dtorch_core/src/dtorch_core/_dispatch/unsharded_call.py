@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,7 +14,6 @@ from dtorch_core._layout.spec import Spec, allocate
 from dtorch_core._layout.tensor_meta import TensorMeta
 from dtorch_core._operators.kernel import compute_unsharded
 from dtorch_core._operators.operand import Operand
-from dtorch_core._operators.operator import Operator
 from dtorch_core._runtime import data_movement
 from dtorch_core._runtime.runtime import Runtime
 from dtorch_core._runtime.strategy import CallStrategy
@@ -45,17 +44,27 @@ def _as_on_one_device(meta: TensorMeta, value: torch.Tensor | None, device: torc
     return result
 
 
-def _whole_inputs(
-    rt: Runtime, operator: Operator, tensors: Sequence[Any], device: torch.device, site: Site
-) -> list[Any]:
-    needed = [None if k in operator.ignores and isinstance(x, Tensor) else x for k, x in enumerate(tensors)]
-    values = gather(rt, needed, site, operator.describe())
-    if not operator.random:
-        return values
-    return [
-        _as_on_one_device(TensorMeta.of(x), value, device) if isinstance(x, Tensor) else value
-        for x, value in zip(tensors, values, strict=True)
-    ]
+class _WholeCall(NamedTuple):
+    """Calls an operator on whole tensors. Returns its results, and its inputs as it has left them.
+
+    Those of the inputs that have `metas` get these strides first, and may be given as None.
+    """
+
+    strategy: CallStrategy
+    metas: list[TensorMeta | None]
+    device: torch.device
+    site: str
+
+    def __call__(self, *values: Any) -> tuple[Any, list[Any]]:
+        operator = self.strategy.operator
+        if self.strategy.inferred is None:
+            reason = "draws random numbers" if operator.random else "gives results that cannot be inferred"
+            note_fallback(operator.describe(), f"it {reason}, so it ran on the controller", self.site)
+        inputs = [
+            value if meta is None else _as_on_one_device(meta, value, self.device)
+            for meta, value in zip(self.metas, values, strict=True)
+        ]
+        return compute_unsharded(operator, inputs, self.device), [inputs[k] for k in operator.mutates]
 
 
 def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any], site: Site) -> list[Any]:
@@ -65,10 +74,10 @@ def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any
     """
     operator, mesh = strategy.operator, strategy.operator.device_mesh
     name = operator.describe()
-    if rt.recorder():
-        doing = "draws random numbers" if operator.random else "needs its inputs' values on the controller"
+    if (recorder := rt.recorder()) and not operator.random:
         raise CaptureError(
-            f"{name} at {describe_site(site)} {doing}, which cannot be recorded. Move it out of dt.capture."
+            f"{name} at {describe_site(site)} needs its inputs' values on the controller, which cannot be "
+            "recorded. Move it out of dt.capture."
         )
     if operator.random and rt.rng == "sharded" and (drawn := operator.draw_sharded(tensors)) is not None:
         return [drawn] if isinstance(drawn, torch.Tensor) else list(drawn)
@@ -78,15 +87,19 @@ def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any
             check_plain_write(name, site)
         else:
             strategy.enforce(rt)
-            reason = "draws random numbers" if operator.random else "gives results that cannot be inferred"
-            note_fallback(name, f"it {reason}, so it ran on the controller", site)
         for index in written:
             aliasing.current(rt, tensors[index]._ref, site)
             aliasing.check_writable(tensors[index]._ref, name)
         overlap.check(strategy, tensors)
     device = mesh.controller_device if rt.executor.holds_values else torch.device("meta")
-    inputs = _whole_inputs(rt, operator, tensors, device, site)
-    results = compute_unsharded(operator, inputs, device)
+    needed = [None if k in operator.ignores and isinstance(x, Tensor) else x for k, x in enumerate(tensors)]
+    values = gather(rt, needed, site, name)
+    metas = [TensorMeta.of(x) if operator.random and isinstance(x, Tensor) else None for x in tensors]
+    call = _WholeCall(strategy, metas, device, describe_site(site))
+    results, changed = call(*values)
+    if recorder:  # it has read no distributed value, so each replay can draw again before the devices start
+        recorder.plain.note_call(call, values, [results, changed], [values[k] for k in operator.mutates])
+    inputs = dict(zip(operator.mutates, changed, strict=True))
 
     def scatter(value: torch.Tensor, like: Spec | None) -> Operand:
         layout = like.layout.reduced() if like and like.meta.shape == value.shape else None

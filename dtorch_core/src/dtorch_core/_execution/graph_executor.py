@@ -13,6 +13,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
+from dtorch_core._compat import no_dispatch_modes
 from dtorch_core._errors import DTorchError
 from dtorch_core._execution import streams
 from dtorch_core._execution.executor import Batch, Executor
@@ -138,7 +139,8 @@ class EagerGraphExecutor:
                 if isinstance(node.payload, Future):
                     node.payload.abort(DTorchError("the runtime was shut down before this call could run"))
         elif devices:
-            self.executor.submit(batch)
+            with no_dispatch_modes():  # no mode is to see an executor's copies of the uploads
+                self.executor.submit(batch)
             self._submitted = True
             self._busy |= devices
             if self._observer:

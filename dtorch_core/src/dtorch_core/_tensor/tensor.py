@@ -108,7 +108,7 @@ class Tensor(torch.Tensor):
         if target is source:
             return self
         if (self.requires_grad and torch.is_grad_enabled()) or _compat.has_tangent(self):
-            return _Redistribute.apply(self, target)  # type: ignore[no-any-return,no-untyped-call]
+            return _compat.outside_transforms(_Redistribute.apply, self, target)  # type: ignore[no-any-return]
         return self._copy_to(target)
 
     def redistribute_(self, placements: Sequence[Placement]) -> Tensor:
@@ -137,7 +137,7 @@ class Tensor(torch.Tensor):
     def full_tensor(self) -> torch.Tensor:
         """Wait for the global value, and return it as a new plain tensor. Gradients flow through it."""
         if (self.requires_grad and torch.is_grad_enabled()) or _compat.has_tangent(self):
-            return _Gather.apply(self)  # type: ignore[no-any-return,no-untyped-call]
+            return _compat.outside_transforms(_Gather.apply, self)  # type: ignore[no-any-return]
         return self._read()
 
     def full_tensor_async(self, *, on_cpu: bool = False) -> Future[torch.Tensor]:
@@ -172,7 +172,7 @@ class Tensor(torch.Tensor):
 
     def _set_requires_grad(self, value: bool) -> None:
         _requires_grad.__set__(self, value)
-        self.requires_grad_(value)
+        _compat.outside_transforms(self.requires_grad_, value)
 
     if not TYPE_CHECKING:
         requires_grad = property(_requires_grad.__get__, _set_requires_grad)

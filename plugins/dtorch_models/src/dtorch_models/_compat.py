@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -173,6 +174,16 @@ def write_count(tensor: torch.Tensor) -> int | None:
     if hasattr(tensor, "write_count"):
         return int(tensor.write_count)
     return None if tensor.is_inference() else tensor._version
+
+
+in_transform: Callable[[], bool] = torch._C._are_functorch_transforms_active
+
+
+def is_functionalizing() -> bool:
+    transforms: Any = torch._C._functorch
+    return any(
+        x.key() == transforms.TransformType.Functionalize for x in transforms.get_interpreter_stack() or ()
+    )
 
 
 def output_collector() -> Any:

@@ -24,7 +24,10 @@ _IMPURE = re.compile(
 _GETTER = re.compile(r"(^|_)(get|is|are)[_A-Z]")
 _SETTER = re.compile(r"(^|_)set[_A-Z]")
 # A call's signature holds these, and must be the same after the call.
-_SWITCH = re.compile(r"grad|autocast|sdp|mkldnn|cudnn|deterministic|tf32|precision|default_dtype|checkpoint")
+_SWITCH = re.compile(
+    r"grad|autocast|sdp|mkldnn|cudnn|deterministic|tf32|precision|default_dtype|checkpoint"
+    r"|eval_frame|guard_eval|fullgraph|graph_break"
+)
 
 
 def package_of(module: object) -> str:

@@ -62,7 +62,8 @@ class CodeObserver:
 
     `codes` pairs each piece of code with its globals. The core's `wrappers` only pass a call on, so what
     they call counts. Nothing counts beneath the `hidden` code. `check` is shown each frame that counts, and
-    each C function that one calls, beforehand.
+    each C function that one calls, beforehand. `take_over` is shown a frame first: if it returns a function,
+    the frame does not count, and that function gets its result.
     """
 
     def __init__(
@@ -70,8 +71,9 @@ class CodeObserver:
         wrappers: Collection[CodeType],
         hidden: Collection[CodeType] = (),
         check: Callable[[FrameType, BuiltinFunctionType | None], None] | None = None,
+        take_over: Callable[[FrameType], Callable[[Any], None] | None] | None = None,
     ) -> None:
-        self._hidden, self._check = set(map(id, hidden)), check
+        self._hidden, self._check, self._take_over = set(map(id, hidden)), check, take_over
         self.codes: dict[tuple[int, int], tuple[CodeType, dict[str, Any]]] = {}
         self._wrappers = set(map(id, wrappers))
         self._builtins: dict[object, BuiltinFunctionType] = {}
@@ -100,17 +102,23 @@ class CodeObserver:
 
     def _observer(self) -> Callable[[FrameType, str, Any], None]:
         codes, builtins, wrappers = self.codes, self._builtins, self._wrappers
-        hiding, check = self._hidden, self._check
+        hiding, check, take_over = self._hidden, self._check, self._take_over
         hidden: FrameType | None = None  # nothing counts until it returns
+        on_return: Callable[[Any], None] | None = None
 
         def observe(frame: FrameType, event: str, called: Any) -> None:
-            nonlocal hidden
+            nonlocal hidden, on_return
             if hidden is not None:
                 if frame is hidden and event == "return":
-                    hidden = None
+                    hidden, waiting, on_return = None, on_return, None
+                    if waiting:
+                        waiting(called)
             elif event == "call":
                 code = frame.f_code
                 if not code.co_filename.startswith(_UNOBSERVED) and id(code) not in hiding:
+                    if take_over and (on_return := take_over(frame)):
+                        hidden = frame
+                        return
                     codes[id(code), id(frame.f_globals)] = code, frame.f_globals
                     if check:
                         check(frame, None)
@@ -134,6 +142,7 @@ class CodeObserver:
 
         It lets go of the methods, which hold the tensors that they were called on.
         """
+        self._take_over = None
         called, self._builtins = list(self._builtins.values()), {}
         getters: list[Callable[[], object]] = []
         for getter in filter(is_getter, called):

@@ -100,7 +100,7 @@ class Guard:
         self.refusal: str | None = None
         self._tables: list[Table] = []
         self._sequences: list[Collection[Any]] = []
-        self._readers = [Reader(getter, "one of torch's settings") for getter in self.getters]
+        self._readers: list[Reader] = []
         self._instances: list[object] = []
         self._ran = {code for code, _ in codes}
         self._names = set[str]().union(*(names_in(code).attributes for code, _ in codes.values()))
@@ -110,7 +110,8 @@ class Guard:
         self._users_compute = False
         self._ways: dict[type, list[Enter]] = {}
         self._walk([*roots, *self._enter_globals()])
-        self.change = Snapshot(self._tables, self._sequences, self._readers, self._instances).change
+        settings = [Reader(getter, "one of torch's settings") for getter in self.getters]
+        self.change = Snapshot(self._tables, self._sequences, self._readers, self._instances, settings).change
 
     def _walk(self, found: list[Any]) -> None:
         objects, ways = self.objects, self._ways

@@ -105,7 +105,7 @@ def _shows_dict(value: object) -> bool:
 
 
 class Snapshot:
-    """The contents of `tables` and `sequences`, what `readers` return, and the classes of `instances`.
+    """The contents of `tables` and `sequences`, what `readers` and `settings` give, and `instances`' classes.
 
     Most of a model is dicts. Where Python stamps each with a version, only those with a new stamp are read.
     """
@@ -116,6 +116,7 @@ class Snapshot:
         sequences: list[Collection[Any]],
         readers: list[Reader],
         instances: list[object],
+        settings: list[Reader],
     ) -> None:
         self._tables, self._sequences, self._instances = tables, sequences, instances
         self._stamps = None
@@ -127,19 +128,20 @@ class Snapshot:
         self._lengths, self._items = [*map(len, sequences)], [*chain.from_iterable(sequences)]
         self._stamped = _Readings([reader for reader in readers if reader.struct is not None])
         self._unstamped = _Readings([reader for reader in readers if reader.struct is None])
+        self._settings = _Readings(settings)
         self._with_dicts = [x for x in instances if _shows_dict(x)]
         self._identities = self._read_identities()
 
     def _read_identities(self) -> list[Any]:
         return [*map(type, self._instances), *map(_get, self._with_dicts, repeat("__dict__"))]
 
-    def change(self) -> str | None:
+    def change(self, settings: bool = True) -> str | None:
         """Name something that differs now, or return None."""
         if [*map(len, self._sequences)] != self._lengths or not _all_same(
             [*chain.from_iterable(self._sequences)], self._items
         ):
             return "a list, set or other container"
-        if change := self._unstamped.change():
+        if change := self._unstamped.change() or (settings and self._settings.change()):
             return change
         if self._stamps is None:
             return self._change_in(

@@ -13,8 +13,10 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_models import _compat
 from dtorch_models._common.meshes import BATCH_DIMS, batch_dims, by_rows, moved, named_placements
 from dtorch_models._common.modules import Arguments, ModuleMeshes, StandIn
+from dtorch_models._data_parallel.transforms import split_in_transform
 from dtorch_models._generation.install import generating_parts
 
 _BATCHED_INPUTS: tuple[str, ...] = ("input_ids", "inputs_embeds", "pixel_values", "input_features")
@@ -26,7 +28,7 @@ class _ShardedCall(NamedTuple):
 
     module: nn.Module
     frame: FrameType | None
-    copies: list[tuple[torch.Tensor, dt.Tensor, int]]
+    copies: list[tuple[torch.Tensor, torch.Tensor, int | None]]
 
 
 class _Calls(threading.local):
@@ -48,6 +50,10 @@ def _running(frame: FrameType | None) -> list[_ShardedCall]:
             break
         entries.pop()
     return entries
+
+
+def _writes(tensor: torch.Tensor) -> int | None:
+    return _compat.write_count(torch.func.debug_unwrap(tensor))
 
 
 def _is_batch(value: object) -> bool:
@@ -87,7 +93,7 @@ class SplitBatch:
         if not mains:  # the batch may be in a dict, say, and the first layers will find it
             return None
         split = {key: self._split(x) for key, x in mains.items()}
-        copies = [(x, split[key], split[key].write_count) for key, x in mains.items() if split[key] is not x]
+        copies = [(x, split[key], _writes(split[key])) for key, x in mains.items() if split[key] is not x]
         entries.append(_ShardedCall(module, frame, copies))
 
         def placed(x: Any, main: bool) -> Any:
@@ -100,6 +106,8 @@ class SplitBatch:
     def _split(self, value: Any) -> Any:
         if self.inner and len(value) == 1:  # such as the positions, which all rows share
             return value
+        if _compat.in_transform():
+            return split_in_transform(value, self._split)
         if self.inner and isinstance(value, dt.Tensor):
             own = named_placements(value)
             whole = not any(
@@ -118,8 +126,10 @@ def finish_call(module: nn.Module, args: object, output: object) -> None:
     entries = _calls.entries
     if entries and entries[-1].module is module:
         for given, copy, writes in entries.pop().copies:
-            if copy.write_count != writes:
-                if isinstance(given, dt.Tensor):
+            if _writes(copy) != writes:
+                if not isinstance(copy, dt.Tensor):  # a transform wraps both
+                    given.copy_(copy)
+                elif isinstance(given, dt.Tensor):
                     given.copy_(copy.redistribute(given.device_mesh))
                 else:
                     given.copy_(copy.full_tensor())
