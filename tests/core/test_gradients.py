@@ -141,3 +141,12 @@ def test_a_sum_that_waits_survives_new_data(three):
     program.backward()
     program.weights[0].data = program.weights[0].data.double()
     assert_close(program.weights[0].grad.full_tensor(), program.plain[0].grad)
+
+
+def test_a_bucket_is_unpacked_only_once_the_next_is_on_its_way(three):
+    program = Program(three, shapes=[(80_000, 3)] * 10)
+    with dt.trace() as trace:
+        program.backward()
+    order = [x.op_type for x in trace.operators if "pack" in x.op_type]
+    assert order == ["dtorch::pack"] * 2 + ["dtorch::unpack"] * 2
+    program.step()

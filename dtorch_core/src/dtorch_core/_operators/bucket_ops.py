@@ -72,10 +72,12 @@ class Unpack(BuiltinOperator):
 
 
 @lru_cache(maxsize=512)
-def bucket_ops(sources: tuple[Spec, ...], targets: tuple[Spec, ...]) -> tuple[InferredOp, ...]:
-    """The calls that turn `sources`, of equal `roles`, into `targets`. Each takes the outputs of the last."""
+def bucket_ops(
+    sources: tuple[Spec, ...], targets: tuple[Spec, ...]
+) -> tuple[tuple[InferredOp, ...], InferredOp | None]:
+    """The calls that turn `sources`, of equal `roles`, into `targets`: up to the collective, and after it."""
     if len(sources) == 1:
-        return redistribution_ops(sources[0], targets[0])
+        return redistribution_ops(sources[0], targets[0]), None
     mesh, found = sources[0].mesh, roles(sources[0], targets[0])
     # The flat tensor has a dim for each mesh dim, so that devices may hold different things.
     length = max(map(sum, zip(*(target.local_counts for target in targets), strict=True)))
@@ -89,8 +91,5 @@ def bucket_ops(sources: tuple[Spec, ...], targets: tuple[Spec, ...]) -> tuple[In
     before = [Partial() if summed else then for then, (summed, _) in zip(after, found, strict=True)]
     meta = TensorMeta.contiguous(shape, sources[0].meta.dtype)
     packed, reduced = (Spec.of(meta, mesh, Layout.of(each, mesh, shape)) for each in (before, after))
-    return (
-        Pack.inferred(sources, [packed], targets),
-        *redistribution_ops(packed, reduced),
-        Unpack.inferred([reduced], targets),
-    )
+    start = Pack.inferred(sources, [packed], targets), *redistribution_ops(packed, reduced)
+    return start, Unpack.inferred([reduced], targets)

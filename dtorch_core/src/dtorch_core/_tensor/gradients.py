@@ -66,12 +66,13 @@ class GradientPlacer:
     Attributes:
         sum: The pending sum that waits, if any.
         due: Whether it must be reduced before this backward pass ends.
+        sent: Whether its collective has started, and the result is not in `.grad` yet.
         passes: The gradients that have come since `.grad` was read.
         expected: How many will have come by the next read, or 0 if that is not known yet.
     """
 
     sum: Any = None
-    due = False
+    due = sent = False
     passes = expected = _last = _most = 0
     leaf: Callable[[], Any]
     target: Spec
@@ -84,6 +85,8 @@ class GradientPlacer:
     def __call__(self, grad: torch.Tensor | None) -> torch.Tensor | None:
         if grad is None or grad.layout != torch.strided:
             return grad
+        if self.sent:
+            reduce_waiting(everything=False)
         like = self._attributes["_ref"].operand.spec
         if type(grad) is Tensor and grad._spec.partial and (leaf := self._accumulating_leaf()) is not None:
             target = Spec.of(replace(like.meta.compact(), dtype=grad.dtype), like.mesh, like.layout.reduced())
@@ -146,6 +149,7 @@ class _Buckets:
 
     def __init__(self, rt: _runtime.Runtime) -> None:
         self.waiting: dict[weakref.ref[GradientPlacer], None] = {}
+        self.deliver: Callable[[], None] | None = None  # ends the last collective that was started
         self._rt = rt
         self._open: dict[object, dict[weakref.ref[GradientPlacer], int]] = {}
 
@@ -177,25 +181,41 @@ class _Buckets:
             if everything or any(placer and placer.due for placer in placers):
                 del self._open[kind]
                 self._reduce(placers)
+        self._finish()
         if everything:
             self.waiting.clear()
 
     def _reduce(self, found: list[GradientPlacer | None]) -> None:
+        """Start a collective. Its result is not read until the next one has started, so compute goes on."""
         rt, placers = self._rt, [placer for placer in found if placer and placer.leaf() is not None]
         if not placers:
             return
-        site = placers[0].site
+        site, leaves = placers[0].site, [placer.leaf() for placer in placers]
         operands: Any = [current(rt, placer.sum._ref, site) for placer in placers]
-        for inferred in bucket_ops(tuple([x.spec for x in operands]), tuple([x.target for x in placers])):
+        start, end = bucket_ops(tuple([x.spec for x in operands]), tuple([x.target for x in placers]))
+        for placer in placers:
+            placer.sum, placer.due, placer.sent = None, False, True
+            self.waiting.pop(weakref.ref(placer), None)
+        for inferred in start:
             operands = rt.emit(inferred, operands, site)
-        with torch.inference_mode(False), torch.no_grad():
-            for placer, operand in zip(placers, operands, strict=True):
-                leaf, placer.sum, placer.due = placer.leaf(), None, False
-                self.waiting.pop(weakref.ref(placer), None)
-                if (earlier := _grad.__get__(leaf)) is None:
-                    _grad.__set__(leaf, wrap(rt, Ref(operand)))
-                else:
-                    earlier.add_(wrap(rt, Ref(operand)))
+
+        def deliver() -> None:
+            results = rt.emit(end, operands, site) if end else operands
+            with torch.inference_mode(False), torch.no_grad():
+                for placer, leaf, result in zip(placers, leaves, results, strict=True):
+                    placer.sent = False
+                    if (earlier := _grad.__get__(leaf)) is None:
+                        _grad.__set__(leaf, wrap(rt, Ref(result)))
+                    else:
+                        earlier.add_(wrap(rt, Ref(result)))
+
+        self._finish()
+        self.deliver = deliver
+
+    def _finish(self) -> None:
+        deliver, self.deliver = self.deliver, None
+        if deliver:
+            deliver()
 
 
 def _buckets(rt: _runtime.Runtime) -> _Buckets:
@@ -205,7 +225,11 @@ def _buckets(rt: _runtime.Runtime) -> _Buckets:
 
 def reduce_waiting(everything: bool = True) -> None:
     """Bring every parameter's `.grad` up to date, or only those that are due."""
-    if (rt := _runtime.active) is not None and rt.gradients and rt.gradients.waiting:
+    if (
+        (rt := _runtime.active) is not None
+        and rt.gradients
+        and (rt.gradients.waiting or rt.gradients.deliver)
+    ):
         with rt.lock:
             rt.gradients.close(everything)
 
@@ -221,7 +245,7 @@ def _at_trace_boundary() -> None:
 def _before_access(leaf: Tensor) -> None:
     hooks, _ = _compat.gradient_hooks(leaf)
     if hooks and type(placer := next(iter(hooks.values()))) is GradientPlacer:
-        if placer.sum is not None:
+        if placer.sent or placer.sum is not None:
             reduce_waiting()
         if placer.passes:
             placer.note_read()
