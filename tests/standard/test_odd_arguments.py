@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import dtorch_core as dt
+import dtorch_testing
 
 aten = torch.ops.aten
 
@@ -63,6 +64,25 @@ def test_broadcast_statistics_are_not_read_past_their_end(mesh):
     assert_close(got.full_tensor(), of_input(x, one.repeat(64, 1)))
 
 
+def test_an_infinite_scale_gives_torchs_infinities_in_the_gradient_of_a_batch_norms_input(mesh):
+    grad, x = torch.tensor([[3.0], [1.0], [2.0]]), torch.tensor([[2.0], [-1.0], [1.0]])
+    saved = torch.zeros(1), torch.full((1,), math.inf)
+
+    def of_input(grad, x):
+        return aten.native_batch_norm_backward(
+            grad, x, None, None, None, *saved, True, 0.0, [True, False, False]
+        )[0]
+
+    assert of_input(grad, x).isinf().all()
+    assert_close(of_input(sharded(grad, mesh), sharded(x, mesh)).full_tensor(), of_input(grad, x))
+
+
+def test_the_variance_along_a_broadcast_dim_may_be_a_rounding_error():
+    param, _ = dtorch_testing.example("standard::moments", 8)
+    x = torch.tensor([[0.025566 - 0.24198464j], [-0.14673239 - 0.02161947j]]).expand(2, 12)
+    dtorch_testing.check_call(param, [x], (2,), [[dt.Shard(0)]])
+
+
 def test_attention_to_no_keys_takes_both_masks(mesh):
     def attend(q, k, mask):
         return torch.nn.functional.scaled_dot_product_attention(q, k, k, mask, is_causal=True)
@@ -79,6 +99,7 @@ def test_attention_to_no_keys_takes_both_masks(mesh):
         (lambda x: aten.binary_cross_entropy_backward(x[..., :1], x, x), "expected grad_output"),
         (lambda x: aten._upsample_bicubic2d_aa(x, [5, 5], False, 1e-6, None), "reach past"),
         (lambda x: aten._upsample_bilinear2d_aa(x, [4, 50], False, None, 2.0), "reach past"),
+        (lambda x: aten._adaptive_avg_pool2d(x[:0], [10, -1]), "is negative"),
         (lambda x: aten.log_sigmoid_backward(x, x, x.new_empty(0)), "the buffer must have"),
         (lambda x: aten._fft_r2c(x, [8, 2], 0, True), "distinct dims"),
         (lambda x: aten._fft_r2c(x, [2], 5, True), "normalization"),
@@ -103,6 +124,7 @@ def test_attention_to_no_keys_takes_both_masks(mesh):
         "a broadcast gradient",
         "a tiny scale",
         "too many outputs for the scale",
+        "a negative size in an empty batch",
         "an empty buffer",
         "fft dims",
         "fft normalization",

@@ -106,6 +106,8 @@ class Planes(_Planewise):
 
     def check_input(self) -> None:
         super().check_input()
+        if any(size < 0 for size in self.options.get("output_size", ())):  # torch misses it in an empty batch
+            raise dt.InputError(f"{self.op_name}: output_size {self.options['output_size']} is negative")
         if not self.op_name.endswith("_aa") or self.options["align_corners"]:
             return
         # Antialiasing kernels read the first element under each filter, even one that starts past the end.

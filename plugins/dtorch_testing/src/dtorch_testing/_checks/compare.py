@@ -178,7 +178,9 @@ class Expected:
 
 
 def _as_input(values: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
-    return laid_out_like(values, original, original.device)
+    """Laid out as `original` is, but never broadcast, so that each element can move by itself."""
+    model = torch.empty_like(original) if 0 in original.stride() else original
+    return laid_out_like(values, model, original.device)
 
 
 def _close(a: torch.Tensor, b: torch.Tensor, tolerance: float | torch.Tensor) -> torch.Tensor:
