@@ -13,7 +13,7 @@ NATIVE_SOURCES = $(shell find benchmarks tests/cuda_standin $(PARTS) -name '*.c'
 # llama-cpp-python builds llama.cpp when it is installed: for this CPU, and only the library.
 LLAMA_BUILD := -DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 
-.PHONY: setup demo test test-reference test-native test-cluster test-deep test-mutants test-programs test-user-programs test-models test-serve test-install cuda-bundle test-cuda cuda-report test-cuda-standin test-cuda-standin-slice test-bundle lint format docs conformance bench dist
+.PHONY: setup demo test test-reference test-native test-cluster test-deep test-mutants test-programs test-user-programs test-models test-tools test-serve test-install cuda-bundle test-cuda cuda-report test-cuda-standin test-cuda-standin-slice test-bundle lint format docs conformance bench dist
 
 setup: $(READY)
 
@@ -52,6 +52,9 @@ test-models: $(READY)
 	DTORCH_TEST_MODELS=all $(BIN)/pytest -s tests/models/checkpoint/test_loading_memory.py
 	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/expert_parallel tests/models/commands/test_plan_training.py
 	PYTHONPATH=tests $(BIN)/python -m models.architectures
+
+test-tools: $(READY)
+	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/tools $(ARGS)
 
 test-serve: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m serve.soak $(ARGS)

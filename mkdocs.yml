@@ -20,6 +20,7 @@ nav:
       - running/experts.md
       - running/context.md
       - running/training.md
+      - running/tools.md
       - running/capture.md
       - running/gpus.md
       - running/cluster.md

@@ -1,7 +1,10 @@
 """A small training job, which each tool runs on plain torch and on a mesh."""
 
 import copy
+import os
 
+import pytest
+import tokenizers
 import torch
 import transformers
 from torch.testing import assert_close
@@ -15,11 +18,18 @@ ROWS = [{"input_ids": ids, "labels": ids} for ids in BATCHES.flatten(0, 1)]
 SIZES = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4}
 SIZES |= {"num_hidden_layers": 1, "initializer_range": 0.2, "tie_word_embeddings": True}
 MESH, OTHER_MESH = {"fsdp": 2}, {"tp": 3}
+slow = pytest.mark.skipif(os.environ.get("DTORCH_TEST_MODELS") != "all", reason="`make test-tools` runs it")
 
 
 def llama(seed=0, **changes):
     torch.manual_seed(seed)
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES | changes))
+
+
+def tokenizer():
+    letters = {letter: k for k, letter in enumerate(["<unk>", "<eos>", *"abcdefghijklmnopqrstuvwxyz "])}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(letters, [], unk_token="<unk>"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token="<eos>", pad_token="<unk>")
 
 
 def spread(model, sizes=MESH):

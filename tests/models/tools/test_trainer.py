@@ -10,12 +10,14 @@ import dtorch_core as dt
 from models.tools.jobs import (
     MESH,
     OTHER_MESH,
+    ROWS,
     SIZES,
     assert_near,
     assert_same,
     assert_state_placed,
     llama,
     lora,
+    slow,
     spread,
     trainer,
     weights,
@@ -55,6 +57,26 @@ def test_a_run_follows_plain_torch_and_resumes_anywhere(kind, tmp_path):
         (assert_same if sizes == MESH else assert_near)(weights(resumed.model), weights(unbroken.model))
         if sizes:
             assert_state_placed(resumed.optimizer)
+
+
+def test_other_gpus_do_not_multiply_the_batch(tmp_path):
+    arguments = transformers.TrainingArguments(str(tmp_path), per_device_train_batch_size=4, use_cpu=True)
+    arguments._n_gpu = 2  # as on a machine with two
+    assert (
+        transformers.Trainer(llama(), arguments, train_dataset=ROWS).get_train_dataloader().total_batch_size
+        == 8
+    )
+    run = transformers.Trainer(spread(llama()), arguments, train_dataset=ROWS)
+    assert (run.args.n_gpu, run.get_train_dataloader().total_batch_size) == (1, 4)
+
+
+@slow
+def test_accumulated_and_clipped_steps_resume_bit_for_bit(tmp_path):
+    options = {"gradient_accumulation_steps": 2, "max_steps": 6, "save_steps": 3, "max_grad_norm": 0.1}
+    runs = [trainer(MODELS["full"]({"fsdp": 2, "tp": 2}, seed), tmp_path, **options) for seed in (0, 1)]
+    runs[0].train()
+    runs[1].train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert_same(weights(runs[1].model), weights(runs[0].model))
 
 
 def test_the_best_and_the_last_checkpoint_are_kept_as_in_plain_torch(tmp_path):

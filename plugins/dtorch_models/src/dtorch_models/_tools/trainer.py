@@ -1,4 +1,4 @@
-"""The checkpoints of transformers' Trainer, and so of TRL's trainers."""
+"""transformers' Trainer, and so TRL's trainers: their count of devices, and their checkpoints."""
 
 from __future__ import annotations
 
@@ -23,6 +23,14 @@ _STATE = "trainer_state.json"
 
 def _serves(trainer: Any) -> bool:
     return trainer.args.world_size == 1 and is_distributed(trainer.model)
+
+
+def _init(init: Function, /, self: Any, *args: Any, **kwargs: Any) -> None:
+    """Where it sees several GPUs, Trainer would multiply the batch and wrap the model in DataParallel."""
+    init(self, *args, **kwargs)
+    if _serves(self) and self.args.n_gpu > 1:
+        self.args._n_gpu = 1
+        self._train_batch_size = self.args.train_batch_size
 
 
 def _save_checkpoint(save: Function, /, self: Any, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
@@ -110,6 +118,7 @@ def _load_optimizer(load: Function, /, self: Any, *args: Any, **kwargs: Any) -> 
 
 
 def patch(module: Any) -> None:
+    wrap(module.Trainer, "__init__", _init)
     wrap(module.Trainer, "_save_checkpoint", _save_checkpoint)
     wrap(module.Trainer, "_load_from_checkpoint", _load_from_checkpoint)
     wrap(module.Trainer, "_load_optimizer_and_scheduler", _load_optimizer)
