@@ -14,7 +14,7 @@ import dtorch_core as dt
 from models.tools.jobs import llama, slow, spread, trainer
 
 accelerate = pytest.importorskip("accelerate")
-SIZES = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 12, "num_attention_heads": 8}
+SIZES = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 8}
 
 
 def resident(field):
@@ -58,4 +58,4 @@ def test_the_controller_never_holds_the_state(tmp_path):
     size = 3 * sum(x.nbytes for x in model.parameters())
     print(f"\nof {size / 1e6:.0f} MB:", {name: f"{each / 1e6:.0f} MB" for name, each in grown.items()})
     assert (tmp_path / "state/optimizer.bin").stat().st_size > size / 2
-    assert max(grown.values()) < size / 3
+    assert max(grown.values()) < size / 5

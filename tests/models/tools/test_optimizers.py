@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dtorch_core as dt
-from dtorch_models._checkpoint.mapped import MappedFiles
+from dtorch_models._checkpoint.host_memory import MappedFiles
 from models.tools.jobs import (
     BATCHES,
     MESH,

@@ -15,6 +15,7 @@ from torch import nn
 
 import dtorch_core as dt
 from dtorch_models._checkpoint.deferred import Deferred
+from dtorch_models._checkpoint.host_memory import note_passed
 from dtorch_models._checkpoint.sources import Memo, Source, window
 from dtorch_models._checkpoint.writing import staged_weights, write_weights
 from dtorch_models._common.modules import StandIn
@@ -76,6 +77,7 @@ class _InMemory(Source):
 
     def read(self, memo: Memo | None = None) -> torch.Tensor:
         if isinstance(self.tensor, dt.Tensor):
+            note_passed(self.tensor.nbytes)
             return self.tensor.full_tensor_async(on_cpu=True).result().contiguous()
         return super().read(memo)
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 import dtorch_core as dt
 from dtorch_core import extend
-from dtorch_models._checkpoint.mapped import MappedFiles
+from dtorch_models._checkpoint.host_memory import MappedFiles
 from dtorch_models._checkpoint.matching import check_optimizer_state
 from dtorch_models._common.patching import Function, wrap
 from dtorch_models._weights.distribute import has_memory, is_on

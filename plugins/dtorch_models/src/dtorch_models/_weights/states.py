@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dtorch_models._checkpoint.mapped import MappedFiles
+from dtorch_models._checkpoint.host_memory import MappedFiles
 from dtorch_models._checkpoint.matching import check_weights, shapes_of
 from dtorch_models._common.patching import Function, is_distributed, wrap
 

@@ -1,4 +1,4 @@
-"""Giving back the memory of tensors that are mapped from a file, once the devices have their values."""
+"""Giving back the memory of tensors that have passed through the controller, to or from a file."""
 
 from __future__ import annotations
 
@@ -12,6 +12,18 @@ from typing import TypeGuard
 import torch
 
 _PAGE_OUT = 21  # Linux's MADV_PAGEOUT. It loses nothing: a page that is used again is read again
+_TRIM_BYTES = 32 << 20
+_untrimmed = 0
+
+
+def note_passed(count: int) -> None:
+    """Trim the heap once in so many bytes. Small objects split glibc's freed blocks, which then pile up."""
+    global _untrimmed
+    _untrimmed += count
+    if _untrimmed >= _TRIM_BYTES:
+        _untrimmed = 0
+        with suppress(AttributeError, OSError, TypeError):  # another C library
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 class MappedFiles:
@@ -41,3 +53,4 @@ class MappedFiles:
             start = x.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
             length = x.data_ptr() + x.nbytes - start
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), _PAGE_OUT)
+            note_passed(x.nbytes)
