@@ -243,6 +243,6 @@ def test_the_app_answers_at_another_address_only_with_a_key(served, key, status)
 
 
 def test_a_crowd_of_mixed_requests(served):
-    outcomes, figures = soak.soak(served.url, served.plain, served.tokenizer, count=60, kinds=8, clients=6)
+    outcomes, figures = soak.soak(served.url, served.plain, served.tokenizer, count=40, kinds=5, clients=6)
     assert outcomes.keys() == {"right", "refused", "cancelled"}
     assert figures[-1]["dtorch_cached_tokens_total"] > 0

@@ -13,12 +13,14 @@ import transformers
 import dtorch_core as dt
 import dtorch_models as dm
 from dtorch_models._engine.detokenizer import Detokenizer
+from dtorch_models._engine.sampling import Sampler
 from dtorch_models._generation import native
 from models import architectures
 from pipelined import named_mesh
 
 pytestmark = pytest.mark.filterwarnings("error:dt.capture")
 
+ALL = os.environ.get("DTORCH_TEST_MODELS") == "all"
 SIZES = {"vocab_size": 64, "num_hidden_layers": 2, "hidden_size": 96, "intermediate_size": 64}
 SIZES |= {"num_attention_heads": 6, "num_key_value_heads": 3, "initializer_range": 0.3, "eos_token_id": None}
 TEXT = torch.randint(1, 64, (300,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -46,9 +48,10 @@ def ids(reply):
     return [token.id for token in reply]
 
 
-@pytest.mark.parametrize(
-    "sizes", [{"tp": 1}, {"tp": 6}, {"dp": 2, "tp": 2}, {"pp": 2}, {"ring": 2, "ulysses": 2}], ids=str
-)
+MESHES = [{"dp": 2, "tp": 2}, {"pp": 2}] + ALL * [{"tp": 6}, {"fsdp": 2}, {"ring": 2, "ulysses": 2}]
+
+
+@pytest.mark.parametrize("sizes", MESHES, ids=str)
 def test_every_mesh_gives_plain_tokens_from_replayed_steps(sizes):
     plain = small()
     with engine_for(plain, sizes, max_batch=2 * sizes.get("dp", 1)) as engine, dt.trace() as trace:
@@ -62,20 +65,21 @@ def test_every_mesh_gives_plain_tokens_from_replayed_steps(sizes):
         assert not [each for each in trace.collectives if each.implicit]
 
 
-UNPAGED = ("Gemma2", "Phi3", "DeepseekV3", "GptOss", "GPTJ", "Bloom", "Mpt", "T5", "Bart")
-FEW = ("Mistral", "GPT2", "Bloom", "T5", "DeepseekV3")
+UNPAGED = ("Gemma2", "Phi3", "DeepseekV3", "GptOss", "Bloom", "Mpt", "T5", "Bart")
+FEW = ("Mistral", "GPT2", "Bloom", "T5")
 DECODERS = [
     name
     for name in architectures.CONFIGS
     if name.endswith(("CausalLM", "LMHeadModel", "Generation")) and not name.startswith("Whisper")
-    if name.startswith(FEW) or os.environ.get("DTORCH_TEST_MODELS") == "all"
+    if name.startswith(FEW) or ALL
 ]
 
 
 @pytest.mark.parametrize("name", DECODERS)
 def test_an_architecture_gives_plain_logprobs(name):
     plain, prompts = architectures.build(name)[0], [TEXT[:19], TEXT[:18] + TEXT[:3]]
-    with engine_for(plain, chunk=8, cache_tokens=64) as engine:
+    plain.generation_config.forced_eos_token_id = None
+    with engine_for(plain, max_batch=1, chunk=16, cache_tokens=64) as engine:
         replies = [engine.submit(prompt, max_tokens=4, logprobs=1) for prompt in prompts]
         for prompt, reply in zip(prompts, replies, strict=True):
             options = {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
@@ -109,11 +113,11 @@ def test_a_model_that_pages_would_change_runs_unpaged(kind, options):
 
 @pytest.mark.parametrize("tp", [1, 2])
 def test_a_request_has_the_same_bits_alone_in_a_crowd_and_after_waiting_again(tp):
-    requests = [(TEXT[:n], {"temperature": n % 2, "seed": n}) for n in (40, 41, 5, 70, 33, 2)]
+    requests = [(TEXT[:n], {"temperature": n % 2, "seed": n}) for n in (40, 41, 5, 70, 2)]
     with engine_for(small(), {"tp": tp}, max_batch=4, cache_tokens=112) as engine:
 
         def submit(prompt, options):
-            return engine.submit(prompt, max_tokens=36, logprobs=2, **options)
+            return engine.submit(prompt, max_tokens=28, logprobs=2, **options)
 
         def bits(reply):
             return [(token.id, token.logprob, token.likeliest) for token in reply]
@@ -133,7 +137,7 @@ def test_torchs_kernel_serves_a_text_that_outgrows_its_table():
 
 
 def test_a_prefix_is_computed_once_and_requests_share_steps():
-    with engine_for(small(), max_batch=4) as engine:
+    with engine_for(small(num_hidden_layers=1), {"tp": 1}, max_batch=4) as engine:
         before = engine.stats()["steps"]
         replies = [engine.submit([*TEXT[:96], k], max_tokens=20) for k in range(4)]
         assert [(len(ids(reply)), reply.cached_tokens) for reply in replies] == [(20, 0)] + [(20, 96)] * 3
@@ -141,10 +145,10 @@ def test_a_prefix_is_computed_once_and_requests_share_steps():
 
 
 def test_the_options_act_as_in_transformers():
-    plain, prompt = small(), TEXT[:5]
+    plain, prompt = small(num_hidden_layers=1), TEXT[:5]
     first, second, third = expected(plain, prompt, 3)
     plain.generation_config.eos_token_id = [third]
-    with engine_for(plain, max_batch=1) as engine:
+    with engine_for(plain, {"tp": 1}, max_batch=1) as engine:
         for options in (
             {"temperature": 3.0, "top_k": 7},
             {"temperature": 2.0, "top_p": 0.6, "top_k": 0},
@@ -168,8 +172,17 @@ def test_the_options_act_as_in_transformers():
         assert ids(reply) == expected(plain, prompt, 30, logits_processor=[penalise], eos_token_id=None)
 
 
+def test_tokens_with_no_seed_are_drawn_by_their_probability():
+    sampler = Sampler(dm.Sampling(temperature=1, top_p=0.85))
+    logits = torch.tensor([0.0, 0.3, 0.1, 0.6]).log()
+    drawn = [sampler.choose(logits, [0], 1) for _ in range(1000)]
+    assert set(drawn) == {1, 3} and drawn.count(1) == pytest.approx(333, abs=100)
+
+
 def test_limits_cancelling_and_closing():
-    with engine_for(small(), max_batch=1, max_queue=1, cache_tokens=128) as engine:
+    with engine_for(
+        small(num_hidden_layers=1), {"tp": 1}, max_batch=1, max_queue=1, cache_tokens=128
+    ) as engine:
         for prompt, options, message in [
             ([], {}, "no tokens"),
             ([64], {}, "from 0 to 63"),

@@ -229,6 +229,11 @@ def has_static_step(model: nn.Module) -> bool:
     return bool(getattr(model, "_can_compile_fullgraph", False))
 
 
+def is_stateful(model: nn.Module) -> bool:
+    """Whether the model declares a recurrent state, which it may keep in its modules."""
+    return bool(getattr(model, "_is_stateful", False))
+
+
 def masks_windows(model: nn.Module) -> bool:
     """Whether a model's code has a sliding mask. Without one, only a growing cache forgets old tokens."""
     modules = {sys.modules.get(type(part).__module__) for part in model.modules()}

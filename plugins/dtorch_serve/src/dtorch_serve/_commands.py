@@ -63,7 +63,7 @@ def serve(
 
         with dm.Engine(model, tokenizer, **sizes) as engine:
             if engine.unpaged is not None:
-                click.echo(f"Requests will not share steps or a cache, since {engine.unpaged}.", err=True)
+                click.echo(f"Requests will run one at a time, since {engine.unpaged}.", err=True)
             name = name or source.model
             run(
                 create_app(engine, name, **options),

@@ -1,4 +1,4 @@
-"""`Engine`: the queue of requests, and the threads that serve it."""
+"""`Engine`: the queue of requests, and the thread that serves it."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ from dtorch_models._engine.sampling import Sampling, check_number
 from dtorch_models._engine.scheduler import Scheduler
 from dtorch_models._generation.attention import PAGE
 from dtorch_models._generation.install import generating_parts
+from dtorch_models._generation.refusal import Uncapturable
 from dtorch_models._generation.steps import position_limit
 
-_UNPAGED_THREADS = 4  # as many as the caches that a model keeps for `generate()`
 _USUAL_CONTEXT = 8192  # for a model that names no limit
 _CHECKPOINT_OPTIONS = ("top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -99,19 +99,19 @@ class Engine:
         self._open: set[Sequence] = set()
         self._totals: Counter[str] = Counter()
         self._scheduler: Scheduler | None = None
-        self._threads: list[threading.Thread] = []
         ready: Future[None] = Future()
+        self._thread = threading.Thread(
+            target=self._serve, args=(ready, chunk, cache_tokens), name="dtorch-engine", daemon=True
+        )
+        self._thread.start()
         atexit.register(self.close)
         try:
-            self._start(lambda: self._serve_paged(ready, chunk, cache_tokens))
             ready.result()
         except BaseException:
             self.close()
             raise
         if self.unpaged is not None:
             dt.note_fallback("Engine", f"each request runs by itself, since {self.unpaged}")
-            for _ in range(min(max_batch, _UNPAGED_THREADS)):
-                self._start(self._serve_unpaged)
 
     def submit(
         self, prompt: str | Iterable[int], *, listener: Callable[[Reply], Any] | None = None, **options: Any
@@ -202,12 +202,11 @@ class Engine:
         return self.error is None and not self._closed
 
     def close(self) -> None:
-        """Cancel the open requests, wait for the engine's threads, and free the cache."""
+        """Cancel the open requests, wait for the engine's thread, and free the cache."""
         atexit.unregister(self.close)
         self._stop(None)
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
         self._scheduler = None
 
     def __enter__(self) -> Self:
@@ -222,12 +221,6 @@ class Engine:
             for sequence in self._open:
                 sequence.reply.cancel() if error is None else sequence.fail(error)
             self._changed.notify()
-
-    def _start(self, serve: Callable[[], None]) -> None:
-        self._threads.append(
-            threading.Thread(target=torch.no_grad()(serve), name="dtorch-engine", daemon=True)
-        )
-        self._threads[-1].start()
 
     def _drop_cancelled(self) -> None:
         """Under the lock: make room in the queue, where a cancelled request might stay until its turn."""
@@ -254,45 +247,44 @@ class Engine:
             pages = runner.prepare(self._max_batch, self.context, cache_tokens)
         except dt.WorkerError:
             raise
+        except dt.CaptureError:
+            self.unpaged = "its step reads a value, or draws random numbers"
+            return None
         except Exception as error:  # `generate()` will raise any error that is really the model's
-            self.unpaged = str(error)
+            self.unpaged = str(error) if isinstance(error, Uncapturable) else f"its step failed ({error!r})"
             return None
         self.context = min(self.context, pages * PAGE)
         return Scheduler(runner, pages, self._max_batch)
 
-    def _serve_paged(self, ready: Future[None], chunk: int, cache_tokens: int | None) -> None:
+    @torch.no_grad()
+    def _serve(self, ready: Future[None], chunk: int, cache_tokens: int | None) -> None:
+        """The engine's thread. It records the steps itself, since a recording guards thread-local state."""
         try:
             scheduler = self._scheduler = self._prepare(chunk, cache_tokens)
         except BaseException as error:
             return ready.set_exception(error)
         ready.set_result(None)
         try:
-            while scheduler is not None and self._changed.wait_for(lambda: self._open or self._closed):
+            while self._changed.wait_for(lambda: self._open or self._closed):
                 with self._changed.lock:
                     if self._closed and not self._open:
                         return
-                    scheduler.waiting += self._arrived
-                    self._arrived.clear()
-                for sequence in scheduler.step():
+                    count = len(self._arrived) if scheduler else min(len(self._arrived), 1)
+                    taken = [self._arrived.popleft() for _ in range(count)]
+                for sequence in scheduler.step(taken) if scheduler else map(self._run_alone, taken):
                     self._announce(sequence)
         except BaseException as error:  # a failed step leaves its error in the cache
             self._stop(error)
             for sequence in [x for x in list(self._open) if x.has_ended()]:
                 self._announce(sequence)
 
-    def _serve_unpaged(self) -> None:
-        while self._changed.wait_for(lambda: self._arrived or self._closed):
-            with self._changed.lock:
-                if not self._arrived:
-                    if self._closed:
-                        return
-                    continue
-                sequence = self._arrived.popleft()
-            try:
-                if not sequence.has_ended():
-                    unpaged.generate(self.model, sequence, self._compile)
-            except Exception as error:
-                sequence.fail(error)
-                sequence.has_ended()
-                self.is_healthy()
-            self._announce(sequence)
+    def _run_alone(self, sequence: Sequence) -> Sequence:
+        """Requests cannot take turns, since a model may keep state in its modules, as dynamic RoPE does."""
+        try:
+            if not sequence.has_ended():
+                unpaged.generate(self.model, sequence, self._compile)
+        except Exception as error:
+            sequence.fail(error)
+            sequence.has_ended()
+            self.is_healthy()
+        return sequence

@@ -40,7 +40,7 @@ def layer_windows(decoder: Any) -> list[int | None]:
     if "position_ids" not in inspect.signature(decoder.forward).parameters:
         raise Uncapturable("it takes no positions")
     layers: list[Any] = cache_utils.DynamicCache(config=decoder.config).layers
-    if not all(type(layer) in _PLAIN_LAYERS for layer in layers):
+    if _compat.is_stateful(decoder) or not all(type(layer) in _PLAIN_LAYERS for layer in layers):
         raise Uncapturable("its cache holds more than keys and values")
     windows = [getattr(layer, "sliding_window", None) for layer in layers]
     if (

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 
+import numpy as np
 import torch
 
 import dtorch_core as dt
@@ -93,8 +95,7 @@ class Sampler:
         self.needs_logits = bool(adjusts or not self._greedy or options.logprobs is not None)
         self._biased = torch.tensor(list(options.logit_bias), dtype=torch.int64, device="cpu")
         self._bias = torch.tensor(list(options.logit_bias.values()), dtype=torch.float32, device="cpu")
-        self._generator = torch.Generator()
-        self._generator.seed() if options.seed is None else self._generator.manual_seed(int(options.seed))
+        self._generator = torch.Generator().manual_seed(int(options.seed or 0))
 
     def choose(self, logits: torch.Tensor, ids: list[int], prompt_length: int) -> int:
         """The token to follow `ids`, from float32 logits on the CPU."""
@@ -112,13 +113,16 @@ class Sampler:
         scores /= options.temperature
         if 0 < options.top_k < len(scores):
             scores.masked_fill_(scores < scores.topk(options.top_k).values[-1], -math.inf)
-        weights = scores.softmax(0)
+        weights = scores.softmax(0).numpy()  # numpy masks and sorts one row several times faster
+        floor = options.min_p * weights.max()
         if options.top_p < 1:
-            # All tokens under this floor together have less than 1 - top_p, so they need no sorting.
-            floor = min((1 - options.top_p) / len(weights), float(weights.max()))
-            likely = weights[weights >= floor].sort(descending=True).values
-            last = min(int((likely.cumsum(0) < options.top_p).sum()), len(likely) - 1)
-            weights.masked_fill_(weights < likely[last], 0)
-        if options.min_p:
-            weights.masked_fill_(weights < options.min_p * weights.max(), 0)
-        return int(torch.multinomial(weights, 1, generator=self._generator))
+            # The tokens under this weight together have less than 1 - top_p, so they need no sorting.
+            likely = np.sort(weights[weights >= min((1 - options.top_p) / len(weights), weights.max())])[::-1]
+            floor = max(
+                floor, likely[min(likely.cumsum(dtype=float).searchsorted(options.top_p), len(likely) - 1)]
+            )
+        kept = torch.from_numpy(weights * (weights >= floor))
+        if options.seed is not None:  # as transformers draws, which takes a random number for each token
+            return int(torch.multinomial(kept, 1, generator=self._generator))
+        totals = kept.cumsum(0, dtype=torch.float64)
+        return int(torch.searchsorted(totals, random.SystemRandom().random() * float(totals[-1]), right=True))

@@ -30,11 +30,11 @@ class Scheduler:
         self._turn = 0
         self._step_seconds = MOST_SECONDS_AHEAD
 
-    def step(self) -> list[Sequence]:
+    def step(self, arrived: list[Sequence]) -> list[Sequence]:
         """Run a chunk of the prompts, and then a decode step. Returns the Sequences with news."""
-        self.waiting, news = deque(), list(self.waiting)
-        self.waiting.extend(x for x in news if not x.has_ended())
-        news = [x for x in news if x.reason] + self._retire()
+        queued = [*self.waiting, *arrived]
+        self.waiting = deque(x for x in queued if not x.has_ended())
+        news = [x for x in queued if x.reason] + self._retire()
         prompts = self._prefill()
         news += self._decode(may_run_ahead=not prompts)
         return list(dict.fromkeys(news + self._retire()))
