@@ -147,6 +147,34 @@ def test_twenty_steps_follow_plain_torch(executor):
 
 
 @LONG
+def test_a_captured_step_on_a_model_built_without_memory():
+    def step(model, optimizer, ids):
+        optimizer.zero_grad()
+        (loss := model(ids, labels=ids).loss).backward()
+        optimizer.step()
+        return loss.detach()
+
+    plain, losses = mixtral().train(), []
+    with torch.device("meta"):
+        model = type(plain)(plain.config)
+    dm.parallelize(model, named_mesh(ep=2)).to_empty(device="cpu").apply(model._init_weights)
+    model.load_state_dict(plain.state_dict())
+    for each, run in (model, captured := dt.capture(step)), (plain, step):
+        optimizer = torch.optim.AdamW(each.parameters(), 1e-2, eps=1e-4)
+        losses += [run(each, optimizer, (IDS + k) % 96).item() for k in range(6)]
+    assert losses[:6] == pytest.approx(losses[6:], rel=1e-4) and captured.replays
+
+
+@LONG
+def test_the_auxiliary_loss_leaves_out_padding():
+    plain, mask = (
+        mixtral(router_aux_loss_coef=1.0),
+        (torch.arange(6) < torch.tensor([[6], [4], [6], [2]])).long(),
+    )
+    assert_trains_alike(spread(plain, ep=2), plain, attention_mask=mask, output_router_logits=True)
+
+
+@LONG
 def test_checkpointing_and_lora_on_the_experts():
     peft = pytest.importorskip("peft")
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
