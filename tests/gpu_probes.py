@@ -98,6 +98,13 @@ class Probe(TorchDispatchMode):
     def wait(self, event, stream=None):
         self._clocks[_stream(stream)] |= getattr(event, "clock", Counter())
 
+    def forget_freed(self):
+        """`cudaFree` waits for the device, so any stream may use what is later mapped at those addresses."""
+        kept = [(x["address"], x["address"] + x["total_size"]) for x in torch.cuda.memory_snapshot()]
+        for accesses in self._accesses[False].values():
+            for key in [key for key in accesses if not any(a <= key[0] < b for a, b in (_NCCL, *kept))]:
+                del accesses[key]
+
     def begin_capture(self, *_, **__):
         self._accesses[True], self._collective = {}, None
 
@@ -136,6 +143,7 @@ def install():
     if not hasattr(torch.cuda.CUDAGraph.replay, "__wrapped__"):
         _spy(torch.cuda.Event, "record", Probe.record)
         _spy(torch.cuda.Event, "wait", Probe.wait)
+        _spy(torch.cuda, "empty_cache", Probe.forget_freed)
         _spy(torch.cuda.CUDAGraph, "capture_begin", Probe.begin_capture)
         _spy(torch.cuda.CUDAGraph, "replay", lambda found, graph: found.access("graph", [], [_NCCL]))
         for name in COLLECTIVES:

@@ -102,6 +102,20 @@ def test_a_failed_capture_leaves_everything_usable(watched, executor, size, capl
     dt.synchronize()
 
 
+def test_a_step_that_needs_most_of_the_memory_is_captured(watched):
+    gpus, megabytes = watched("threads", x=1), 128
+    step = dt.capture(lambda x: x.repeat(megabytes << 18).sum())
+    x = dt.zeros(1, device_mesh=gpus.mesh)
+    torch.cuda.empty_cache()
+    room = torch.cuda.memory_reserved() + (megabytes << 20) * 3 // 2
+    torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+    try:
+        assert [step(x).item() for _ in range(7)] == [0] * 7
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert gpus.calls()[0]["graph"]
+
+
 def test_a_kernel_that_is_not_traceable_runs_at_every_replay(watched):
     gpus, seen = watched("threads", x=1), []
     step = dt.capture(elementwise(lambda x, shard: seen.append(1) or x + 1))

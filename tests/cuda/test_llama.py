@@ -18,7 +18,7 @@ pytestmark = NEEDS_GPU
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("dims", [{"dp": 2, "tp": 2}, {"pp": 2}], ids=str)
 def test_it_trains_and_then_generates_with_one_graph_launch_a_token(watched, dims, monkeypatch):
-    monkeypatch.setitem(gradients._BUCKET_BYTES, "cuda", 1 << 20)  # or one would hold the whole model
+    monkeypatch.setitem(gradients._BUCKET_BYTES, "cuda", 1_100_000)  # or one would hold the whole model
     torch.manual_seed(0)
     sizes = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": None}
