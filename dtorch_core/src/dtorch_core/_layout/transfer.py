@@ -156,6 +156,10 @@ class Transfer:
                 else dim in self.reduced
             )
         ]
+        moved = [dim for dim in changed if before.kinds[dim] != after.kinds[dim]]
+        if len(changed) > len(moved) == 1 and not self.reduced:  # the others' cuts may only be spelt anew
+            nearby = self.source.moved(before.storing(moved).gathered(self.source.mesh))
+            changed = moved if _reduces_in_place(nearby, self.target, ()) else changed
         return tuple(changed) if len(changed) == 1 and not self.spread else self._traffic[1]
 
     @cached_property
