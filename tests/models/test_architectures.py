@@ -12,8 +12,6 @@ import dtorch_models as dm
 from models.architectures import CONFIGS, MESHES, TABLE, build, check
 from pipelined import named_mesh
 
-# Its code copies keys into a new tensor, which is replicated.
-GATHERS_UNASKED = {"DeepseekV3ForCausalLM"}
 FEW = (
     "Qwen3",
     "Gemma",
@@ -43,7 +41,7 @@ def test_it_matches_with_its_blocks_sharded(name):
     two, eight = (check(name, sizes) for sizes in MESHES)
     assert two.block_share <= 0.55 and two.share <= 0.56
     assert eight.block_share <= (0.5 if name == "AlbertForMaskedLM" else 0.35)  # ALBERT has one layer, reused
-    assert not two.implicit or name in GATHERS_UNASKED
+    assert not two.implicit
 
 
 @pytest.mark.parametrize("experts", ["eager", "batched_mm", "grouped_mm"])

@@ -32,8 +32,8 @@ _TRAINING_OPTIONS = ("optimizer", "mixed_precision", "checkpointing", "lora", "l
 class _Words(click.Choice[str]):
     """A choice whose words may be joined by a dash, an underscore or a space, in any letter case."""
 
-    def normalize_choice(self, choice: str, ctx: click.Context | None) -> str:
-        return "-".join(re.findall("[^-_ ]+", choice.lower()))
+    def normalize_choice(self, choice: object, ctx: click.Context | None) -> str:
+        return "-".join(re.findall("[^-_ ]+", str(choice).lower()))
 
 
 def _parse_half(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:

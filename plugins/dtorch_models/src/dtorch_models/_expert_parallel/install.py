@@ -80,7 +80,7 @@ class _RoutedForward(StandIn):
     def __wrapped__(self) -> Callable[..., Any]:
         return MethodType(type(self.module).forward, self.module)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs:  # models name the three arguments in their own ways
             args = inspect.signature(self.__wrapped__).bind(*args, **kwargs).args
         up, down, *biases = [getattr(self.module, name) for name in _names(self.module)]

@@ -66,7 +66,7 @@ class _ExpertProduct(dt.Operator):
         return dt.Ranges((self._firsts[start], self._firsts[stop]) for start, stop in owners)
 
     @cached_property
-    def traceable(self) -> bool:  # type: ignore[override]
+    def traceable(self) -> bool:
         """Whether torch's grouped product takes every shard. A loop in its place has to read the counts."""
         (x, other), mesh = self.inputs[:2], self.device_mesh
         if x.dtype not in _GROUPED_TYPES or (mesh.device_type == "cuda" and not has_grouped_mm()):
