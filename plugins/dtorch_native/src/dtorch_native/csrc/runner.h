@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "allocator.h"
 #include "collectives.h"
 #include "lowering.h"
 #include "python.h"
@@ -323,6 +324,7 @@ private:
     std::vector<Time> times_;
     Warnings warnings_;
     c10::WarningUtils::WarningHandlerGuard handling_{&warnings_};
+    DeviceAllocator::Scope allocating_;
     Gil gil_; // last, so that the members above are destroyed with the GIL held
 };
 
@@ -425,6 +427,7 @@ inline Object run_executable(PyObject*, c10::ArrayRef<PyObject*> arguments) {
 inline int add_runner(PyObject* module) {
     static auto* library = new torch::Library(torch::Library::IMPL, "_", kRecordingKey, __FILE__, __LINE__);
     library->fallback(torch::CppFunction::makeFromBoxedFunction<&Recorder::fallback>());
+    DeviceAllocator::install();
     static PyMethodDef functions[] = {{"operation", entry<make_operation>, METH_VARARGS, nullptr},
                                       {"executable", entry<make_executable>, METH_VARARGS, nullptr},
                                       {"run", entry<run_executable>, METH_VARARGS, nullptr},
