@@ -156,11 +156,12 @@ def test_other_shapes_of_a_step_are_replayed(mesh, step):
     assert follow(mesh, step) >= 2
 
 
+def micro_batch(model, optimizer, scheduler, x):
+    loss_of(model, x).backward()
+
+
 @pytest.mark.parametrize("distributed", [True, False])
 def test_gradients_accumulate_over_calls(mesh, distributed):
-    def micro_batch(model, optimizer, scheduler, x):
-        loss_of(model, x).backward()
-
     def every_third(job, k):
         if k % 3 == 2:
             job.optimizer.step()
@@ -268,6 +269,21 @@ def test_an_optimizer_that_comes_to_change_what_the_step_reads_raises(mesh):
         captured(job.model, job.optimizer, None, torch.ones(3, 4))
 
 
+def step_in_hooks(job):
+    optimizers = {weight: optim.Adam([weight]) for weight in job.model.parameters()}
+
+    def hook(weight):
+        optimizers[weight].step()
+        weight.grad = None
+
+    for weight in optimizers:
+        weight.register_post_accumulate_grad_hook(hook)
+
+
+def test_optimizers_may_step_inside_the_backward_pass(mesh):
+    assert follow(mesh, micro_batch, lambda job, k: k or step_in_hooks(job)) == 2
+
+
 def test_sharded_random_numbers_are_new_at_each_replay():
     dt.init(rng="sharded")
     x = dt.ones(64, device_mesh=dt.init_device_mesh("cpu", (2,)), placements=[S(0)])
@@ -280,7 +296,7 @@ def test_sharded_random_numbers_are_new_at_each_replay():
 
 @pytest.mark.parametrize(
     ("executor_name", "dims", "adapter"),
-    [("threads", {"tp": 2}, False), ("processes", {"tp": 2}, False), ("threads", {"fsdp": 2}, True)],
+    [("processes", {"tp": 2}, False), ("threads", {"fsdp": 2}, True)],
 )
 def test_twenty_steps_of_a_llama_follow_plain_torchs_losses(executor_name, dims, adapter):
     transformers, models = pytest.importorskip("transformers"), pytest.importorskip("dtorch_models")

@@ -34,4 +34,4 @@ def test_twenty_steps_follow_plain_torchs_losses(watched):
             scheduler.step()
     assert runs[1] == pytest.approx(runs[0], rel=1e-3)
     assert captured.replays == 17
-    print(gpus.calls())
+    assert all(calls["graph"] >= 14 for calls in gpus.calls())

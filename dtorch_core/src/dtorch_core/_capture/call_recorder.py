@@ -146,11 +146,6 @@ class CallRecorder:
                 elif _compat.node_number(node) < self.first_node:
                     self.refuse("its backward pass goes on into a graph that was made before the call")
 
-    def forget_tensors(self) -> None:
-        """Let go of the call's tensors, so that those which the function has stored can be told."""
-        self.stand_ins.clear()
-        self.checker.forget()
-
     def close(self) -> None:
         """Break the cycles through the recorders, which would keep old gradients until a collection."""
         self.segments.clear()

@@ -130,6 +130,7 @@ class Captured(Transparent):
             result = recorded.run(site, Captured.__call__.__code__, self._compile)
         if recorded.trains_arguments and not self._as_weights:
             self._as_weights = True
+            self._note_uncaptured("it has turned out to take weights as arguments", site)
             return result
         if recorded.uses_offsets and not self._by_offset:
             self._by_offset = True

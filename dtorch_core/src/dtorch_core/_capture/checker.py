@@ -16,6 +16,7 @@ from dtorch_core._capture.guards.code_observer import unobserved
 from dtorch_core._capture.guards.snapshot import same
 from dtorch_core._capture.plain_calls import plain_key, read_error, tensors_in
 from dtorch_core._capture.recorder import Recorder
+from dtorch_core._capture.weak_map import WeakMap
 from dtorch_core._tensor.tensor import Tensor
 
 _SHARES_MEMORY = {torch.Tensor.numpy, torch.Tensor.__array__, torch.Tensor.__dlpack__}
@@ -57,14 +58,12 @@ class CallChecker(_compat.FunctionMode):
         self._gradients, self._arguments = gradients, arguments
         self.uses_autograd = self.trains_arguments = False
         self.generators: list[torch.Generator] = []
-        self._readings: dict[tuple[int, Any], tuple[torch.Tensor, object]] = {}
+        self._readings: WeakMap[torch.Tensor, dict[Any, object]] = WeakMap()
 
     def readings_of(self, outside: Container[int]) -> Readings:
         """The readings of the tensors with these ids."""
-        return [(partial(read, x), value) for (k, read), (x, value) in self._readings.items() if k in outside]
-
-    def forget(self) -> None:
-        self._readings.clear()
+        kept = [(x, readings) for x, readings in self._readings.items() if id(x) in outside]
+        return [(partial(read, x), value) for x, readings in kept for read, value in readings.items()]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, recorder = kwargs or {}, self.recorder
@@ -125,5 +124,5 @@ class CallChecker(_compat.FunctionMode):
 
     def _read(self, read: Any, tensor: torch.Tensor) -> object:
         value = read(tensor)
-        self._readings.setdefault((id(tensor), read), (tensor, value))
+        self._readings.setdefault(tensor, {}).setdefault(read, value)
         return value

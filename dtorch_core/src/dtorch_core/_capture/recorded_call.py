@@ -98,7 +98,7 @@ class RecordedCall:
         differentiable = self._detach_results(recorder, template, guard)
         readings = recorder.checker.readings_of(guard.objects)
         self._check_effects(recorder, guard, readings)
-        recorder.forget_tensors()
+        recorder.stand_ins.clear()  # so that one which the function has stored can be told
         try:
             self.candidate = candidate = self._candidate(recorder, template, guard, readings)
             if self._confirms(candidate, change):
