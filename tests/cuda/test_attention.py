@@ -193,3 +193,11 @@ def test_a_direct_call_of_a_cuda_overload_is_reported_and_stays_on_the_mesh():
         assert compare(call, plain, spread).fallbacks
         with dt.strict(), pytest.raises(dt.PlacementError):
             call(*spread)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_one_head_of_tensors_whose_heads_lie_innermost(dtype):
+    plain = [torch.randn(2, 5, 8, 2).to("cuda", dtype).permute(0, 3, 1, 2) for _ in range(3)]
+    mesh, mask = cuda_mesh(tp=2), torch.randn(5, 5).to("cuda", dtype)
+    spread = [dt.distribute_tensor(x, mesh, [dt.Shard(1)]) for x in plain]
+    assert_close(attention(*spread, mask), attention(*plain, mask))

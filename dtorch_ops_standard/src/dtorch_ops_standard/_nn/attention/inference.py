@@ -27,6 +27,16 @@ def _is_on_gpu(x: rules.Shaped) -> bool:
     return x.is_cuda if isinstance(x, torch.Tensor) else x.device_mesh.controller_device.type == "cuda"
 
 
+def _attend_to_single_heads(*args: Any, **kwargs: Any) -> torch.Tensor:
+    """Where heads lie innermost, a shard of one head looks fit for a fused kernel that refuses its stride."""
+
+    def restrided(x: torch.Tensor) -> torch.Tensor:
+        outer = [x.shape[-1] if n == 1 else step for n, step in zip(x.shape[:-1], x.stride(), strict=False)]
+        return x.as_strided(x.shape, (*outer, x.stride(-1)))
+
+    return torch.nn.functional.scaled_dot_product_attention(*map(restrided, args[:3]), *args[3:], **kwargs)
+
+
 class Attention(TorchOperator):
     """`scaled_dot_product_attention`, sharded by batch, by whole groups of heads, or by query."""
 
@@ -86,6 +96,8 @@ class Attention(TorchOperator):
         return builder.finish()
 
     def function(self) -> Callable[..., Any]:
+        if self.device_mesh.device_type == "cuda" and any(x.stride[-1] != 1 for x in self.inputs[:3]):
+            return _attend_to_single_heads
         return torch.nn.functional.scaled_dot_product_attention
 
     def cost(self) -> dt.Cost:

@@ -32,6 +32,14 @@ def _varies(visible: torch.Tensor | dt.Operand, dim: int) -> bool:
     return visible.shape[dim] > 1 and (dim == _BATCH or visible.ndim == 4)
 
 
+def _aligned(x: torch.Tensor) -> torch.Tensor:
+    """CUDA's efficient kernel refuses an odd stride even on a dim of length 1."""
+    if not x.is_cuda:
+        return x
+    outer = [x.shape[-1] if n == 1 else step for n, step in zip(x.shape[:-1], x.stride(), strict=False)]
+    return x.as_strided(x.shape, (*outer, x.stride(-1)))
+
+
 class CacheAttention(dt.Operator):
     """Attention of one step over a fixed cache.
 
@@ -90,9 +98,8 @@ class CacheAttention(dt.Operator):
         grouped = (*k.shape[:2], -1)
         if mask.shape[1:3] != (1, 1):
             mask = mask.expand(*q.shape[:-1], -1).reshape(*grouped, mask.shape[-1])
-        output = torch.nn.functional.scaled_dot_product_attention(
-            q.reshape(*grouped, q.shape[-1]), k, v, mask, scale=self.param.scale
-        )
+        given = map(_aligned, (q.reshape(*grouped, q.shape[-1]), k, v))
+        output = torch.nn.functional.scaled_dot_product_attention(*given, mask, scale=self.param.scale)
         return output.reshape(*q.shape[:-1], v.shape[-1]).contiguous()
 
     def attend_natively(self, *inputs: torch.Tensor) -> torch.Tensor:
