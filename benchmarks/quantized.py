@@ -4,6 +4,7 @@ A time starts at the first token. A loss is the Kullback-Leibler divergence from
 next token, as a mean over quantized.txt.
 """
 
+import time
 from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
@@ -14,13 +15,13 @@ import numpy as np
 import products
 import torch
 import transformers
-from command import PROMPT, TOKENS
+from command import PROMPT
 from timing import Row, Timer, Timers, best, measure_apart, row
 
 import dtorch_models as dm
-from models import A_TOKEN, OURS, SMOL, generating, load, tp_mesh
+from models import A_TOKEN, OURS, SMOL, load, tp_mesh
 
-DECODE, LOSS = "decode", "loss"
+DECODE, LOSS, TOKENS = "decode", "loss", 100
 PEERS = {"int8": "Q8_0", "int4": "Q4_0"}
 
 
@@ -35,17 +36,22 @@ def loss(logits: Callable[[], torch.Tensor], expected: np.ndarray) -> Timer:
     return run
 
 
-def decoding(model: Any, prompt: torch.Tensor) -> tuple[float, Any]:
-    (first, _), (each, _) = (generating(model.generate, prompt, count)() for count in (1, TOKENS))
-    return (each * TOKENS - first) / (TOKENS - 1), None
+def decoding(engine: dm.Engine, prompt: list[int]) -> tuple[float, Any]:
+    """On the engine of `dtorch generate`. Its tokens come in bursts, so a request for one is subtracted."""
+
+    def seconds(tokens: int) -> float:
+        started = time.perf_counter()
+        assert len(list(engine.submit(prompt, max_tokens=tokens, ignore_eos=True))) == tokens
+        return time.perf_counter() - started
+
+    return (seconds(TOKENS) - seconds(1)) * 1000 / (TOKENS - 1), None
 
 
 def dtorch(prompt: list[int], text: list[int], expected: np.ndarray) -> Timers:
     timers: Timers = {}
     for scheme in PEERS:
         model = dm.from_pretrained(SMOL, tp_mesh("cpu"), dtype=torch.float32, quantize=scheme)
-        model.generation_config.eos_token_id = None
-        timers[DECODE, scheme] = partial(decoding, model, torch.tensor([prompt]))
+        timers[DECODE, scheme] = partial(decoding, dm.Engine(model), prompt)
         timers[LOSS, scheme] = loss(
             lambda model=model: model(torch.tensor([text])).logits[0].full_tensor(), expected
         )

@@ -12,7 +12,7 @@ namespace dtorch::quantized {
 using namespace kernels;
 
 constexpr int group = 32, vectors = group / (2 * lanes); // a group fills so many vectors of Halves
-constexpr int tile_columns = 4, tile_rows = registers / 8, block_rows = 32, prefetch_bytes = 2048;
+constexpr int tile_columns = 4, tile_rows = registers / 8, block_rows = 32, prefetch_bytes = 1024;
 
 // out[rows, columns] = x[rows, depth] @ weight[columns, depth].T + bias. All are contiguous.
 struct Product {
