@@ -1,6 +1,7 @@
 """Calls that the conformance kit found by varying params and ranks."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -81,6 +82,12 @@ def test_the_variance_along_a_broadcast_dim_may_be_a_rounding_error():
     param, _ = dtorch_testing.example("standard::moments", 8)
     x = torch.tensor([[0.025566 - 0.24198464j], [-0.14673239 - 0.02161947j]]).expand(2, 12)
     dtorch_testing.check_call(param, [x], (2,), [[dt.Shard(0)]])
+
+
+def test_a_negative_length_that_torch_lets_through_is_rightly_refused():
+    param, inputs = dtorch_testing.example("standard::as_strided", 0)
+    with pytest.raises(dt.InputError, match="no negative numbers"):
+        dtorch_testing.check_call(replace(param, args=(param.args[0], (0, -1), (2, 1))), inputs)
 
 
 def test_attention_to_no_keys_takes_both_masks(mesh):

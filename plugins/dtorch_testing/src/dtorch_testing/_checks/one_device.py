@@ -158,11 +158,19 @@ def _crash_on_values(error: Exception) -> Fault:
 
 def _judge_early_error(call: Call, error: Exception) -> Exception:
     bound = None if call.hints.trusts_arguments else _torch_on_copies(call, call.inputs)
-    if bound and not _error_of(bound.run) and not _skips_checks_when_empty(call):
+    if bound and _gives_tensors(bound) and not _skips_checks_when_empty(call):
         return Fault("torch", f"{bound.op} takes this call, but inference raised {summary(error)}")
     if bound or is_refusal(error):
         return Refused(summary(error))
     return Fault("meta", f"inference raised {summary(error)}; to refuse inputs, raise dt.InputError")
+
+
+def _gives_tensors(bound: TorchCall) -> bool:
+    """Beside a length of 0 torch may let a negative one through, and such a result is no tensor."""
+    try:
+        return all(length >= 0 for y in bound.run() for length in y.shape)
+    except Exception:
+        return False
 
 
 def _torch_on_copies(call: Call, inputs: Inputs) -> TorchCall | None:
