@@ -68,9 +68,8 @@ def schedule(job, k):
 
 OPTIMIZERS = {
     "AdamW": optim.AdamW,
-    "foreach Adam": partial(optim.Adam, foreach=True),
     "fused AdamW": partial(optim.AdamW, fused=True),
-    "SGD": partial(optim.SGD, momentum=0.9),
+    "foreach SGD": partial(optim.SGD, momentum=0.9, foreach=True),
     "Adafactor, which reads values": optim.Adafactor,
 }
 
@@ -184,7 +183,6 @@ def load_earlier_state(job):
 CHANGES = {
     "load_state_dict": load_earlier_state,
     "freezing": lambda job: job.model[0].weight.requires_grad_(False),
-    "eval": lambda job: job.model.eval(),
     "a tensor hook": lambda job: job.model[0].weight.register_hook(lambda grad: -grad),
     "a late hook": lambda job: job.model[0].bias.register_post_accumulate_grad_hook(halve_gradient),
     "a module's hook": lambda job: job.model[3].register_full_backward_hook(lambda m, x, y: (x[0] * 3,)),

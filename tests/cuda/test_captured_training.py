@@ -34,4 +34,5 @@ def test_twenty_steps_follow_plain_torchs_losses(watched):
             scheduler.step()
     assert runs[1] == pytest.approx(runs[0], rel=1e-3)
     assert captured.replays == 17
-    assert all(calls["graph"] >= 14 for calls in gpus.calls())
+    launched = gpus.calls()
+    assert all(calls["graph"] >= 14 for calls in launched), launched

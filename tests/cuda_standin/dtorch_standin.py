@@ -164,7 +164,8 @@ class _Kernel:
             )
         ]
         self.tensors = [k for k, each in arguments if str(each.type) == "Tensor" and not each.kwarg_only]
-        self.cpu_only = torch.Tag.dynamic_output_shape in op.tags or self.name.startswith(_CPU_ONLY)
+        listed = self.name.startswith(_CPU_ONLY) and self.name != "linalg_vector_norm"  # a plain reduction
+        self.cpu_only = torch.Tag.dynamic_output_shape in op.tags or listed
         self.random = torch.Tag.nondeterministic_seeded in op.tags and "attention" not in self.name
         self.function, self.drops = REFERENCES.get(op, op), op in DROPS
         self.wraps_numbers = self.name != "copy_" and torch._C._should_allow_numbers_as_tensors(self.name)

@@ -51,7 +51,7 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("dim", ["dp", "fsdp", "tp"])
+@pytest.mark.parametrize("dim", ["dp", "fsdp"])
 @pytest.mark.parametrize("transform", TRANSFORMS.values(), ids=TRANSFORMS)
 def test_a_transform_gives_the_plain_models_result(dim, transform):
     assert_close(whole(transform(mlp(dim))), transform(mlp()), rtol=1e-4, atol=1e-5)

@@ -49,7 +49,7 @@ class LiveCall(NamedTuple):
         with ExitStack() as modes:
             modes.enter_context(torch.set_grad_enabled(self.grad))
             if self.autocast != _compat.autocast_state():
-                for device, dtype in zip(("cpu", "cuda"), self.autocast or (False, False), strict=True):
+                for device, dtype in zip(("cpu", "cuda"), self.autocast or (None, None), strict=True):
                     modes.enter_context(torch.autocast(device, dtype or None, enabled=bool(dtype)))
             return self.function(self.owner)
 

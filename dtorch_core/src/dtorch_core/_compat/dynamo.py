@@ -85,7 +85,9 @@ def _count_frame() -> None:
 
 def skipped_frame() -> object:
     """What a callback returns to run a frame, and all beneath it, uncompiled this once."""
-    from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+    from torch._dynamo.types import ConvertFrameReturn
 
     _count_frame()
-    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+    names = _C._dynamo.eval_frame
+    skip = names._FrameAction.SKIP
+    return ConvertFrameReturn(names._FrameExecStrategy(skip, skip), apply_to_code=False)

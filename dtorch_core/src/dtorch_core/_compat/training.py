@@ -29,7 +29,7 @@ def node_number(node: Any) -> int:
 
 def graph_behind(outputs: Iterable[Any]) -> list[Any]:
     """The nodes that a backward pass from these tensors or gradient edges can reach."""
-    nodes = [y.grad_fn if isinstance(y, torch.Tensor) else y.node for y in outputs]
+    nodes: list[Any] = [y.grad_fn if isinstance(y, torch.Tensor) else y.node for y in outputs]
     seen = {None, *nodes}
     nodes = [node for node in nodes if node is not None]
     for node in nodes:  # it grows

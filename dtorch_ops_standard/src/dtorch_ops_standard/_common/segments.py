@@ -127,6 +127,7 @@ class SegmentTotals(BySegment):
 
     op_type = "standard::segment_totals"
     param_type = SegmentTotalsParam
+    traceable = True
 
     def width(self, length: int) -> int:
         return 1

@@ -85,6 +85,10 @@ class CounterDraw(dt.Operator):
     op_type = "standard::counter_draw"
     param_type = CounterDrawParam
 
+    @property
+    def traceable(self) -> bool:
+        return len(self.inputs) == 2  # probabilities are read, to check their range
+
     def check_input(self) -> None:
         like, seed, *probabilities = self.inputs
         if seed.shape or seed.dtype != torch.int64:

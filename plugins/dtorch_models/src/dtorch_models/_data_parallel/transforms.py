@@ -28,7 +28,7 @@ class _Split(torch.autograd.Function):
         return grads[0], None
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: torch.Tensor) -> torch.Tensor:
+    def jvp(ctx: Any, *tangents: torch.Tensor) -> Any:
         return split_in_transform(tangents[0], ctx.split).clone()
 
     @staticmethod
