@@ -70,7 +70,8 @@ def _split(x: torch.Tensor) -> Pair:
 def _join(pair: Pair, dtype: torch.dtype) -> torch.Tensor:
     size = dtype.itemsize
     low, high = (y.to(dtype).view(_INTEGERS[size]).to(_INTEGERS[2 * size]) for y in pair)
-    return ((low & (256**size - 1)) | (high << 8 * size)).contiguous().view(dtype)
+    words: torch.Tensor = (low & (256**size - 1)) | (high << 8 * size)
+    return words.contiguous().view(dtype)
 
 
 def evaluate(name: str, inputs: list[Any], constants: tuple[float, ...], dtype: torch.dtype) -> Any:

@@ -34,7 +34,8 @@ def _attend_to_single_heads(*args: Any, **kwargs: Any) -> torch.Tensor:
         outer = [x.shape[-1] if n == 1 else step for n, step in zip(x.shape[:-1], x.stride(), strict=False)]
         return x.as_strided(x.shape, (*outer, x.stride(-1)))
 
-    return torch.nn.functional.scaled_dot_product_attention(*map(restrided, args[:3]), *args[3:], **kwargs)
+    q, k, v = map(restrided, args[:3])
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, *args[3:], **kwargs)
 
 
 class Attention(TorchOperator):

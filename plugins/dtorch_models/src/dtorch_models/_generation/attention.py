@@ -98,8 +98,8 @@ class CacheAttention(dt.Operator):
         grouped = (*k.shape[:2], -1)
         if mask.shape[1:3] != (1, 1):
             mask = mask.expand(*q.shape[:-1], -1).reshape(*grouped, mask.shape[-1])
-        given = map(_aligned, (q.reshape(*grouped, q.shape[-1]), k, v))
-        output = torch.nn.functional.scaled_dot_product_attention(*given, mask, scale=self.param.scale)
+        queries, k, v = map(_aligned, (q.reshape(*grouped, q.shape[-1]), k, v))
+        output = torch.nn.functional.scaled_dot_product_attention(queries, k, v, mask, scale=self.param.scale)
         return output.reshape(*q.shape[:-1], v.shape[-1]).contiguous()
 
     def attend_natively(self, *inputs: torch.Tensor) -> torch.Tensor:
