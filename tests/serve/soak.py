@@ -104,6 +104,7 @@ def soak(url, plain, tokenizer, count, kinds, clients, seed=0):
                 outcomes.update(threads.map(send, tasks))
                 wait_until(is_idle)
                 figures.append(metrics(client))
+                print(dict(outcomes), flush=True)
     return outcomes, figures
 
 
@@ -137,7 +138,7 @@ def main():
         with command(model, ["--mesh", "tp=2", "--device", "cpu", "--cache-tokens", "768", *options]) as url:
             outcomes, figures = soak(url, plain, tokenizer, args.requests, 60, 24, args.seed)
     megabytes = [round(each["process_resident_memory_bytes"] / 1e6, 1) for each in figures]
-    print(f"{dict(outcomes)}\nThe server's memory after each fifth, MB: {megabytes}")
+    print(f"The server's memory after each fifth, MB: {megabytes}")
     print({name: int(value) for name, value in figures[-1].items() if re.match("dtorch_.*_total", name)})
     if outcomes["wrong"] or megabytes[-1] > megabytes[1] * (1 + MOST_GROWTH):
         sys.exit(f"a reply was wrong, or memory grew by over {MOST_GROWTH:.0%} after the first two fifths")
