@@ -5,6 +5,7 @@ import math
 import os
 import queue
 import threading
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -42,6 +43,15 @@ def expected(plain, prompt, count=6, seed=0, **options):
     ids = torch.tensor([prompt])
     output = plain.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, **options)
     return output[0, 1 if plain.config.is_encoder_decoder else len(prompt) :].tolist()
+
+
+@contextmanager
+def together(engine):
+    """Requests that are submitted meanwhile arrive at one step."""
+    go_on = threading.Event()
+    list(engine.submit([1], max_tokens=1, listener=lambda reply: go_on.wait(60)))
+    yield
+    go_on.set()
 
 
 def ids(reply):
@@ -123,7 +133,9 @@ def test_a_request_has_the_same_bits_alone_in_a_crowd_and_after_waiting_again(tp
             return [(token.id, token.logprob, token.likeliest) for token in reply]
 
         alone = [bits(submit(*request)) for request in requests]
-        assert list(map(bits, [submit(*request) for request in requests[::-1]])) == alone[::-1]
+        with together(engine):
+            crowd = [submit(*request) for request in requests[::-1]]
+        assert list(map(bits, crowd)) == alone[::-1]
         stats, heights = engine.stats(), engine._scheduler.runner._heights
     assert (stats["preemptions"] > 0, stats["cached_tokens"] > 0, stats["cache_used"]) == (True, True, 0)
     assert heights == [1, 2, 4] or tp == 1 or not native.available()
@@ -139,9 +151,10 @@ def test_torchs_kernel_serves_a_text_that_outgrows_its_table():
 def test_a_prefix_is_computed_once_and_requests_share_steps():
     with engine_for(small(num_hidden_layers=1), {"tp": 1}, max_batch=4) as engine:
         before = engine.stats()["steps"]
-        replies = [engine.submit([*TEXT[:96], k], max_tokens=20) for k in range(4)]
+        with together(engine):
+            replies = [engine.submit([*TEXT[:96], k], max_tokens=20) for k in range(4)]
         assert [(len(ids(reply)), reply.cached_tokens) for reply in replies] == [(20, 0)] + [(20, 96)] * 3
-        assert engine.stats()["steps"] - before < 50
+        assert engine.stats()["steps"] - before < 30
 
 
 def test_the_options_act_as_in_transformers():
