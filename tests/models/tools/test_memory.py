@@ -22,6 +22,7 @@ def resident(field):
 
 
 @slow
+@pytest.mark.timeout(900)
 @pytest.mark.skipif(not os.path.exists("/proc/self/clear_refs"), reason="it reads Linux's peak of memory")
 def test_the_controller_never_holds_the_state(tmp_path):
     @contextmanager

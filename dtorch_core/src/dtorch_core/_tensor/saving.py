@@ -61,7 +61,7 @@ def plain_view(rt: Runtime, ref: Ref, site: Site, lazily: bool) -> torch.Tensor 
     seen, held = root.saved or (None, None)
     memory = held() if held and seen == version else None
     if memory is None or memory.is_shared():
-        memory = _Unread() if lazily else _read(rt, root, site)
+        memory = _Unread() if lazily else _read(rt, root, site)  # type: ignore[no-untyped-call]
         root.saved = version, weakref.ref(memory)
     with _compat.plain_torch():
         view = torch.empty(0, dtype=meta.dtype, device="cpu" if lazily else memory.device)

@@ -49,7 +49,7 @@ def _save_state(save: Function, /, self: Any, output_dir: Any = None, *args: Any
 
 
 def _check(accelerator: Any, options: Any, strict: bool, models: list[nn.Module], folder: str) -> None:
-    from accelerate.utils import load
+    from accelerate.utils import load  # type: ignore[import-untyped]
 
     def numbered(stem: str, number: int, suffix: str) -> str:
         return os.path.join(folder, f"{stem}_{number}{suffix}" if number else stem + suffix)

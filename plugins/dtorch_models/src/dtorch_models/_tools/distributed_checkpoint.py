@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +29,7 @@ def _save(save: Function, /, state_dict: Any, storage_writer: Any, *args: Any, *
     if not isinstance(folder, Path) or among_ranks or (not writer.overwrite and folder.exists()):
         return save(state_dict, writer, *args, **kwargs)
     meta = writer.storage_meta()
-    with staged(folder) as staging, overriding(writer, path=staging, storage_meta=lambda: replace(meta)):
+    with staged(folder) as staging, overriding(writer, path=staging, storage_meta=lambda: meta):
         return save(state_dict, writer, *args, **kwargs)
 
 
