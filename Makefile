@@ -54,7 +54,7 @@ test-models: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m models.architectures
 
 test-tools: $(READY)
-	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/tools $(ARGS)
+	DTORCH_TEST_MODELS=all $(BIN)/pytest tests/models/tools tests/models/weights/test_meta_device.py $(ARGS)
 
 test-serve: $(READY)
 	PYTHONPATH=tests $(BIN)/python -m serve.soak $(ARGS)

@@ -14,6 +14,7 @@ from models.tools.jobs import (
     assert_same,
     assert_state_placed,
     llama,
+    slow,
     spread,
     train,
     weights,
@@ -28,7 +29,7 @@ def prepared(model, **project):
     return accelerator, *accelerator.prepare(model, adamw(model))
 
 
-@pytest.mark.parametrize("safe", [True, False])
+@pytest.mark.parametrize("safe", [True, pytest.param(False, marks=slow)])
 def test_a_state_resumes_anywhere(safe, tmp_path):
     accelerator, model, optimizer = prepared(spread(llama(attention_dropout=0.2)))
     losses = train(model, optimizer, BATCHES[:2])
@@ -44,6 +45,7 @@ def test_a_state_resumes_anywhere(safe, tmp_path):
         (assert_same if sizes == MESH else assert_near)(weights(resumed), weights(model))
 
 
+@slow
 def test_numbered_states_are_deleted_only_after_the_next_is_whole(tmp_path):
     naming = {"project_dir": str(tmp_path), "automatic_checkpoint_naming": True, "total_limit": 1}
     accelerator, model, optimizer = prepared(spread(llama()), **naming)

@@ -14,6 +14,7 @@ from models.tools.jobs import (
     assert_same,
     assert_state_placed,
     llama,
+    slow,
     spread,
     train,
     weights,
@@ -34,7 +35,7 @@ class Job:
         torch.set_rng_state(state[2])
 
 
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("background", [False, pytest.param(True, marks=slow)])
 def test_a_job_resumes_anywhere(background, tmp_path):
     job = Job(spread(llama(attention_dropout=0.2)))
     train(job.model, job.optimizer, BATCHES[:2])
@@ -51,6 +52,7 @@ def test_a_job_resumes_anywhere(background, tmp_path):
         (assert_same if sizes == MESH else assert_near)(weights(resumed.model), weights(job.model))
 
 
+@slow
 def test_the_writers_options_hold(tmp_path):
     model, plain = spread(llama(tie_word_embeddings=False), OTHER_MESH), llama(1, tie_word_embeddings=False)
     dcp.save(model.state_dict(), storage_writer=dcp.FileSystemWriter(tmp_path / "a", thread_count=2))

@@ -16,6 +16,7 @@ from models.tools.jobs import (
     assert_same,
     llama,
     lora,
+    slow,
     spread,
     train,
     weights,
@@ -45,7 +46,7 @@ def test_an_adapter_trains_and_is_saved_as_the_plain_one(order, tmp_path):
 
 
 @pytest.mark.parametrize("sizes", [{"tp": 2}, MESH], ids=str)
-@pytest.mark.parametrize("init", ["pissa", "olora"])
+@pytest.mark.parametrize("init", ["pissa", pytest.param("olora", marks=slow)])
 def test_an_adapter_is_cut_out_of_a_sharded_weight(init, sizes):
     """The signs of the two factors are free, so their product is compared."""
     model = spread(llama(), sizes)

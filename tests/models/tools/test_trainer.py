@@ -45,7 +45,9 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(
+    "kind", ["full", pytest.param("lora", marks=slow), pytest.param("mixtral", marks=slow)]
+)
 def test_a_run_follows_plain_torch_and_resumes_anywhere(kind, tmp_path):
     (plain := trainer(MODELS[kind](None, 0), tmp_path / "plain", save_strategy="no")).train()
     (unbroken := trainer(MODELS[kind](MESH, 0), tmp_path / "run")).train()
@@ -79,6 +81,7 @@ def test_accumulated_and_clipped_steps_resume_bit_for_bit(tmp_path):
     assert_same(weights(runs[1].model), weights(runs[0].model))
 
 
+@slow
 def test_the_best_and_the_last_checkpoint_are_kept_as_in_plain_torch(tmp_path):
     options = {
         "eval_strategy": "steps",

@@ -9,7 +9,18 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import dtorch_core as dt
-from models.tools.jobs import BATCHES, MESH, adamw, assert_near, assert_same, llama, spread, train, weights
+from models.tools.jobs import (
+    BATCHES,
+    MESH,
+    adamw,
+    assert_near,
+    assert_same,
+    llama,
+    slow,
+    spread,
+    train,
+    weights,
+)
 
 IDS = BATCHES[0]
 
@@ -19,7 +30,7 @@ def on_meta(build=llama, **options):
         return build(**options)
 
 
-@pytest.mark.parametrize("sizes", [MESH, {"tp": 2, "pp": 2}], ids=str)
+@pytest.mark.parametrize("sizes", [MESH, pytest.param({"tp": 2, "pp": 2}, marks=slow)], ids=str)
 def test_it_is_initialised_as_the_plain_model(sizes):
     found = []
     for model in (on_meta(num_hidden_layers=2), spread(on_meta(num_hidden_layers=2), sizes)):
