@@ -35,13 +35,13 @@ def decode(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> tor
         signed = codes.view(torch.int8)
         codes = torch.stack([signed << 4, signed], -1).flatten(-2) >> 4
     groups, wide = scales.shape[-1], torch.promote_types(scales.dtype, dtype)
-    grouped = codes.unflatten(-1, (groups, codes.shape[-1] // max(groups, 1)))
+    grouped = torch.unflatten(codes, -1, (groups, codes.shape[-1] // max(groups, 1)))
     return (grouped * scales.to(wide).unsqueeze(-1)).flatten(-2).to(dtype)
 
 
 def encode(weight: torch.Tensor, bits: int, scale_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """The codes and scales of these rows. Those of a group depend on that group alone."""
-    groups = weight.float().contiguous().unflatten(-1, (weight.shape[-1] // GROUP, GROUP))
+    groups = torch.unflatten(weight.float().contiguous(), -1, (weight.shape[-1] // GROUP, GROUP))
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     extreme, limit = torch.where(high > -low, high, low), 2 ** (bits - 1)
 

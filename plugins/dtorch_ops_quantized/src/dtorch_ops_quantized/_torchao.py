@@ -58,7 +58,8 @@ def from_torchao(
         if not torch.equal(values.float(), shifted):
             raise _refusal(weight, " with zero points that do not fit in its 8 bits")
     # The view recuts a weight that is cut inside a group.
-    codes = dt.distribute_tensor(values.flatten(1), mesh, placements).unflatten(1, values.shape[1:])
+    codes: Any = dt.distribute_tensor(values.flatten(1), mesh, placements)
+    codes = codes.unflatten(1, values.shape[1:])
     beside = [dt.Replicate() if p.is_shard(2) else p for p in codes.placements]
     scales = dt.distribute_tensor(by_row(weight.scale).to(weight.dtype), mesh, beside)
     if group % 2 == 0 and values.min() >= -8 and values.max() <= 7:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,11 +62,11 @@ class _Frozen(torch.autograd.Function):
 class _ReadOnly(torch.Tensor):
     """A quantized weight or a view of one. A call on it gets a copy in floats, and must not write to that."""
 
-    _values: torch.Tensor
+    _floats: torch.Tensor
 
     def dequantize(self) -> torch.Tensor:
         """A copy in floats."""
-        return self._values.clone()
+        return self._floats.clone()
 
     @property
     def data(self) -> torch.Tensor:
@@ -112,7 +113,7 @@ class _ReadOnly(torch.Tensor):
 
 def _read_only(values: torch.Tensor) -> _ReadOnly:
     view: _ReadOnly = _compat.make_wrapper(_ReadOnly, values.shape, dtype=values.dtype, device=values.device)
-    view._values = values
+    view._floats = values
     return view
 
 
@@ -143,9 +144,9 @@ class QuantizedWeight(_ReadOnly):
         scales: torch.Tensor = self._parameters[_SCALES]
         return scales
 
-    dtype = property(lambda self: self._scales.dtype)  # type: ignore[assignment]
-    device = property(lambda self: self._scales.device)  # type: ignore[assignment]
-    requires_grad = property(  # type: ignore[assignment]
+    dtype = property(lambda self: self._scales.dtype)
+    device = property(lambda self: self._scales.device)
+    requires_grad = property(
         lambda self: self._scales.requires_grad, lambda self, value: self.requires_grad_(value)
     )
 
@@ -156,7 +157,7 @@ class QuantizedWeight(_ReadOnly):
     def t(self) -> QuantizedWeight:
         return QuantizedWeight(self._parameters, not self._transposed, self._exact)
 
-    T = property(t)  # type: ignore[assignment]
+    T = property(t)
 
     def _read(self, op: Any, before: Sequence[Any] = (), after: Sequence[Any] = ()) -> torch.Tensor:
         """Call `op` with the codes and scales between its other arguments."""
@@ -164,7 +165,8 @@ class QuantizedWeight(_ReadOnly):
         x, bias = (before[0], after[0]) if op is linear else (None, None)
         result: torch.Tensor
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (scales, x, bias)):
-            result = _Frozen.apply(lambda: op(*before, codes, scales, *after), codes, scales, x, bias)
+            call = partial(op, *before, codes, scales, *after)
+            result = _Frozen.apply(call, codes, scales, x, bias)  # type: ignore[no-untyped-call]
         else:
             result = op(*before, codes, scales, *after)
         return result
