@@ -101,13 +101,11 @@ class CallRecorder:
         defaults = [*(call.function.__defaults__ or ()), *(call.function.__kwdefaults__ or {}).values()]
         if any(x is not None for x in [*arguments_in(frame)[1:], *defaults]):
             self.refuse(f"it calls {call.name} with an argument, such as a closure or a metric")
-        if settings(modes=False) != self._settings or _compat.is_intercepted(
-            besides=(self.checker, self._mode)
-        ):
+        intercepted = _compat.is_intercepted(besides=(self.checker, self._mode))
+        if intercepted or settings(modes=False) != self._settings:
             self.refuse(f"it calls {call.name} under a mode or a setting of its own")
-        if self._before and (
-            change := self._before.change(settings=False)
-        ):  # even if it is put back afterwards
+        change = self._before and self._before.change(settings=False)
+        if change:  # even one that is undone afterwards
             self.refuse(f"it changes {change} before it calls {call.name}, which a replay would not")
         reduce_waiting()  # in a hook of a backward pass, some may still wait
         self.end_segment(then=call)

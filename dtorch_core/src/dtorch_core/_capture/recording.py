@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from operator import is_
 from typing import Any
@@ -17,6 +17,7 @@ from dtorch_core._capture.live_calls import LiveCall
 from dtorch_core._capture.results import Build, forbid_backward
 from dtorch_core._capture.segment import GRADIENTS, Link, Segment
 from dtorch_core._errors import CaptureError
+from dtorch_core._tensor.tensor import Tensor
 
 
 @dataclass
@@ -61,15 +62,23 @@ class Recording:
         for position, segment in enumerate(self.segments):
             results = segment.replay(tensors, linked, site)
             if segment.then:
-                self._run_live(segment.then, position + 1)
+                self._run_live(segment.then, position + 1, linked)
         if self.differentiable:
             forbid_backward(self.name, results, self.differentiable)
         return self.build(results)
 
-    def _run_live(self, call: LiveCall, following: int) -> None:
+    def _gradient_state(self, needed: Container[int]) -> list[object]:
+        """The gradients, and how the memory lies of those whose roots have these ids."""
         grads = [leaf.grad for leaf in self.leaves]
+        roots = [memory_of(x) for x in grads if isinstance(x, Tensor)]
+        return [*grads, *(x for root in roots if id(root) in needed for x in (root, root.operand.spec))]
+
+    def _run_live(self, call: LiveCall, following: int, linked: dict[Link, Any]) -> None:
+        needed = set(map(id, linked.values()))
+        before = self._gradient_state(needed)
         returned = call.run()
-        kept = all(map(is_, grads, [leaf.grad for leaf in self.leaves]))
+        after = self._gradient_state(needed)
+        kept = len(after) == len(before) and all(map(is_, before, after))
         if returned is not None or not kept or not self._holds_from(following):
             raise CaptureError(
                 f"{call.name} has changed {self.guard.change() or 'a tensor, a gradient or its result'} "
