@@ -134,7 +134,7 @@ def main():
         model = args.model or save_tiny_model(folder)
         plain = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-        # A small cache, so that pages are reused and requests have to wait again.
+        # A small cache, so that pages are reused.
         with command(model, ["--mesh", "tp=2", "--device", "cpu", "--cache-tokens", "768", *options]) as url:
             outcomes, figures = soak(url, plain, tokenizer, args.requests, 60, 24, args.seed)
     megabytes = [round(each["process_resident_memory_bytes"] / 1e6, 1) for each in figures]

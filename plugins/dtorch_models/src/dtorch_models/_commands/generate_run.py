@@ -88,7 +88,8 @@ def generate(request: Request, model: Any, tokenizer: Any, mesh: dt.DeviceMesh) 
     megabytes = _weight_megabytes(model, mesh)
     _release_free_memory()
 
-    started, collectives = time.perf_counter(), []
+    started = time.perf_counter()
+    collectives: list[int] = []
     with _old_objects_frozen(), ExitStack() as tracing:
         whole = None if request.trace is None else tracing.enter_context(dt.trace())
         with Engine(model, tokenizer, max_batch=1, compile=request.compile, **sizes) as engine:

@@ -80,7 +80,8 @@ class Engine:
         check_number("chunk", chunk, Integral, 1, 8192)
         if cache_tokens is not None:
             check_number("cache_tokens", cache_tokens, Integral, 2, math.inf)
-        self.model, self.tokenizer, self._decoder = model, tokenizer, parts[0]
+        self.model: Any = model
+        self.tokenizer, self._decoder = tokenizer, parts[0]
         self._max_batch, self._max_open, self._compile = max_batch, max_batch + max_queue, compile
         self._vocabulary = self._decoder.get_input_embeddings().weight.shape[0]
         limit = position_limit(self._decoder.config)

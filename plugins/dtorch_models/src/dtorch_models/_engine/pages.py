@@ -27,7 +27,7 @@ class Pages:
 
     def __init__(self, count: int) -> None:
         self.count = count
-        self.free = OrderedDict.fromkeys(range(1, count + 1))  # the next to be taken is first
+        self.free: OrderedDict[int, None] = OrderedDict.fromkeys(range(1, count + 1))  # taken from the front
         self._users = [0] * (count + 1)
         self._by_key: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}

@@ -118,9 +118,8 @@ class Sampler:
         if options.top_p < 1:
             # The tokens under this weight together have less than 1 - top_p, so they need no sorting.
             likely = np.sort(weights[weights >= min((1 - options.top_p) / len(weights), weights.max())])[::-1]
-            floor = max(
-                floor, likely[min(likely.cumsum(dtype=float).searchsorted(options.top_p), len(likely) - 1)]
-            )
+            last = int(likely.cumsum(dtype=float).searchsorted(options.top_p))
+            floor = max(floor, likely[min(last, len(likely) - 1)])
         kept = torch.from_numpy(weights * (weights >= floor))
         if options.seed is not None:  # as transformers draws, which takes a random number for each token
             return int(torch.multinomial(kept, 1, generator=self._generator))
