@@ -45,15 +45,16 @@ class CallRecorder:
         site: Site,
         wrapper: CodeType,
         before: Guard | None,
+        random: bool,
     ) -> None:
         """`wrapper` is the code of a captured function's call. `before` has the state at the start."""
-        self._before = before
+        self._before, self._random = before, random
         reduce_waiting()  # or the sums of earlier backward passes would be reduced inside this call
         self.refusal: str | None = None
         self.segments: list[SegmentBuilder] = []
         self.gradients = GradientLog()
         self._rt, self._site, self._tensors = rt, site, tensors
-        self._recorder = recorder = Recorder(rt, self.refuse, self._backward)
+        self._recorder = recorder = Recorder(rt, self.refuse, self._backward, random)
         self.stand_ins = [recorder.stand_in(x, site) for x in tensors]
         self.first_node = _compat.next_node_number()
         self.checker = CallChecker(self.gradients, dict(zip(map(id, self.stand_ins), tensors, strict=True)))
@@ -114,7 +115,7 @@ class CallRecorder:
     def _resume(self, call: LiveCall, result: object) -> None:
         if result is not None:
             self.refuse(f"{call.name} returns a value")
-        self._recorder = Recorder(self._rt, self.refuse, self._backward)
+        self._recorder = Recorder(self._rt, self.refuse, self._backward, self._random)
         with _compat.plain_torch():
             if self.gradients.assigned():
                 self.refuse(f"{call.name} replaces a tensor's .grad")

@@ -67,10 +67,10 @@ class CapturedFunction(Protocol[_Arguments, _Result]):
 
 
 class Captured(Transparent):
-    def __init__(self, function: Callable[..., Any], compile: bool) -> None:
+    def __init__(self, function: Callable[..., Any], compile: bool, random: bool = True) -> None:
         update_wrapper(self, function, updated=())
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._compile = compile
+        self._compile, self._random = compile, random
         self.replays = 0
         self._lock = threading.Lock()
         self._variants: OrderedDict[Any, list[_Variant]] = OrderedDict()
@@ -83,7 +83,7 @@ class Captured(Transparent):
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        return Captured, (self.__wrapped__, self._compile)
+        return Captured, (self.__wrapped__, self._compile, self._random)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rt, site = runtime(), current_site(2)
@@ -127,7 +127,7 @@ class Captured(Transparent):
     def _record(self, variant: _Variant, call: Call, site: Site) -> Any:
         with collector_paused():
             recorded = RecordedCall(variant.rt, self.__wrapped__, self._name, call, variant.candidate)
-            result = recorded.run(site, Captured.__call__.__code__, self._compile)
+            result = recorded.run(site, Captured.__call__.__code__, self._compile, self._random)
         if recorded.trains_arguments and not self._as_weights:
             self._as_weights = True
             self._note_uncaptured("it has turned out to take weights as arguments", site)
@@ -163,7 +163,7 @@ class Captured(Transparent):
 
 
 def capture(
-    function: Callable[_Arguments, _Result], *, compile: bool = True
+    function: Callable[_Arguments, _Result], *, compile: bool = True, random: bool = True
 ) -> CapturedFunction[_Arguments, _Result]:
     """Record a function or module for each signature, and replay it as one operator.
 
@@ -175,7 +175,8 @@ def capture(
     A backward pass that starts outside cannot enter it.
 
     With `compile=False` devices replay it call by call in Python, where a debugger can follow the kernels.
+    With `random=False` a recording raises CaptureError before it draws numbers for a distributed tensor.
     """
     if not callable(function):
         raise InputError(f"dt.capture takes a function or a module, not {type(function).__name__}")
-    return Captured(function, bool(compile))
+    return Captured(function, bool(compile), bool(random))

@@ -77,10 +77,10 @@ class RecordedCall:
         if before and (self._changed_outside or not all(map(is_, before.roots, self._roots))):
             self._before = TrainingGuard(self._roots, before.codes, before.getters)
 
-    def run(self, site: Site, wrapper: CodeType, compile: bool) -> Any:
+    def run(self, site: Site, wrapper: CodeType, compile: bool, random: bool) -> Any:
         """`wrapper` is the code by which a captured function inside this one is called."""
         call = self._call
-        recorder = CallRecorder(self._rt, call.tensors, site, wrapper, self._before)
+        recorder = CallRecorder(self._rt, call.tensors, site, wrapper, self._before, random)
         copies = Copies(call, recorder.stand_ins)
         history = [(x, _compat.version(x)) for x in call.tensors if x.grad_fn and torch.is_grad_enabled()]
         result = recorder.run(self._function, copies.args, copies.kwargs)

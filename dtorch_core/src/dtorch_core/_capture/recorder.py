@@ -71,6 +71,7 @@ class Recorder:
     An operand of unknown origin is foreign, and so is all that depends on it.
     The inputs are `arguments`, the roots of tensors `held` from outside, and `uploads`.
     `refuse` takes a reason why there can be no replay, and `backward` surrounds each backward pass.
+    `random` says whether the call may draw numbers for distributed tensors.
     """
 
     def __init__(
@@ -78,8 +79,9 @@ class Recorder:
         rt: Runtime,
         refuse: Callable[[str], None],
         backward: Callable[[Any], AbstractContextManager[None]],
+        random: bool,
     ) -> None:
-        self.rt, self.refuse, self.backward = rt, refuse, backward
+        self.rt, self.refuse, self.backward, self.random = rt, refuse, backward, random
         self.steps: list[Any] = []
         self.causes: dict[int, str] = {}  # of implicit collectives, by their output
         self.specs: dict[int, Spec] = {}

@@ -74,10 +74,10 @@ def run_on_controller(rt: Runtime, strategy: CallStrategy, tensors: Sequence[Any
     """
     operator, mesh = strategy.operator, strategy.operator.device_mesh
     name = operator.describe()
-    if (recorder := rt.recorder()) and not operator.random:
+    if (recorder := rt.recorder()) and not (operator.random and recorder.random):
+        doing = "draws random numbers" if operator.random else "needs its inputs' values on the controller"
         raise CaptureError(
-            f"{name} at {describe_site(site)} needs its inputs' values on the controller, which cannot be "
-            "recorded. Move it out of dt.capture."
+            f"{name} at {describe_site(site)} {doing}, which this capture cannot record. Move it outside."
         )
     if operator.random and rt.rng == "sharded" and (drawn := operator.draw_sharded(tensors)) is not None:
         return [drawn] if isinstance(drawn, torch.Tensor) else list(drawn)

@@ -108,8 +108,9 @@ class Decoder:
     def __init__(self, model: nn.Module, signature: Signature, capacity: int) -> None:
         self.signature, self.capacity = signature, capacity
         self.step = Step(model, signature, capacity)
-        self._decode_step = dt.capture(self.step.decode_step, compile=signature.compile)
-        self._greedy_step = dt.capture(self.step.greedy_step, compile=signature.compile)
+        # Dropout over the whole cache would draw other numbers than over the text alone.
+        self._decode_step = dt.capture(self.step.decode_step, compile=signature.compile, random=False)
+        self._greedy_step = dt.capture(self.step.greedy_step, compile=signature.compile, random=False)
         self.nbytes = sum(x.nbytes for x in self.step.states + self.step.cross)
         self.replayed = False  # whether the last step ran no Python
         self._model, self._used, self._leaves_no_mark = model, False, False
