@@ -30,10 +30,10 @@ test-reference: $(READY)
 
 # Python is not built with the sanitizer, so its runtime is preloaded, with the C++ library that it hooks.
 test-native: $(READY)
-	DTORCH_TEST_EXAMPLES=200 $(BIN)/pytest tests/native tests/quantized/test_vector_linear.py $(ARGS)
+	DTORCH_TEST_EXAMPLES=200 $(BIN)/pytest tests/native $(ARGS)
 	DTORCH_TEST_EXAMPLES=100 DTORCH_NATIVE_FLAGS="-fsanitize=address -g1" ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		$(BIN)/pytest tests/native tests/quantized/test_vector_linear.py -k "not instruction_set" --capture sys --ignore tests/native/test_build.py --ignore tests/native/test_kernels_neon.py $(ARGS)
+		$(BIN)/pytest tests/native -k "not test_each_instruction_set" --capture sys --ignore tests/native/test_build.py --ignore tests/native/test_kernels_neon.py $(ARGS)
 
 test-deep: $(READY)
 	$(BIN)/dtorch check --examples 1000 --jobs 2 $(ARGS)

@@ -8,11 +8,11 @@ import torch
 
 import dtorch_core as dt
 from dtorch_core import extend
-from dtorch_native import _kernels, _loader, _runner
+from dtorch_native import _kernels, _loader, _quantized, _runner
 from dtorch_native._cache import BuildError
 from dtorch_native._custom_ops import load_ops
 
-__all__ = ["BuildError", "available", "load_ops", "start_build"]
+__all__ = ["BuildError", "available", "load_ops", "quantized_available", "start_build"]
 
 
 def _is_disabled() -> bool:
@@ -28,6 +28,14 @@ def available() -> bool:
     disabled or cannot be built, and `dtorch plugins` then says why.
     """
     return not _is_disabled() and _loader.load() is not None
+
+
+def quantized_available() -> bool:
+    """Return whether `torch.ops.dtorch_native.quantized_linear` can be used.
+
+    It is built apart from the other operators. The first call does that if the cache lacks it, and waits.
+    """
+    return available() and _quantized.load()
 
 
 def start_build() -> None:

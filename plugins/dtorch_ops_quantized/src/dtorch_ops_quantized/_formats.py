@@ -36,7 +36,7 @@ def decode(codes: torch.Tensor, scales: torch.Tensor, dtype: torch.dtype) -> tor
         codes = torch.stack([signed << 4, signed], -1).flatten(-2) >> 4
     groups, wide = scales.shape[-1], torch.promote_types(scales.dtype, dtype)
     grouped = torch.unflatten(codes, -1, (groups, codes.shape[-1] // max(groups, 1)))
-    return (grouped * scales.to(wide).unsqueeze(-1)).flatten(-2).to(dtype)
+    return (grouped * scales.to(wide).unsqueeze(-1)).flatten(-2).to(dtype).contiguous()
 
 
 def encode(weight: torch.Tensor, bits: int, scale_dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,13 +1,8 @@
-"""The vector kernel of products on a CPU. The native pack builds it, and may not be installed."""
+"""Offering the native pack's kernel for products on a CPU. That pack may not be installed."""
 
 from __future__ import annotations
 
-import threading
-import warnings
 from collections.abc import Callable
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,32 +11,16 @@ import dtorch_core as dt
 from dtorch_ops_quantized._formats import GROUP
 from dtorch_ops_quantized._operators import Linear
 
-_SOURCES = Path(__file__).parent / "csrc"
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-
-_lock = threading.Lock()
-
-
-@cache
-def _load() -> bool:
-    if not find_spec("dtorch_native"):
-        return False
-    import dtorch_native
-
-    if not dtorch_native.available():  # `dtorch plugins` says why
-        return False
-    try:
-        dtorch_native.load_ops("quantized", sorted(_SOURCES.iterdir()), vectors=True)
-    except dtorch_native.BuildError as error:
-        warnings.warn(f"quantized products run several times slower, since {error}", stacklevel=1)
-        return False
-    return True
 
 
 def available() -> bool:
-    """Whether the kernel can run. The first call builds it, unless the cache has it."""
-    with _lock:
-        return _load()
+    """Whether the kernel can run. The first call may wait for its build."""
+    try:
+        import dtorch_native
+    except ImportError:
+        return False
+    return dtorch_native.quantized_available()
 
 
 def linear_kernel(operator: Linear, shard: dt.ShardInfo) -> Callable[..., torch.Tensor] | None:
@@ -53,7 +32,7 @@ def linear_kernel(operator: Linear, shard: dt.ShardInfo) -> Callable[..., torch.
     adds_bias, exact = operator.adds_bias(shard), operator.param["exact"]
 
     def kernel(x: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, bias: torch.Tensor | None) -> Any:
-        return torch.ops.dtorch_quantized.vector_linear.default(
+        return torch.ops.dtorch_native.quantized_linear.default(
             x, codes, scales, bias if adds_bias else None, exact
         )
 

@@ -67,7 +67,7 @@ def embedding(ids: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor) -> t
 def dequantize(codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """The whole weight, in the dtype of the scales."""
     _width(codes, scales)
-    return decode(codes, scales, scales.dtype).contiguous()
+    return decode(codes, scales, scales.dtype)
 
 
 def _linear_shape(

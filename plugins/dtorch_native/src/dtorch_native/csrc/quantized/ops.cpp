@@ -1,4 +1,4 @@
-// The operator torch.ops.dtorch_quantized.vector_linear. It checks its arguments and hands raw pointers to
+// The operator torch.ops.dtorch_native.quantized_linear. It checks its arguments and hands raw pointers to
 // the kernel.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
@@ -12,7 +12,8 @@ namespace dtorch::quantized {
 
 // torch's own threads, reached through its library so that this one needs no OpenMP.
 static void parallel(int64_t count, int64_t grain, Body body, void* context) {
-    TORCH_CHECK(torch_parallel_for(0, count, grain, body, context) == 0, "vector_linear ran out of memory");
+    TORCH_CHECK(torch_parallel_for(0, count, grain, body, context) == 0,
+                "quantized_linear ran out of memory");
 }
 
 static Pointer floats(const at::Tensor& x) {
@@ -20,7 +21,7 @@ static Pointer floats(const at::Tensor& x) {
         return {};
     const auto dtype = x.scalar_type();
     TORCH_CHECK(x.is_cpu() && (dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf),
-                "vector_linear takes float32, bfloat16 and float16 on the CPU, not ", dtype);
+                "quantized_linear takes float32, bfloat16 and float16 on the CPU, not ", dtype);
     const Type type = dtype == at::kFloat  ? Type::float32
                       : dtype == at::kHalf ? Type::float16
                                            : Type::bfloat16;
@@ -28,7 +29,7 @@ static Pointer floats(const at::Tensor& x) {
 }
 
 // It is boxed, which is how the runner calls it, and is quicker to compile.
-static void vector_linear(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+static void quantized_linear(const c10::OperatorHandle&, torch::jit::Stack* stack) {
     const auto argument = [&](int index) {
         const c10::IValue& value = torch::jit::peek(*stack, index, 5);
         return value.isNone() ? at::Tensor() : value.toTensor().contiguous();
@@ -36,12 +37,12 @@ static void vector_linear(const c10::OperatorHandle&, torch::jit::Stack* stack) 
     const at::Tensor x = argument(0), codes = argument(1), scales = argument(2), bias = argument(3);
     TORCH_CHECK(x.dim() && codes.dim() == 2 && scales.dim() == 2 && codes.is_cpu() &&
                     (codes.scalar_type() == at::kChar || codes.scalar_type() == at::kByte),
-                "vector_linear needs x [..., K], int8 or uint8 codes [N, B] and scales [N, G]");
+                "quantized_linear needs x [..., K], int8 or uint8 codes [N, B] and scales [N, G]");
     const int64_t depth = x.size(-1), columns = codes.size(0), per_row = scales.size(1);
     const int bits = codes.scalar_type() == at::kChar ? 8 : 4;
     TORCH_CHECK(depth && per_row && depth % (per_row * group) == 0 && codes.size(1) * 8 == depth * bits &&
                     scales.size(0) == columns && (!bias.defined() || bias.sizes().equals({columns})),
-                "vector_linear needs shapes that fit each other, and groups that are multiples of 32");
+                "quantized_linear needs shapes that fit each other, and groups that are multiples of 32");
     c10::DimVector shape(x.sizes());
     shape.back() = columns;
     at::Tensor out(at::detail::empty_cpu(shape, x.scalar_type()));
@@ -55,11 +56,11 @@ static void vector_linear(const c10::OperatorHandle&, torch::jit::Stack* stack) 
     stack->back() = std::move(out);
 }
 
-TORCH_LIBRARY_FRAGMENT(dtorch_quantized, library) {
+TORCH_LIBRARY_FRAGMENT(dtorch_native, library) {
     library.def(
-        "vector_linear(Tensor x, Tensor codes, Tensor scales, Tensor? bias, bool exact=False) -> Tensor");
-    auto kernel = torch::CppFunction::makeFromBoxedFunction<&vector_linear>();
-    library.impl("vector_linear", torch::dispatch(c10::DispatchKey::CPU, std::move(kernel)));
+        "quantized_linear(Tensor x, Tensor codes, Tensor scales, Tensor? bias, bool exact=False) -> Tensor");
+    auto kernel = torch::CppFunction::makeFromBoxedFunction<&quantized_linear>();
+    library.impl("quantized_linear", torch::dispatch(c10::DispatchKey::CPU, std::move(kernel)));
 }
 
 } // namespace dtorch::quantized

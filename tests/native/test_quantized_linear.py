@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import dtorch_core as dt
 import dtorch_ops_quantized as dq
-from dtorch_native import _instruction_sets, _loader
+from dtorch_native import _instruction_sets, _loader, _quantized
 from dtorch_ops_quantized import _native
 from quantized.test_quantized_models import values
 
@@ -25,7 +25,7 @@ dtypes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16])
 def kernel():
     if not _native.available():
         pytest.skip("needs the native pack")
-    return torch.ops.dtorch_quantized.vector_linear
+    return torch.ops.dtorch_native.quantized_linear
 
 
 @st.composite
@@ -70,7 +70,7 @@ def test_zeros_stay_zeros_and_what_is_not_finite_spreads_along_its_row(kernel):
 def test_it_refuses_shapes_that_do_not_fit(kernel):
     x, codes, scales = torch.ones(64), torch.ones(3, 64, dtype=torch.int8), torch.ones(3, 2)
     for wrong in [(x[:32], codes, scales), (x, codes, scales[:2]), (x, codes, torch.ones(3, 4)), (x, x, x)]:
-        with pytest.raises(RuntimeError, match="vector_linear needs"):
+        with pytest.raises(RuntimeError, match="quantized_linear needs"):
             kernel(*wrong, None)
 
 
@@ -97,8 +97,8 @@ def test_each_instruction_set(tmp_path, name):
     if not all(map(shutil.which, [compiler, *run])):
         pytest.skip("needs Debian's g++-aarch64-linux-gnu and qemu-user")
     flags = ["-std=c++20", "-static", "-Wall", "-Wextra", "-Werror", *_loader.kernel_flags(name)]
-    source, driver = Path(__file__).with_name("product_driver.cpp"), tmp_path / "driver"
-    folders = f"-I{_loader.SOURCES}", f"-I{_native._SOURCES}"
+    source, driver = Path(__file__).with_name("quantized_driver.cpp"), tmp_path / "driver"
+    folders = f"-I{_loader.SOURCES}", f"-I{_quantized.SOURCES}"
     subprocess.run([compiler, *flags, *folders, source, "-o", driver], check=True)
 
     @settings(max_examples=int(EXAMPLES))
