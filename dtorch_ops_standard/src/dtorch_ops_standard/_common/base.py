@@ -201,6 +201,9 @@ class TorchOperator(dt.Operator):
         with as_input_errors():
             result = self.rerun(metas, **changes)
         results = [result] if isinstance(result, torch.Tensor) else result or ()
+        for tensor in results:
+            if min(tensor.shape, default=0) < 0:  # torch misses it beside a length of 0
+                raise dt.InputError(f"{self.op_name}: a length in {list(tensor.shape)} is negative")
         return [dt.TensorMeta.of(tensor) for tensor in results]
 
     def describe(self) -> str:
