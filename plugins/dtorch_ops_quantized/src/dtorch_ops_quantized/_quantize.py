@@ -97,6 +97,10 @@ class HoldNarrow(dt.Operator):
     def examples(cls) -> Iterator[tuple[HoldNarrowParam, list[torch.Tensor]]]:
         yield HoldNarrowParam(), [torch.randn(5, 3)]
 
+    @classmethod
+    def check_hints(cls, param: dt.OpParam) -> dt.CheckHints:
+        return dt.CheckHints(keep_values=[0])  # the kit cannot put a shard that is held narrow back together
+
 
 def quantize(weight: torch.Tensor, bits: Literal[4, 8]) -> tuple[torch.Tensor, torch.Tensor]:
     """Quantize a matrix in groups of `GROUP`. The result does not depend on how it is distributed.
