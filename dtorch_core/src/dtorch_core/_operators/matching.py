@@ -69,7 +69,7 @@ def match(
 
 def _still_stored(found: Match, inputs: Sequence[Spec | None], mutated: Sequence[int]) -> Match:
     """Rows know no stored shards. An input that stays keeps its own, and so does what is made of them."""
-    given = [spec and spec.layout for spec in inputs]
+    given = [spec.layout if spec else None for spec in inputs]
     layouts = [
         own if own and own.storing(()) == to else to for own, to in zip(given, found.inputs, strict=True)
     ]

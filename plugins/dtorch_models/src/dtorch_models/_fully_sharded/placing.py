@@ -29,5 +29,5 @@ def fully_sharded(
         return max(-(-tensor.shape[dim] // devices) * devices / tensor.shape[dim], 1.01)
 
     # Of equals, the outermost dim gives shards that are gathered with no copy.
-    result[at] = dt.Shard(min(free, key=lambda dim: (excess(dim), -tensor.stride(dim))), stored=True)
+    result[at] = dt.Shard(min(free, key=lambda dim: (excess(dim), -tensor.stride()[dim])), stored=True)
     return result
