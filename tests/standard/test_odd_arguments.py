@@ -90,6 +90,11 @@ def test_a_negative_length_that_torch_lets_through_is_rightly_refused():
         dtorch_testing.check_call(replace(param, args=(param.args[0], (0, -1), (2, 1))), inputs)
 
 
+def test_addmv_of_no_columns_gives_the_addend_in_each_row(mesh):
+    got = torch.addmv(torch.full((1,), 3.0), sharded(torch.ones(5, 0), mesh), torch.ones(0))
+    assert_close(got.full_tensor(), torch.full((5,), 3.0))
+
+
 def test_attention_to_no_keys_takes_both_masks(mesh):
     def attend(q, k, mask):
         return torch.nn.functional.scaled_dot_product_attention(q, k, k, mask, is_causal=True)

@@ -181,6 +181,7 @@ def _stack(tensors: list[torch.Tensor], dim: int = 0) -> Any:
 
 _DERIVED: dict[OpOverload, Callable[..., Any]] = {
     aten.stack.default: _stack,
+    aten.addmv.default: lambda x, mat, vec, **scales: torch.addmv(x.expand(len(mat)), mat, vec, **scales),
     aten.is_same_size.default: lambda a, b: a.shape == b.shape,
     aten.equal.default: lambda a, b: a.shape == b.shape and bool((a == b).all()),
     aten.lift_fresh.default: lambda x: x,

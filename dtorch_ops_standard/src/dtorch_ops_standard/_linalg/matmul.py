@@ -106,6 +106,13 @@ class Matmul(_Product):
     op_type = "standard::matmul"
     torch_ops = overloads("matmul mm bmm mv dot addmm addmv baddbmm")
 
+    @classmethod
+    def takes(cls, op: OpOverload, arguments: Mapping[str, Any]) -> bool:
+        """For a matrix with no elements, the kernel of `addmv` forgets to broadcast the addend."""
+        if op is not aten.addmv.default or 0 not in arguments["mat"].shape:
+            return True
+        return bool(arguments["self"].shape == arguments["mat"].shape[:1])
+
     def infer_output_meta(self) -> Sequence[dt.TensorMeta]:
         if len(self.inputs) == 3:
             self.bias, self.left, self.right = 0, 1, 2
