@@ -1,7 +1,7 @@
 """Run unmodified models across a mesh. The names of the mesh's dims choose the parallelism.
 
-`dp` splits the batch, `fsdp` the batch and the weights' memory, `tp` the weights inside each layer, `pp` the
-layers, and `ulysses` and `ring` the sequence.
+`dp` splits the batch, `fsdp` the batch and the weights' memory, `tp` the weights inside each layer, `ep` a
+mixture's experts, `pp` the layers, and `ulysses` and `ring` the sequence.
 """
 
 from importlib import import_module
