@@ -79,7 +79,16 @@ def test_the_columns_follow_the_options(planned):
     assert lean["optimizer_bytes"] == lean["weight_bytes"]
     assert 0 < lean["activation_bytes"] < usual["activation_bytes"] / 3
     pytest.importorskip("peft")
-    assert first_device("--lora", 4, "--lora-targets", "q_proj, o_proj")["gradient_bytes"] == 4 * 128 * 4 * 4
+    assert first_device("--lora", 4, "--lora-targets", "q_proj, O_PROJ")["gradient_bytes"] == 4 * 128 * 4 * 4
+
+
+def test_each_lora_target_must_name_a_layer(dtorch, tmp_path):
+    pytest.importorskip("peft")
+    transformers.LlamaConfig(**SMALL).save_pretrained(tmp_path)
+    args = ["plan", tmp_path, "--train", "--mesh", "dp=1", "--lora", 4, "--lora-targets"]
+    status, _, err = dtorch(*args, "q_proj,v_prj")
+    assert status == 1 and "'v_prj'" in err and "v_proj" in err
+    assert dtorch(*args, "ALL_LINEAR", "--gpu", "A100 40")[0] == 0
 
 
 @pytest.mark.parametrize("train", [[], pytest.param(["--train"], marks=LONG)], ids=str)
@@ -99,7 +108,8 @@ def test_of_many_meshes_those_whose_stages_would_wait_are_left_out(planned):
 
 def test_the_text_names_the_job(dtorch, tmp_path):
     transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2).save_pretrained(tmp_path)
-    _, out, _ = dtorch("plan", tmp_path, "--train", "--mesh", "dp=2", "--mixed-precision", "BF16")
+    _, out, err = dtorch("plan", tmp_path, "--train", "--mesh", "dp=2", "--mixed-precision", "BF16")
+    assert "fewer than 2 rows" in err
     assert "train on input_ids [1, 1024], with adamw, autocast to bfloat16" in out
     assert re.search("Weights +Gradients +Optimizer +Activations +Peak", out)
     status, _, err = dtorch("plan", tmp_path, "--train", "--mesh", "ep=2")

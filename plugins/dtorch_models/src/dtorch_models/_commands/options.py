@@ -101,6 +101,8 @@ def parse_bytes(ctx: click.Context, parameter: click.Parameter, text: str | None
 class Count(click.IntRange):
     """An integer option from 1 to `most`. Commas may group its digits."""
 
+    name = "integer"
+
     def __init__(self, most: int | None = None) -> None:
         super().__init__(1, most)
 

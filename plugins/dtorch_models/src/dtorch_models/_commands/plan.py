@@ -98,7 +98,7 @@ def _check_local_config(model: str, subfolder: str) -> None:
     help="float32, bfloat16 or float16. By default, or with auto, the config's, or else float32.",
 )
 @quantize_option
-@click.option("--gpu", type=click.Choice(list(GPUS), case_sensitive=False), default="h100")
+@click.option("--gpu", type=_Words(list(GPUS)), default="h100")
 @click.option("--memory", callback=parse_bytes, help="GB a device, in place of the GPU's.")
 @click.option("--host-size", type=Count(), default=8, help="GPUs on each host.")
 @click.option("--network", default="50", callback=parse_bytes, help="GB/s for each GPU between hosts.")
@@ -118,6 +118,11 @@ def command(
     if options["micro_batches"] > 1 and "pp" not in (mesh or dims):
         raise click.UsageError("--micro-batches needs a pp dim")
     _check_training(train, options)
+    if train and mesh and options["batch"] < (replicas := mesh.get("dp", 1) * mesh.get("fsdp", 1)):
+        click.echo(
+            f"Warning: --batch is the whole batch, so with fewer than {replicas} rows some devices get none",
+            err=True,
+        )
     _check_local_config(options["model"], options["subfolder"])
     from dtorch_models._sizing.report import as_text
     from dtorch_models._sizing.sizer import Request, Sizer

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,21 @@ _CHECKPOINTING = (
     "gradient_checkpointing_enable",
     "enable_gradient_checkpointing",
 )
+
+
+def _lora_targets(model: nn.Module, typed: Sequence[str]) -> list[str] | str:
+    """The names as the model spells them. peft would pass over a misspelt one, and size too little."""
+    if [name.lower().replace("_", "-") for name in typed] == ["all-linear"]:
+        return "all-linear"
+    layers = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
+    found: set[str] = set()
+    for name in typed:
+        ends = {layer[-len(name) :] for layer in layers if f".{layer.lower()}".endswith(f".{name.lower()}")}
+        if not ends:
+            known = ", ".join(dict.fromkeys(layer.rpartition(".")[2] for layer in layers))
+            raise dt.InputError(f"--lora-targets names {name!r}, but the layers with weights are {known}")
+        found |= {name} & ends or ends
+    return sorted(found)
 
 
 @dataclass(frozen=True)
@@ -47,8 +62,8 @@ class Training:
             import peft
         except ImportError:
             raise dt.InputError("--lora needs peft: pip install peft") from None
-        names: Any = self.lora_targets and list(self.lora_targets)
-        config = peft.LoraConfig(r=rank, target_modules="all-linear" if names == ["all-linear"] else names)
+        targets = _lora_targets(model, self.lora_targets) if self.lora_targets else None
+        config = peft.LoraConfig(r=rank, target_modules=targets)
         with torch.device("meta"):
             return peft.get_peft_model(model, config).get_base_model()
 
