@@ -22,23 +22,24 @@ struct Rows {
 constexpr int streams = 4, prefetch_bytes = 2048;
 
 // The dot products of `count` rows of x with one column from each stream.
-template <int count, class T>
-DTORCH_INLINE void dot_tile(Rows<const float> x, const T* weight, int64_t stride,
+template <int count, bool fetches = true, class T>
+DTORCH_INLINE void dot_tile(Rows<const float> x, const T* const (&weight)[streams],
                             const int64_t (&columns)[streams], int64_t depth, Rows<float> out) {
     Floats totals[count][streams] = {};
     each_vector(depth, [&](int64_t at, auto n) __attribute__((always_inline)) {
-        Floats weights[streams];
+        // One weight at a time beside the rows' values, so that three rows fit 16 registers.
+        Floats values[count];
+        DTORCH_UNROLL
+        for (int row = 0; row < count; row++)
+            values[row] = load(x[row] + at, n);
         DTORCH_UNROLL
         for (int s = 0; s < streams; s++) {
-            prefetch(weight + columns[s] * stride + at, prefetch_bytes);
-            weights[s] = load(weight + columns[s] * stride + at, n);
-        }
-        DTORCH_UNROLL
-        for (int row = 0; row < count; row++) {
-            const Floats values = load(x[row] + at, n);
+            if (fetches)
+                prefetch(weight[s] + at, prefetch_bytes);
+            const Floats weights = load(weight[s] + at, n);
             DTORCH_UNROLL
-            for (int s = 0; s < streams; s++)
-                totals[row][s] = multiply_add(values, weights[s], totals[row][s]);
+            for (int row = 0; row < count; row++)
+                totals[row][s] = multiply_add(values[row], weights, totals[row][s]);
         }
     });
     DTORCH_UNROLL
@@ -54,28 +55,53 @@ DTORCH_INLINE void dot_tile(Rows<const float> x, const T* weight, int64_t stride
     }
 }
 
+constexpr int dot_rows = registers > 16 ? 4 : 3;
+
+// `dot_tile` for any number of rows. Those that fill no tile go first, and fetch the weights for the others.
+template <class T>
+DTORCH_INLINE void dot_tiles(Rows<const float> x, int64_t rows, const T* const (&weight)[streams],
+                             const int64_t (&columns)[streams], int64_t depth, Rows<float> out) {
+    const int64_t first = (rows - 1) % dot_rows + 1;
+    if (first == 1)
+        dot_tile<1>(x, weight, columns, depth, out);
+    else if (first == 2)
+        dot_tile<2>(x, weight, columns, depth, out);
+    else if (dot_rows > 3 && first == 3)
+        dot_tile<3>(x, weight, columns, depth, out);
+    else if (first == dot_rows)
+        dot_tile<dot_rows>(x, weight, columns, depth, out);
+    for (int64_t row = first; row < rows; row += dot_rows)
+        dot_tile<dot_rows, false>(x.from(row), weight, columns, depth, out.from(row));
+}
+
 // out[rows, columns] = x[rows, depth] @ weight[columns, depth].T
 inline void dot_products(Rows<const float> x, int64_t rows, Pointer weight, int64_t stride, int64_t columns,
                          int64_t depth, Rows<float> out) {
-    dispatch_type(weight, [=](const auto* weights) __attribute__((noinline)) {
-        constexpr int most = registers / 8;
-        const int64_t length = divide_up(columns, streams);
+    dispatch_type(weight, [=]<class T>(const T* weights) __attribute__((noinline)) {
+        const bool widens = sizeof(T) < sizeof(float) && rows > 3 * dot_rows; // once, and not in each tile
+        const int64_t length = divide_up(columns, streams), room = widens ? round_up(depth, lanes) : 0;
+        const Scratch scratch(streams * room);
         for (int64_t step = 0; step < length; step++) {
             int64_t picked[streams];
+            const T* given[streams];
+            const float* wide[streams];
             DTORCH_UNROLL
-            for (int s = 0; s < streams; s++)
+            for (int s = 0; s < streams; s++) {
                 picked[s] = min(s * length + step, columns - 1); // past the end, the last one is repeated
-            for (int64_t row = 0; row < rows; row += most) {
-                const int64_t count = min(most, rows - row);
-                if (count == 1)
-                    dot_tile<1>(x.from(row), weights, stride, picked, depth, out.from(row));
-                else if (most > 2 && count == 2)
-                    dot_tile<2>(x.from(row), weights, stride, picked, depth, out.from(row));
-                else if (most > 3 && count == 3)
-                    dot_tile<3>(x.from(row), weights, stride, picked, depth, out.from(row));
-                else
-                    dot_tile<most>(x.from(row), weights, stride, picked, depth, out.from(row));
+                given[s] = weights + picked[s] * stride, wide[s] = scratch.data() + s * room;
             }
+            if (!widens) {
+                dot_tiles(x, rows, given, picked, depth, out);
+                continue;
+            }
+            each_vector(depth, [&](int64_t at, auto n) __attribute__((always_inline)) {
+                DTORCH_UNROLL
+                for (int s = 0; s < streams; s++) {
+                    prefetch(given[s] + at, prefetch_bytes);
+                    store(scratch.data() + s * room + at, load(given[s] + at, n));
+                }
+            });
+            dot_tiles(x, rows, wide, picked, depth, out);
         }
     });
 }
