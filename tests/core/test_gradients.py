@@ -1,13 +1,18 @@
 """When and how the pending sums on parameters' gradients are reduced."""
 
 import gc
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.testing import assert_close
 
 import dtorch_core as dt
+from dtorch_core._tensor import gradients
+from dtorch_core._tensor.gradients import GradientPlacer
 
 SHAPES = [(5, 3), (3,), (4, 3), (), (7, 3)]
 
@@ -150,3 +155,64 @@ def test_a_bucket_is_unpacked_only_once_the_next_is_on_its_way(three):
     order = [x.op_type for x in trace.operators if "pack" in x.op_type]
     assert order == ["dtorch::pack"] * 2 + ["dtorch::unpack"] * 2
     program.step()
+
+
+def test_the_older_name_of_grad_is_up_to_date(three):
+    program = Program(three)
+    program.backward()
+    assert_close(program.weights[0]._grad.full_tensor(), program.plain[0].grad)
+
+
+def test_hooks_on_the_accumulator_see_the_gradient_and_may_replace_it(three):
+    program, seen = Program(three), []
+    nodes = [get_gradient_edge(x).node for x in (*program.weights[:2], *program.plain[:2])]
+    for first, second in (nodes[:2], nodes[2:]):
+        first.register_prehook(lambda grads: (grads[0] * 2,))
+        second.register_hook(lambda _, grads: seen.append(grads[0].sum().item()))
+    program.backward()
+    program.step()
+    assert seen[0] == pytest.approx(seen[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.zero_, torch.Tensor.abs_, lambda x: x.add_(x)])
+def test_writing_to_a_gradient_that_a_hook_kept_leaves_the_weights_alone(three, write):
+    program, kept, x = Program(three), [], torch.randn(6, 3)
+    for rows, weight in (
+        (dt.distribute_tensor(x, three, [dt.Shard(0)]), program.weights[0]),
+        (x, program.plain[0]),
+    ):
+        (view := weight.T).register_hook(kept.append)
+        (rows @ view).sin().sum().backward()
+    expected = program.plain[0].grad.clone()
+    write(kept[0])
+    assert_close(program.weights[0].grad.full_tensor(), expected)
+
+
+def test_two_threads_may_add_to_one_gradient(three, monkeypatch):
+    """Both passes are past the weight's hook before either reaches its accumulator."""
+
+    def meeting(placer, grad):
+        result = place(placer, grad)
+        both.wait(30)
+        return result
+
+    program, both, place = Program(three, shapes=[(5, 3)]), threading.Barrier(2), GradientPlacer.__call__
+    ours, theirs = zip(program.losses(), program.losses(), strict=True)
+    monkeypatch.setattr(GradientPlacer, "__call__", meeting)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(torch.autograd.backward, ours))
+    torch.autograd.backward(theirs)
+    program.step()
+
+
+def test_a_read_waits_for_the_thread_that_is_delivering(three, monkeypatch):
+    def slow(*args):
+        reads.append(pool.submit(lambda: program.weights[0].grad))
+        wait(reads, timeout=0.05)
+        return wrap(*args)
+
+    program, reads, wrap = Program(three, shapes=[(5, 3)]), [], gradients.wrap
+    program.backward()
+    monkeypatch.setattr(gradients, "wrap", slow)
+    with ThreadPoolExecutor(1) as pool:
+        assert program.weights[0].grad is reads[0].result() is not None

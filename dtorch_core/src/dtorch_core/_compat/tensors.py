@@ -26,6 +26,7 @@ IDLE_MODULE_FIELDS = frozenset(vars(torch.nn.Module())).difference(
 )
 MODULE_CALL = ("Module.__init__", "Module._call_impl", "Module._call_impl.<locals>.inner")
 running_node: Callable[[], Any] = _C._current_autograd_node
+GRAD_ALIAS = "_grad"  # an older name of `grad`, which programs still use
 VERSION = _C.TensorBase._version
 
 

@@ -31,6 +31,7 @@ class Ref:
     recordings = 0  # of those writes, the ones by which a capture only outdated the views
     rebinds = 0  # counted on the root: how often a tensor in this storage was pointed elsewhere
     saved: Any = None  # of a root: see saving.py
+    borrowers: tuple[Any, ...] = ()  # of a root: weak methods that copy its value before a write
 
     # Of a view only:
     root: Ref
@@ -168,7 +169,11 @@ def settle(rt: Runtime, ref: Ref, site: Site, cause: str | None) -> bool:
 
 
 def check_writable(ref: Ref, name: str) -> None:
-    """Raise now if `commit` could not carry a write back to the base."""
+    """Raise now if `commit` could not carry a write back to the base. Let the borrowers take their copies."""
+    if (root := root_of(ref)).borrowers:
+        borrowers, root.borrowers = root.borrowers, ()
+        for copy_out in filter(None, [held() for held in borrowers]):
+            copy_out(root)
     while ref.parent is not None:
         base = ref.parent.operand.spec
         if ref.copy is not None and base.meta.may_overlap:

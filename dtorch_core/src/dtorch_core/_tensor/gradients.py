@@ -21,7 +21,7 @@ from dtorch_core._call_site import Site, current_site
 from dtorch_core._layout.spec import Spec
 from dtorch_core._operators.bucket_ops import bucket_ops, roles
 from dtorch_core._runtime import runtime as _runtime
-from dtorch_core._tensor.aliasing import Ref, current
+from dtorch_core._tensor.aliasing import Ref, current, root_of
 from dtorch_core._tensor.tensor import Tensor, as_gradient, wrap
 from dtorch_core._tracing.trace import boundary_hooks
 
@@ -86,7 +86,7 @@ class GradientPlacer:
         if grad is None or grad.layout != torch.strided:
             return grad
         if self.sent:
-            reduce_waiting(everything=False)
+            _catch_up(everything=False)
         like = self._attributes["_ref"].operand.spec
         if type(grad) is Tensor and grad._spec.partial and (leaf := self._accumulating_leaf()) is not None:
             target = Spec.of(replace(like.meta.compact(), dtype=grad.dtype), like.mesh, like.layout.reduced())
@@ -95,32 +95,37 @@ class GradientPlacer:
                     leaf, grad if grad._spec.layout == waiting.layout else grad._copy_to(waiting), target
                 )
                 return grad
-        if self.sum is not None:
-            reduce_waiting()
+        if self.sum is not None or self.sent:
+            _catch_up()
         return as_gradient(grad, like)
 
     def _accumulating_leaf(self) -> Any:
         """The parameter, if nothing but its `.grad` is to see the gradient."""
         if not _pass.accumulates or torch.is_grad_enabled():
             return None
-        leaf = getattr(_compat.running_node(), "variable", None)
+        node = _compat.running_node()
+        leaf = getattr(node, "variable", None)
         if leaf is None or vars(leaf) is not self._attributes or not _compat.is_parameter(leaf):
             return None
         before, after = _compat.gradient_hooks(leaf)
-        return None if len(before) > 1 or after else leaf
+        return None if len(before) > 1 or after or _compat.has_node_hooks(node) else leaf
 
     def _keep(self, leaf: Tensor, grad: Tensor, target: Spec) -> None:
         """Add a gradient to the sum that waits, and keep autograd from accumulating it."""
 
-        def withhold(grads: object) -> tuple[None]:
+        def withhold(grads: object) -> tuple[None] | None:
+            if threading.get_ident() != thread:  # all passes through a leaf share its node
+                return None
             handle.remove()
             return (None,)
 
-        rt = _runtime.runtime()
+        rt, thread = _runtime.runtime(), threading.get_ident()
         with rt.lock:
             handle = _compat.running_node().register_prehook(withhold)
             if self.sum is not None and (self.sum._spec.layout, self.target) != (grad._spec.layout, target):
                 reduce_waiting()
+            if self.sum is None:  # the program may hold this tensor too, and write to it
+                root_of(grad._ref).borrowers += (weakref.WeakMethod(self._copy_sum),)
             self.sum = grad if self.sum is None else self.sum + grad
             self.leaf, self.target, self.site = weakref.ref(leaf), target, current_site()
             recording = rt.recorder() is not None  # a replay could keep neither a count nor a sum
@@ -128,6 +133,11 @@ class GradientPlacer:
             # The program may hold the present `.grad`, and would not see a sum that waited.
             self.due = recording or _grad.__get__(leaf) is not None or self.passes == self.expected
             _buckets(rt).add(self)
+
+    def _copy_sum(self, root: Ref) -> None:
+        if self.sum is not None and root_of(self.sum._ref) is root:
+            spec = self.sum._spec
+            self.sum = self.sum._copy_to(Spec.of(spec.meta.compact(), spec.mesh, spec.layout))
 
     @property
     def awaits_more(self) -> bool:
@@ -194,7 +204,7 @@ class _Buckets:
         operands: Any = [current(rt, placer.sum._ref, site) for placer in placers]
         start, end = bucket_ops(tuple([x.spec for x in operands]), tuple([x.target for x in placers]))
         for placer in placers:
-            placer.sum, placer.due, placer.sent = None, False, True
+            placer.sent, placer.due, placer.sum = True, False, None  # in this order: see `_before_access`
             self.waiting.pop(weakref.ref(placer), None)
         for inferred in start:
             operands = rt.emit(inferred, operands, site)
@@ -203,11 +213,11 @@ class _Buckets:
             results = rt.emit(end, operands, site) if end else operands
             with torch.inference_mode(False), torch.no_grad():
                 for placer, leaf, result in zip(placers, leaves, results, strict=True):
-                    placer.sent = False
                     if (earlier := _grad.__get__(leaf)) is None:
                         _grad.__set__(leaf, wrap(rt, Ref(result)))
                     else:
                         earlier.add_(wrap(rt, Ref(result)))
+                    placer.sent = False
 
         self._finish()
         self.deliver = deliver
@@ -234,6 +244,13 @@ def reduce_waiting(everything: bool = True) -> None:
             rt.gradients.close(everything)
 
 
+def _catch_up(everything: bool = True) -> None:
+    """As `reduce_waiting`, once any other thread has ended the reduction that it is in."""
+    if (rt := _runtime.active) is not None:
+        with rt.lock:
+            reduce_waiting(everything)
+
+
 def _at_trace_boundary() -> None:
     """Keep a backward pass's collectives in the trace that it ran in, unless its step is known to go on."""
     if (rt := _runtime.active) is not None and rt.gradients and not _pass.depth:
@@ -245,8 +262,8 @@ def _at_trace_boundary() -> None:
 def _before_access(leaf: Tensor) -> None:
     hooks, _ = _compat.gradient_hooks(leaf)
     if hooks and type(placer := next(iter(hooks.values()))) is GradientPlacer:
-        if placer.sent or placer.sum is not None:
-            reduce_waiting()
+        if placer.sum is not None or placer.sent:  # one of them holds while another thread reduces it
+            _catch_up()
         if placer.passes:
             placer.note_read()
 
@@ -283,5 +300,6 @@ def install() -> None:
 
 Tensor._gradient_hook = GradientPlacer
 Tensor.grad = property(_get_grad, _set_grad, _set_grad, "As in torch.")  # type: ignore[assignment]
+setattr(Tensor, _compat.GRAD_ALIAS, Tensor.grad)
 _runtime.start_hooks.append(install)
 boundary_hooks.insert(0, _at_trace_boundary)
