@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import torch
@@ -192,6 +193,14 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_between_replays_is_seen(mesh, change):
     assert follow(mesh, usual, lambda job, k: k == 3 and change(job), calls=8) >= 2
+
+
+def test_a_rate_that_is_read_by_a_getter_is_guarded(mesh):
+    def step(model, optimizer, scheduler, x):
+        return usual(model, optimizer, scheduler, x)[0] * groups_of(optimizer)[0]["lr"]
+
+    groups_of = attrgetter("param_groups")
+    assert follow(mesh, step, lambda job, k: k == 4 and job.scheduler.step()) >= 1
 
 
 def test_weights_may_be_arguments(mesh):

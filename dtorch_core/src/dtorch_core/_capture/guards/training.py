@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ class TrainingGuard(Guard):
         computed: set[str] = set()
         while found:
             super()._walk(found)
-            if self._users_compute:
+            if self._users_compute or attrgetter in self._ways:
                 computed.update([x for x in found if type(x) is str])
             steppers, self._steppers = self._steppers, []
             found = [x for stepper in steppers for x in self._enter_stepper(stepper, computed)]
