@@ -72,3 +72,12 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
     with pytest.raises(dcp.CheckpointException, match=r"Size mismatch.*_proj.weight"):
         dcp.load(model.state_dict(), checkpoint_id=tmp_path)
     assert_same(weights(model), before)
+
+
+def test_a_checkpoint_that_is_cut_short_changes_nothing(tmp_path):
+    dcp.save(llama().state_dict(), checkpoint_id=tmp_path)
+    (data := tmp_path / "__0_0.distcp").write_bytes(data.read_bytes()[:-1])
+    before = weights(model := spread(llama(1)))
+    with pytest.raises(dcp.CheckpointException, match=r"0\.distcp is missing or cut short"):
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+    assert_same(weights(model), before)

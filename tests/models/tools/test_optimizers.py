@@ -92,3 +92,12 @@ def test_what_torch_would_load_is_not_refused():
     del state["1.num_batches_tracked"]
     model.load_state_dict(state)
     assert_same(model[0].weight.full_tensor(), state["0.gamma"])
+
+
+@pytest.mark.parametrize("name", ["buffers", "modules", "parameters"])
+def test_a_plain_model_may_have_attributes_with_the_names_of_torchs_methods(name):
+    spread(nn.Linear(2, 2))  # which wraps the methods
+    model, state = nn.Linear(2, 2), nn.Linear(2, 2).state_dict()
+    setattr(model, name, [])
+    model.to_empty(device="cpu").load_state_dict(state)
+    assert_same(model.state_dict(), state)

@@ -7,21 +7,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
 from importlib.machinery import ModuleSpec, PathFinder
-from itertools import chain
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
 import dtorch_core as dt
+from dtorch_models import _compat
 
 Function = Callable[..., Any]
 
 
 def is_distributed(model: object) -> bool:
     """Whether a module holds a distributed tensor. A wrapper passes on the calls for any other."""
-    tensors = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else ()
-    return any(isinstance(x, dt.Tensor) for x in tensors)
+    # A module may use the names of torch's methods, such as `buffers`, for its own attributes.
+    modules = nn.Module.modules(model) if isinstance(model, nn.Module) else ()
+    return any(isinstance(x, dt.Tensor) for module in modules for x in _compat.own_tensors(module).values())
 
 
 def wrap(owner: object, name: str, wrapper: Function) -> None:

@@ -1,7 +1,8 @@
-"""Saving with `torch.distributed.checkpoint`. Its loader copies into each tensor, which needs no help."""
+"""Saving and loading with `torch.distributed.checkpoint`."""
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from dtorch_models._checkpoint.staging import staged
 from dtorch_models._common.patching import Function, overriding, wrap
 
 
+def _has_distributed(state_dict: Any) -> bool:
+    return any(isinstance(x, dt.Tensor) for x in _compat.tree_leaves(state_dict))
+
+
 def _save(save: Function, /, state_dict: Any, storage_writer: Any, *args: Any, **kwargs: Any) -> Any:
     from torch.distributed.checkpoint.filesystem import FileSystemWriter, SerializationFormat
 
     writer = storage_writer
-    distributed = any(isinstance(x, dt.Tensor) for x in _compat.tree_leaves(state_dict))
-    if not (distributed and isinstance(writer, FileSystemWriter)):
+    if not (_has_distributed(state_dict) and isinstance(writer, FileSystemWriter)):
         return save(state_dict, writer, *args, **kwargs)
     if writer.serialization_format == SerializationFormat.TORCH_SAVE:
         # The writer keeps the CPU copy of each tensor until its file is closed. A Deferred is its own copy.
@@ -33,6 +37,26 @@ def _save(save: Function, /, state_dict: Any, storage_writer: Any, *args: Any, *
         return save(state_dict, writer, *args, **kwargs)
 
 
+def _read_if_whole(reader: Any, read: Function, /, plan: Any, *args: Any, **kwargs: Any) -> Any:
+    """The reader copies into one tensor after another, and would find a short file only at its end."""
+    for item in plan.items:
+        place = reader.storage_data[item.storage_index]
+        path = reader.path / place.relative_path
+        if not path.is_file() or path.stat().st_size < place.offset + place.length:
+            raise dt.InputError(f"{path} is missing or cut short, and no tensor was loaded")
+    return read(plan, *args, **kwargs)
+
+
+def _load(load: Function, /, state_dict: Any, storage_reader: Any, *args: Any, **kwargs: Any) -> Any:
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+
+    reader = storage_reader
+    if type(reader) is not FileSystemReader or not _has_distributed(state_dict):
+        return load(state_dict, reader, *args, **kwargs)
+    with overriding(reader, read_data=partial(_read_if_whole, reader, reader.read_data)):
+        return load(state_dict, reader, *args, **kwargs)
+
+
 def _copy_for_later(offload: Function, /, self: Any, x: Any, memo: Any, *args: Any, **kwargs: Any) -> Any:
     """`async_save` saves a copy. That of a distributed tensor stays on its devices."""
     return x.detach().clone() if isinstance(x, dt.Tensor) else offload(self, x, memo, *args, **kwargs)
@@ -40,6 +64,10 @@ def _copy_for_later(offload: Function, /, self: Any, x: Any, memo: Any, *args: A
 
 def patch_saver(module: Any) -> None:
     wrap(module, "_save_state_dict", _save)
+
+
+def patch_loader(module: Any) -> None:
+    wrap(module, "_load_state_dict", _load)
 
 
 def patch_stager(module: Any) -> None:

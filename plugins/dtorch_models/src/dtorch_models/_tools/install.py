@@ -18,6 +18,7 @@ def install_tools() -> None:
             "peft.peft_model": peft.patch,
             "safetensors.torch": safetensors.patch,
             "torch.distributed.checkpoint._state_dict_stager": distributed_checkpoint.patch_stager,
+            "torch.distributed.checkpoint.state_dict_loader": distributed_checkpoint.patch_loader,
             "torch.distributed.checkpoint.state_dict_saver": distributed_checkpoint.patch_saver,
             "transformers.trainer": trainer.patch,
         }

@@ -14,7 +14,7 @@ from torch import nn
 import dtorch_core as dt
 from dtorch_core import extend
 from dtorch_models import _compat
-from dtorch_models._common.patching import Function, wrap
+from dtorch_models._common.patching import Function, is_distributed, wrap
 
 
 def _compute(module: nn.Module, initialise: Function) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -61,7 +61,7 @@ def _to_empty(to_empty: Function, /, self: nn.Module, *args: Any, **kwargs: Any)
     """Keep the distributed buffers that loading a checkpoint would not bring back."""
     kept = [
         (module, name, x)
-        for module in self.modules()
+        for module in (nn.Module.modules(self) if is_distributed(self) else ())
         for name, x in _compat.unsaved_buffers(module).items()
         if isinstance(x, dt.Tensor) and x.has_values
     ]
