@@ -156,6 +156,7 @@ def test_large_bodies_and_unknown_paths(served):
     for path, status in (("/docs", 404), ("/v1/completions", 405)):
         response = served.http.get(path)
         assert (response.status_code, list(response.json())) == (status, ["error"])
+        assert "POST /v1/chat/completions" in response.json()["error"]["message"]
 
 
 def test_a_full_queue_gets_429_and_leaves_no_choice_behind(served):

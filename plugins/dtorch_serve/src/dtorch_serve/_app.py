@@ -26,6 +26,7 @@ from dtorch_serve._requests import ChatCompletion, Completion, Generation
 from dtorch_serve._responses import Answer, ChatAnswer, Json
 
 _BODY_SECONDS = 60
+_ROUTES = "POST /v1/chat/completions and /v1/completions, and GET /v1/models, /health and /metrics"
 
 
 async def _read_body(request: Request, most: int) -> bytes:
@@ -79,9 +80,9 @@ def create_app(
     @app.exception_handler(ApiError)
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: ApiError | HTTPException) -> Response:
-        return metrics.respond(
-            error if isinstance(error, ApiError) else ApiError(error.status_code, error.detail)
-        )
+        if not isinstance(error, ApiError):  # no route takes it, as when a base URL lacks /v1
+            error = ApiError(error.status_code, f"{error.detail}. This server answers {_ROUTES}.")
+        return metrics.respond(error)
 
     async def generate(request: Request, kind: type[Generation], form: type[Answer]) -> Response:
         body = await run_in_threadpool(kind.parse, await _read_body(request, max_body))
