@@ -90,3 +90,13 @@ def test_a_causal_call_with_no_positive_scale_gives_what_torch_does(mesh, scale)
     inputs = [torch.arange(24.0).view(1, 2, 3, 4).cos()] * 3
     result = attend(*(dt.distribute_tensor(x, mesh, [dt.Shard(1)]) for x in inputs))
     torch.testing.assert_close(result.full_tensor(), attend(*inputs), equal_nan=True)
+
+
+def test_a_shard_of_one_innermost_head_takes_the_kernel_of_the_whole(mesh):
+    q, (k, v) = torch.randn(2, 7, 6, 2).permute(0, 3, 1, 2), torch.randn(2, 2, 2, 7, 6)
+    sharded = [dt.distribute_tensor(x, mesh, [dt.Shard(1)]) for x in (q, k, v)]
+    found, expected = (
+        torch.nn.functional.scaled_dot_product_attention(*each, is_causal=True, scale=-1.0)
+        for each in (sharded, (q, k, v))
+    )
+    torch.testing.assert_close(found.full_tensor(), expected)

@@ -38,6 +38,12 @@ def _attend_to_single_heads(*args: Any, **kwargs: Any) -> torch.Tensor:
     return torch.nn.functional.scaled_dot_product_attention(q, k, v, *args[3:], **kwargs)
 
 
+def _attend_unfused(q: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """Keep such a shard from the CPU's fused kernel too. That gives NaN for a causal scale below 0."""
+    spaced = torch.stack([q, q], -1)[..., 0] if q.stride(-1) == 1 else q
+    return torch.nn.functional.scaled_dot_product_attention(spaced, *args, **kwargs)
+
+
 class Attention(TorchOperator):
     """`scaled_dot_product_attention`, sharded by batch, by whole groups of heads, or by query."""
 
@@ -97,8 +103,11 @@ class Attention(TorchOperator):
         return builder.finish()
 
     def function(self) -> Callable[..., Any]:
-        if self.device_mesh.device_type == "cuda" and any(x.stride[-1] != 1 for x in self.inputs[:3]):
-            return _attend_to_single_heads
+        if any(x.stride[-1] != 1 for x in self.inputs[:3]):
+            if self.device_mesh.device_type == "cuda":
+                return _attend_to_single_heads
+            if any(p.is_shard() for p in self.inputs[0].placements):
+                return _attend_unfused
         return torch.nn.functional.scaled_dot_product_attention
 
     def cost(self) -> dt.Cost:
