@@ -62,7 +62,7 @@ def test_help_gives_each_command_the_first_sentence_of_its_own_help(dtorch):
 def test_help_runs_no_code_of_a_pack_and_falls_back_on_its_summary(tmp_path):
     files = {
         "acme-1.0.dist-info/METADATA": "Name: acme\nVersion: 1.0\nSummary: Tools of Acme\n",
-        "acme-1.0.dist-info/entry_points.txt": "[dtorch.commands]\nserve = acme.tools.cli:serve\n"
+        "acme-1.0.dist-info/entry_points.txt": "[dtorch.commands]\nhost = acme.tools.cli:serve\n"
         "bare = acme.tools.cli:bare\nabsent = acme.absent.cli:serve\ngarbled = acme.garbled:serve\n",
         "acme/__init__.py": "import torch",
         "acme/tools/cli.py": 'import torch\ndef serve(): "Serve a model. More."\ndef bare(): pass',
@@ -72,7 +72,7 @@ def test_help_runs_no_code_of_a_pack_and_falls_back_on_its_summary(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     lines = help_lines(PYTHONPATH=str(tmp_path))
-    assert lines["serve"] == "Serve a model."
+    assert lines["host"] == "Serve a model."
     assert lines["bare"] == lines["absent"] == lines["garbled"] == "Tools of Acme"
 
 

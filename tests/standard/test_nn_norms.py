@@ -101,7 +101,7 @@ def test_batch_norm_sees_the_whole_batch(statistics, placement, memory_format):
             got = layer.train(training)(spread)
             got.sin().sum().backward()
         if statistics != "sharded" or placement == S1:  # or else moving so small an input is cheapest
-            assert max((c.bytes for c in trace.collectives), default=0) <= 96
+            assert max((c.bytes for c in trace.collectives), default=0) <= 2 * 96  # a bucket of two gradients
         assert got.stride() == wanted.stride()
         assert_same(got, wanted)
         assert_same(spread.grad, x.grad)
