@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any
 
 import torch
@@ -46,14 +46,15 @@ def _is_small(spec: Spec) -> bool:
     return _local_bytes(spec) * _ALONE < _BUCKET_BYTES[spec.mesh.device_type]
 
 
+@lru_cache(maxsize=2048)
 def _waiting_spec(grad: Spec, target: Spec) -> Spec | None:
     """How a gradient waits, if it does: as `target`, but with the sums that cost little memory to put off."""
     mesh, layout = target.mesh, target.layout
     if grad.mesh != mesh:
         return None
     sums = {dim for dim in grad.layout.mesh_dims("sum") if mesh.shape[dim] > 1}
-    if sums.issuperset(layout.stored) and _is_small(target.moved(layout.gathered(mesh))):
-        layout = layout.gathered(mesh)
+    if sums.issuperset(layout.stored) and _is_small(target.moved(whole := layout.gathered(mesh))):
+        layout = whole
     kinds = tuple(["sum" if kind is None and dim in sums else kind for dim, kind in enumerate(layout.kinds)])
     return Spec.of(grad.meta.compact(), mesh, layout._replace(kinds=kinds)) if "sum" in kinds else None
 
